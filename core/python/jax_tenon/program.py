@@ -1,0 +1,124 @@
+"""What the compiler hands to the C++ core: code objects, slots of memory, and steps over them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class ArrayType:
+    """A dense array. `element` is a NumPy or ml_dtypes name, or "token".
+
+    Elements narrower than a byte take one byte each, in its low bits. A token takes no bytes.
+    """
+
+    element: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A run of device memory. Steps name it by its position in `Program.slots`.
+
+    A slot that is no parameter, output or constant is a temporary. It is live from the first step
+    that names it to the last, and through the whole of any loop that it is named both in and out of.
+    """
+
+    size: int
+    label: str = ""
+    constant: bytes | None = None
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A row-major argument. Steps write to its slot only if it is donated."""
+
+    type: ArrayType
+    slot: int
+    donated: bool = False
+    memory_kind: str = ""
+
+
+@dataclass(frozen=True)
+class Output:
+    """A row-major result. Its slot is its own, or a donated parameter's."""
+
+    type: ArrayType
+    slot: int
+    memory_kind: str = ""
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: str
+    arguments: tuple[int, ...]
+    grid: tuple[int, int, int] = (1, 1, 1)
+    block: tuple[int, int, int] = (1, 1, 1)
+    shared_bytes: int = 0
+    label: str = ""
+    flops: int = 0
+    bytes_accessed: int = 0
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Copies one slot to another of the same size."""
+
+    source: int
+    target: int
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Runs `body` a known number of times, so the host never waits for the device."""
+
+    count: int
+    body: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class While:
+    """Runs `condition`, then `body` and so on, until the byte in `predicate` is zero."""
+
+    condition: tuple[Step, ...]
+    predicate: int
+    body: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Runs the branch that the int32 in `selector` names, or the last if it is out of range."""
+
+    selector: int
+    branches: tuple[tuple[Step, ...], ...]
+
+
+# The XLA FFI's kinds of attribute: a string, a scalar, a one-dimensional array, a dictionary.
+Attribute: TypeAlias = "bytes | np.generic | np.ndarray | dict[str, Attribute]"
+
+
+@dataclass(frozen=True)
+class CustomCall:
+    """Calls an XLA FFI handler. The slots already have the layouts and aliases that it asked for."""
+
+    target: str
+    operands: tuple[tuple[ArrayType, int], ...]
+    results: tuple[tuple[ArrayType, int], ...]
+    attributes: dict[str, Attribute] = field(default_factory=dict)
+    label: str = ""
+
+
+Step: TypeAlias = "Launch | Copy | Repeat | While | Branch | CustomCall"
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    objects: tuple[bytes, ...]
+    slots: tuple[Slot, ...]
+    parameters: tuple[Parameter, ...]
+    outputs: tuple[Output, ...]
+    steps: tuple[Step, ...]
