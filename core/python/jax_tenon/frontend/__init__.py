@@ -1,0 +1,1 @@
+"""StableHLO in, graph out. The only package of the compiler that sees MLIR."""

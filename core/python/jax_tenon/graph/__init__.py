@@ -1,0 +1,1 @@
+"""A small typed IR of array operations, with a builder, a printer and a verifier."""

@@ -1,0 +1,23 @@
+"""What the code is compiled for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Machine:
+    triple: str
+    cpu: str
+    features: frozenset[str]  # in LLVM's spelling, without the plus
+    vector_bytes: int
+    vector_registers: int
+    tuning: str = "generic"
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def has_fma(self) -> bool:
+        return not self.is_x86 or "fma" in self.features
