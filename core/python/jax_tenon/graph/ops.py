@@ -104,6 +104,9 @@ class Op(StrEnum):
 
     # Structural, but decomposed.
     REINTERPRET = auto()  # a bitcast between widths, which adds or removes a last axis
+    # SCATTER into several arrays at once: (*arrays, *updates, keep, *starts); a tuple of results;
+    # the region takes (*old, *updates).
+    JOINT_SCATTER = auto()
     CONVOLUTION = auto()  # attribute: Convolution
     REDUCE_WINDOW = auto()  # like REDUCE; attribute: Sliding
     SELECT_AND_SCATTER = auto()  # (x, source, scalar); attribute: Sliding; two regions
