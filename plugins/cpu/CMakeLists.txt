@@ -1,0 +1,50 @@
+cmake_minimum_required(VERSION 3.20)
+project(tenon_cpu_driver LANGUAGES CXX)
+
+option(TENON_BUILD_TESTS "Build the unit tests and the kernel runner" OFF)
+set(TENON_SANITIZE "" CACHE STRING "A value for -fsanitize, such as address,undefined")
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "Tenon's CPU backend runs on Linux only.")
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options(-Wall -Wextra)
+if(TENON_SANITIZE)
+  add_compile_options(-fsanitize=${TENON_SANITIZE} -fno-sanitize-recover=all -g)
+  add_link_options(-fsanitize=${TENON_SANITIZE})
+endif()
+
+find_package(Threads REQUIRED)
+
+add_library(tenon_cpu OBJECT
+  native/allocator.cc
+  native/code_memory.cc
+  native/driver.cc
+  native/elf_object.cc
+  native/instruction_set.cc
+  native/machine.cc
+  native/module.cc
+  native/relocation.cc
+  native/runtime_symbols.cc
+  native/sort.cc
+  native/thread_pool.cc)
+target_include_directories(tenon_cpu PUBLIC native native/include)
+target_link_libraries(tenon_cpu PUBLIC Threads::Threads)
+
+add_library(tenon_cpu_driver MODULE)
+target_link_libraries(tenon_cpu_driver PRIVATE tenon_cpu)
+# The workers sleep inside this library until the process ends, so it must never be unmapped.
+target_link_options(tenon_cpu_driver PRIVATE
+  "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/native/exports.map" "LINKER:-z,nodelete")
+install(TARGETS tenon_cpu_driver LIBRARY DESTINATION jax_tenon_cpu)
+
+if(TENON_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(native/tests)
+endif()

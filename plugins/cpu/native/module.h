@@ -1,0 +1,28 @@
+// Links relocatable objects in memory, so that running a program needs no LLVM.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <unordered_map>
+
+#include "code_memory.h"
+#include "runtime_symbols.h"
+#include "tenon/driver.h"
+#include "thread_pool.h"
+
+namespace tenon::cpu {
+
+class Module {
+ public:
+  // A global name means its first definition in `objects`, or else the one in `runtime`.
+  Module(std::span<const TenonBytes> objects, const SymbolTable& runtime, CodeMemory& memory);
+
+  [[nodiscard]] Kernel Find(const std::string& name) const;
+
+ private:
+  std::optional<CodeMemory::Lease> pages_;
+  std::unordered_map<std::string, Kernel> kernels_;
+};
+
+}  // namespace tenon::cpu
