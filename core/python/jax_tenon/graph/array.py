@@ -18,7 +18,7 @@ from jax_tenon.graph.builder import (
 )
 from jax_tenon.graph.ir import Graph, Operand, Value
 from jax_tenon.graph.ops import MONOIDS, DotAxes, Op, Shape, TensorType, Window, identity
-from jax_tenon.graph.types import BOOL, I32, DType
+from jax_tenon.graph.types import BOOL, I32, DType, unsigned
 
 __all__ = ["broadcast_in", "broadcast_to", "constant", "elementwise", "full"]
 
@@ -53,6 +53,11 @@ def bitcast(x: Value, dtype: DType) -> Value:
     ratio = x.dtype.bits // dtype.bits
     shape = x.shape if ratio == 1 else (*x.shape, ratio) if ratio else x.shape[:-1]
     return emit(Op.REINTERPRET, (x,), dtype, shape)
+
+
+def copy_sign(magnitude: Value, source: Value) -> Value:
+    word, top = unsigned(source.dtype.bits), 1 << source.dtype.bits - 1
+    return bitcast((bitcast(magnitude, word) & top - 1) | (bitcast(source, word) & top), source.dtype)
 
 
 def iota(shape: Iterable[int], axis: int, dtype: DType = I32) -> Value:
