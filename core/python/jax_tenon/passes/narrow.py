@@ -46,7 +46,9 @@ def compute_wide(value: Value) -> Value | None:
 def count_wide(value: Value) -> Value | None:
     if not value.dtype.is_narrow:
         return None
-    return xp.convert(xp.iota(value.shape, value.attribute, F32 if value.dtype.is_float else I32), value.dtype)
+    return xp.convert(
+        xp.iota(value.shape, value.attribute, F32 if value.dtype.is_float else I32), value.dtype
+    )
 
 
 @WIDENING.on(Op.GATHER, Op.SCATTER)

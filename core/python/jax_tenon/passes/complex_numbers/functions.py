@@ -140,7 +140,7 @@ def _times_cosh_and_sinh(a: Value, b: Value, y: Value) -> Pair:
     growth = excess + 1
     cosh = 0.5 * (growth + 1 / growth)
     sinh = xp.copy_sign(xp.where(halved, cosh, 0.5 * (excess + excess / growth)), y)
-    return Pair(times(a, cosh), b * sinh).map(lambda part: times(part, xp.where(halved, growth, 1)))
+    return Pair(times(a, cosh), times(b, sinh)).map(lambda part: times(part, xp.where(halved, growth, 1)))
 
 
 def sin(z: Pair) -> Pair:

@@ -189,7 +189,9 @@ def _product(value: Value, operands: list[Split]) -> Split:
 
     def combine(op: Op, *factors: tuple[Value, Value]) -> Value:
         first, second = (
-            None if is_zero(a) or is_zero(b) else emit(value.op, (a, b, *bounds), dtype, value.shape, value.attribute)
+            None
+            if is_zero(a) or is_zero(b)
+            else emit(value.op, (a, b, *bounds), dtype, value.shape, value.attribute)
             for a, b in factors
         )
         if second is None:
@@ -258,7 +260,9 @@ def _sort_order(value: Value, operands: list[Split]) -> Value:
 
 
 _STRUCTURAL: dict[Op, Callable[[Value, list[Split]], Split | list[Split]]] = {
-    **dict.fromkeys((Op.VIEW, Op.RESHAPE, Op.PAD, Op.CONCATENATE, Op.GATHER, Op.REDUCE_PRECISION), _each_part),
+    **dict.fromkeys(
+        (Op.VIEW, Op.RESHAPE, Op.PAD, Op.CONCATENATE, Op.GATHER, Op.REDUCE_PRECISION), _each_part
+    ),
     **dict.fromkeys((Op.WHILE, Op.CASE), _with_regions),
     **dict.fromkeys((Op.DOT, Op.GROUPED_DOT), _product),
     Op.CONSTANT: _constant,

@@ -108,7 +108,11 @@ def order_key(value: Value) -> Value | None:
     key = unsigned(max(x.dtype.bits, 8))
     top = 1 << key.bits - 1
     if not x.dtype.is_float:
-        return xp.convert(x, key) if not x.dtype.is_signed else xp.bitcast(xp.convert(x, x.dtype.wide), key) ^ top
+        return (
+            xp.convert(x, key)
+            if not x.dtype.is_signed
+            else xp.bitcast(xp.convert(x, x.dtype.wide), key) ^ top
+        )
     if x.dtype.bits < 8:
         x = xp.convert(x, BY_NAME["float8_e4m3fn"])  # which holds all their values
     bits = xp.bitcast(x, key)
