@@ -221,6 +221,31 @@ class Function:
             yield
             self.line(f"br label %{name}.end\n{name}.end:")
 
+    def rarely(
+        self, condition: Value, usual: Sequence[Value], otherwise: Callable[[], Sequence[Value]]
+    ) -> list[Value]:
+        """`usual`, or in the rare case that `condition` holds, what `otherwise` makes.
+
+        The branch is shared and hoisted as a pure instruction is. So `otherwise` must be determined
+        by these operands, and use no value from a deeper scope than theirs.
+        """
+        depth = max(self._scopes[-1].floor, condition.depth, *(x.depth for x in usual))
+        known = self._scopes[depth].known
+        keys = [f"rarely {condition} {usual} {i}" for i in range(len(usual))]
+        if keys[0] not in known:
+            inner = self._scopes[depth + 1 :]
+            del self._scopes[depth + 1 :]
+            n = self.fresh()
+            self.line(f"br label %{n}.usual\n{n}.usual:")
+            with self.when(condition, likely=False):
+                others = otherwise()
+                self.line(f"br label %{n}.rare\n{n}.rare:")
+            for key, x, other in zip(keys, usual, others, strict=True):
+                text = f"phi {x.type} [{x.text}, %{n}.usual], [{other.text}, %{n}.rare]"
+                known[key] = self.effect(text, x.dtype, x.lanes)
+            self._scopes += inner
+        return [known[key] for key in keys]
+
     @contextmanager
     def loop(self, begin: Value | int, end: Value | int, step: int = 1) -> Iterator[Value]:
         """Counts in int64 from `begin` while below `end`. The body runs at least once."""
