@@ -1,0 +1,150 @@
+// `jax_tenon._core`: the PJRT table, with Python as its host.
+#include <nanobind/nanobind.h>
+
+#include <string>
+
+#include "base/array_type.h"
+#include "base/error.h"
+#include "pjrt/api.h"
+#include "runtime/ffi_host.h"
+
+namespace nb = nanobind;
+
+namespace tenon {
+namespace {
+
+nb::str ToPython(std::string_view text) {
+  return nb::steal<nb::str>(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+}
+
+std::string_view View(nb::handle bytes) {
+  const auto checked = nb::cast<nb::bytes>(bytes);
+  return {checked.c_str(), checked.size()};
+}
+
+// Calls `use` with `jax_tenon.jax_bridge.host` under the GIL, and turns what Python raises into an
+// `Error`. The module is looked up each time, so no Python object outlives the interpreter.
+template <typename Use>
+auto WithPython(const Use& use) {
+  if (Py_IsInitialized() == 0) Fail(Code::kCancelled, "Python is shutting down.");
+  const nb::gil_scoped_acquire gil;
+  try {
+    const nb::module_ host = nb::module_::import_("jax_tenon.jax_bridge.host");
+    try {
+      return use(host);
+    } catch (const nb::python_error& error) {
+      const nb::object status = host.attr("describe_error")(error.value());
+      Fail(static_cast<Code>(nb::cast<int>(status[0])), View(nb::object(status[1])));
+    }
+  } catch (const nb::python_error& error) {
+    Fail(Code::kInternal, error.what());
+  }
+}
+
+// What JAX attaches to an execution that has callbacks: XLA's `FfiLoadedHostCallbacks`.
+struct LoadedCallbacks {
+  PyObject** callables;
+  uint32_t count;
+};
+
+PyObject* FindCallable(const ffi::CallFrame& frame) {
+  const ffi::Attributes& attributes = frame.attributes;
+  const auto* index = attributes.size == 1 && attributes.kinds[0] == ffi::kScalarKind
+                          ? static_cast<const ffi::Scalar*>(attributes.values[0])
+                          : nullptr;
+  if (index == nullptr || ElementType::FromXla(index->element).name != "uint64") {
+    Fail(Code::kInvalidArgument, "A Python callback takes one attribute, a uint64 index.");
+  }
+  const uint64_t position = *static_cast<const uint64_t*>(index->value);
+  // The callbacks are the only user data that JAX attaches. Their type id is private to jaxlib.
+  const std::span<const ffi::UserData> user_data = frame.context->user_data;
+  const auto* callbacks =
+      user_data.size() == 1 ? static_cast<const LoadedCallbacks*>(user_data[0].data) : nullptr;
+  if (callbacks == nullptr || position >= callbacks->count) {
+    Fail(Code::kFailedPrecondition, "JAX did not supply Python callback ", position, ".");
+  }
+  return callbacks->callables[position];
+}
+
+// Each as `(element, shape, memoryview)`. The views are valid only during the call.
+nb::list DescribeBuffers(const ffi::Buffers& buffers, int access) {
+  nb::list described;
+  for (const ffi::Buffer* buffer : std::span(buffers.items, static_cast<size_t>(buffers.size))) {
+    const ArrayType type(ElementType::FromXla(buffer->element),
+                         {buffer->dims, static_cast<size_t>(buffer->rank)});
+    nb::list shape;
+    for (const int64_t dim : type.dims()) shape.append(dim);
+    char nothing = 0;
+    const nb::object memory = nb::steal(
+        PyMemoryView_FromMemory(type.bytes() > 0 ? static_cast<char*>(buffer->data) : &nothing,
+                                static_cast<Py_ssize_t>(type.bytes()), access));
+    if (!memory.is_valid()) throw nb::python_error();
+    described.append(nb::make_tuple(ToPython(type.element().name), shape, memory));
+  }
+  return described;
+}
+
+// Stands in for jaxlib's handler, which needs an instantiate stage that jaxlib does not export.
+ffi::Status CallPython(ffi::CallFrame* frame) {
+  try {
+    const nb::handle callable = FindCallable(*frame);
+    WithPython([&](const nb::module_& host) {
+      host.attr("run_callback")(callable, DescribeBuffers(frame->operands, PyBUF_READ),
+                                DescribeBuffers(frame->results, PyBUF_WRITE));
+    });
+    return nullptr;
+  } catch (const Error& error) {
+    return new Error(error);
+  }
+}
+
+class PythonHost final : public Host {
+ public:
+  std::string Compile(std::string_view backend, std::string_view code,
+                      std::string_view target) override {
+    return WithPython([&](const nb::module_& host) {
+      const nb::object program = host.attr("compile_program")(
+          ToPython(backend), nb::bytes(code.data(), code.size()), ToPython(target));
+      return std::string(View(program));
+    });
+  }
+
+  ffi::Handler FindHandler(std::string_view name) override {
+    if (name == "xla_ffi_python_cpu_callback" ||
+        name == "xla_ffi_partitioned_python_cpu_callback") {
+      return {.execute = CallPython, .packs_sub_byte = false};
+    }
+    return WithPython([&](const nb::module_& host) {
+      const nb::object stages = host.attr("find_handler")(ToPython(name));
+      const auto function = [](const nb::object& capsule) {
+        if (capsule.is_none()) return ffi::HandlerFunction{};
+        return reinterpret_cast<ffi::HandlerFunction>(nb::cast<nb::capsule>(capsule).data());
+      };
+      return ffi::Handler{.instantiate = function(stages[0]), .execute = function(stages[1])};
+    });
+  }
+};
+
+nb::capsule PjrtApi(int64_t major, int64_t minor, int64_t patch) {
+  // Never destroyed: other threads may be compiling while the process exits.
+  static auto* const host = new PythonHost;
+  return {pjrt::GetApi({host, {major, minor, patch}}), "pjrt_c_api"};
+}
+
+void RegisterFfiType(const char* name, const nb::capsule& type_id, nb::handle type_info) {
+  const auto* info =
+      type_info.is_none()
+          ? nullptr
+          : static_cast<const ffi::TypeInfo*>(nb::cast<nb::capsule>(type_info).data());
+  auto& id = *static_cast<int64_t*>(type_id.data());
+  id = ffi::RegisterType(name, id, info != nullptr ? info->deleter : nullptr);
+}
+
+}  // namespace
+}  // namespace tenon
+
+NB_MODULE(_core, module) {
+  module.def("pjrt_api", &tenon::PjrtApi);
+  module.def("register_ffi_type", &tenon::RegisterFfiType, nb::arg("name"), nb::arg("type_id"),
+             nb::arg("type_info").none());
+}

@@ -1,0 +1,181 @@
+#include "cache/executable.h"
+
+#include <algorithm>
+#include <functional>
+#include <utility>
+
+#include "base/error.h"
+
+namespace tenon {
+namespace {
+
+void AddCost(const Program& program, const Steps& steps, double times, Cost& total) {
+  const auto touch = [&](SlotIndex slot) {
+    total.bytes_accessed += times * static_cast<double>(program.slots[slot].size);
+  };
+  const Overloaded add{
+      [&](const Launch& launch) {
+        total.flops += times * launch.flops;
+        total.bytes_accessed += times * launch.bytes_accessed;
+      },
+      [&](const Copy& copy) {
+        touch(copy.source);
+        touch(copy.target);
+      },
+      [&](const Repeat& loop) {
+        AddCost(program, loop.body, times * static_cast<double>(loop.count), total);
+      },
+      [&](const While& loop) {
+        AddCost(program, loop.condition, times, total);
+        AddCost(program, loop.body, times, total);
+      },
+      [&](const Branch& branch) {
+        const Cost before = total;
+        for (const Steps& arm : branch.branches) {
+          Cost after = before;
+          AddCost(program, arm, times, after);
+          total = {std::max(total.flops, after.flops),
+                   std::max(total.bytes_accessed, after.bytes_accessed)};
+        }
+      },
+      [&](const CustomCall& call) {
+        for (const Operand& operand : call.operands) touch(operand.slot);
+        for (const Operand& result : call.results) touch(result.slot);
+      },
+  };
+  for (const Step& step : steps) std::visit(add, step.what);
+}
+
+class Describer {
+ public:
+  explicit Describer(const Executable& executable)
+      : program_(executable.program), plan_(executable.plan) {}
+
+  std::string Run() && {
+    Append(text_, "{\n    \"arena_bytes\": ", plan_.arena_bytes,
+           ",\n    \"peak_live_bytes\": ", plan_.peak_live_bytes, ",\n    \"steps\": ");
+    WriteSteps(program_.steps, 3);
+    return std::move(text_) + "\n  }";
+  }
+
+ private:
+  // Labels come from the user's program, so only plain ASCII gets through.
+  void WriteField(std::string_view name, std::string_view value) {
+    Append(text_, "\"", name, "\": \"");
+    for (const char c : value) text_ += c < ' ' || c > '~' || c == '"' || c == '\\' ? '?' : c;
+    text_ += '"';
+  }
+
+  void WriteSlot(SlotIndex slot) {
+    const Place& place = plan_.places[slot];
+    switch (place.kind) {
+      case Place::Kind::kArena:
+        return Append(text_, "\"arena+", place.offset, ":", program_.slots[slot].size, "\"");
+      case Place::Kind::kConstant:
+        return Append(text_, "\"constant", slot, "\"");
+      case Place::Kind::kParameter:
+        return Append(text_, "\"parameter", place.index, "\"");
+      case Place::Kind::kOutput:
+        return Append(text_, "\"output", place.index, "\"");
+    }
+  }
+
+  template <typename Items, typename SlotOf = std::identity>
+  void WriteSlots(std::string_view name, const Items& items, SlotOf slot_of = {}) {
+    Append(text_, ", \"", name, "\": [");
+    for (const char* separator = ""; const auto& item : items) {
+      text_ += std::exchange(separator, ", ");
+      WriteSlot(std::invoke(slot_of, item));
+    }
+    text_ += ']';
+  }
+
+  void WriteSteps(const Steps& steps, size_t depth) {
+    text_ += '[';
+    for (const char* separator = "\n"; const Step& step : steps) {
+      Append(text_, std::exchange(separator, ",\n"), std::string(2 * depth, ' '), "{");
+      std::visit([&](const auto& what) { Write(what, depth + 1); }, step.what);
+      text_ += '}';
+    }
+    text_ += ']';
+  }
+
+  void Write(const Launch& launch, size_t /*depth*/) {
+    WriteField("launch", program_.kernels[launch.kernel]);
+    text_ += ", ";
+    WriteField("label", launch.label);
+    Append(text_, ", \"grid\": [", launch.grid[0], ", ", launch.grid[1], ", ", launch.grid[2], "]");
+    WriteSlots("arguments", launch.arguments);
+  }
+
+  void Write(const Copy& copy, size_t /*depth*/) {
+    text_ += "\"copy\": ";
+    WriteSlot(copy.source);
+    text_ += ", \"to\": ";
+    WriteSlot(copy.target);
+  }
+
+  void Write(const Repeat& loop, size_t depth) {
+    Append(text_, "\"repeat\": ", loop.count, ", \"body\": ");
+    WriteSteps(loop.body, depth);
+  }
+
+  void Write(const While& loop, size_t depth) {
+    text_ += "\"while\": ";
+    WriteSlot(loop.predicate);
+    text_ += ", \"condition\": ";
+    WriteSteps(loop.condition, depth);
+    text_ += ", \"body\": ";
+    WriteSteps(loop.body, depth);
+  }
+
+  void Write(const Branch& branch, size_t depth) {
+    text_ += "\"branch\": ";
+    WriteSlot(branch.selector);
+    for (size_t i = 0; i < branch.branches.size(); ++i) {
+      Append(text_, ", \"", i, "\": ");
+      WriteSteps(branch.branches[i], depth);
+    }
+  }
+
+  void Write(const CustomCall& call, size_t /*depth*/) {
+    WriteField("custom_call", call.target);
+    text_ += ", ";
+    WriteField("label", call.label);
+    WriteSlots("operands", call.operands, &Operand::slot);
+    WriteSlots("results", call.results, &Operand::slot);
+  }
+
+  const Program& program_;
+  const Plan& plan_;
+  std::string text_;
+};
+
+}  // namespace
+
+Executable::Executable(std::string cache_key, std::string_view encoded_program)
+    : key(std::move(cache_key)), program(ReadProgram(encoded_program)), plan(MakePlan(program)) {}
+
+MemoryUse MeasureMemory(const Executable& executable) {
+  const Program& program = executable.program;
+  MemoryUse use{.arena = executable.plan.arena_bytes};
+  for (const std::string_view object : program.objects) use.code += object.size();
+  for (const Slot& slot : program.slots) use.code += slot.constant ? slot.size : 0;
+  for (const Parameter& parameter : program.parameters) use.arguments += parameter.type.bytes();
+  for (const Output& output : program.outputs) {
+    const size_t size = program.slots[output.slot].size;
+    use.outputs += size;
+    if (executable.plan.places[output.slot].kind == Place::Kind::kParameter) use.aliased += size;
+  }
+  return use;
+}
+
+Cost EstimateCost(const Program& program) {
+  Cost total;
+  AddCost(program, program.steps, 1, total);
+  return total;
+}
+
+std::string Describe(const Executable& executable) { return Describer(executable).Run(); }
+
+}  // namespace tenon

@@ -1,0 +1,147 @@
+// The compiler's output. `jax_tenon/program.py` says what each part means, and
+// `docs/executable-format.md` how it is stored.
+#ifndef TENON_CACHE_PROGRAM_H_
+#define TENON_CACHE_PROGRAM_H_
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "base/array_type.h"
+
+namespace tenon {
+
+using SlotIndex = uint32_t;
+
+struct Slot {
+  size_t size = 0;
+  std::string_view label;
+  std::optional<std::string_view> constant;
+};
+
+struct Parameter {
+  ArrayType type;
+  SlotIndex slot = 0;
+  bool donated = false;
+  std::string_view memory_kind;
+};
+
+struct Output {
+  std::shared_ptr<const ArrayType> type;  // shared with the buffers that each run makes
+  SlotIndex slot = 0;
+  std::string_view memory_kind;
+};
+
+struct Step;
+using Steps = std::vector<Step>;
+
+struct Launch {
+  uint32_t kernel = 0;  // in `Program::kernels`
+  std::vector<SlotIndex> arguments;
+  std::array<uint32_t, 3> grid{1, 1, 1};
+  std::array<uint32_t, 3> block{1, 1, 1};
+  uint32_t shared_bytes = 0;
+  std::string_view label;
+  double flops = 0;
+  double bytes_accessed = 0;
+};
+
+struct Copy {
+  SlotIndex source = 0;
+  SlotIndex target = 0;
+};
+
+struct Repeat {
+  uint64_t count = 0;
+  Steps body;
+};
+
+struct While {
+  Steps condition;
+  SlotIndex predicate = 0;
+  Steps body;
+};
+
+struct Branch {
+  SlotIndex selector = 0;
+  std::vector<Steps> branches;
+};
+
+struct Attribute {
+  // The FFI's numbers.
+  enum class Kind : uint8_t { kArray = 1, kDictionary = 2, kScalar = 3, kString = 4 };
+
+  std::string_view name;
+  Kind kind = Kind::kString;
+  const ElementType* element = nullptr;  // of an array or a scalar
+  std::string_view data;
+  std::vector<Attribute> entries;  // of a dictionary, sorted by name
+};
+
+struct Operand {
+  ArrayType type;
+  SlotIndex slot = 0;
+};
+
+struct CustomCall {
+  uint32_t index = 0;  // counts the program's custom calls, in order
+  std::string_view target;
+  std::vector<Operand> operands;
+  std::vector<Operand> results;
+  std::vector<Attribute> attributes;  // sorted by name
+  std::string_view label;
+};
+
+struct Step {
+  std::variant<Launch, Copy, Repeat, While, Branch, CustomCall> what;
+};
+
+struct Program {
+  // The encoded bytes, aligned like device memory. Every view in the program points into them.
+  std::shared_ptr<const void> backing;
+  std::string_view encoded;
+
+  std::string_view name;
+  std::vector<std::string_view> objects;
+  std::vector<std::string_view> kernels;
+  std::vector<Slot> slots;
+  std::vector<Parameter> parameters;
+  std::vector<Output> outputs;
+  Steps steps;
+};
+
+// Decodes and validates. Whatever the bytes, it gives a well-formed program or throws.
+Program ReadProgram(std::string_view bytes);
+
+// Joins lambdas into one visitor.
+template <typename... Cases>
+struct Overloaded : Cases... {
+  using Cases::operator()...;
+};
+template <typename... Cases>
+Overloaded(Cases...) -> Overloaded<Cases...>;
+
+// Calls `visit` on each step of type `Kind`, at any depth, in the order written.
+template <typename Kind, typename Visit>
+void ForEach(const Steps& steps, const Visit& visit) {
+  for (const Step& step : steps) {
+    if (const auto* found = std::get_if<Kind>(&step.what)) visit(*found);
+    if (const auto* repeat = std::get_if<Repeat>(&step.what)) {
+      ForEach<Kind>(repeat->body, visit);
+    } else if (const auto* loop = std::get_if<While>(&step.what)) {
+      ForEach<Kind>(loop->condition, visit);
+      ForEach<Kind>(loop->body, visit);
+    } else if (const auto* branch = std::get_if<Branch>(&step.what)) {
+      for (const Steps& arm : branch->branches) ForEach<Kind>(arm, visit);
+    }
+  }
+}
+
+}  // namespace tenon
+
+#endif  // TENON_CACHE_PROGRAM_H_

@@ -1,0 +1,140 @@
+#include "memory/planner.h"
+
+#include <limits>
+
+#include "memory/packing.h"
+
+namespace tenon {
+namespace {
+
+// Numbers the steps in the order written, and finds the span of numbers in which each slot is live.
+class Lifetimes {
+ public:
+  explicit Lifetimes(const Program& program) : uses_(program.slots.size()) { Walk(program.steps); }
+
+  bool IsNamed(SlotIndex slot) const { return uses_[slot].first.time != kNone; }
+
+  // A value that enters or leaves a loop must survive all of it.
+  Block Of(SlotIndex slot, size_t size) const {
+    const auto [first, last] = uses_[slot];
+    Block block{first.time, last.time, size};
+    for (size_t i = first.loop; i != kNone && loops_[i].last < last.time; i = loops_[i].parent) {
+      block.first = loops_[i].first;
+    }
+    for (size_t i = last.loop; i != kNone && loops_[i].first > first.time; i = loops_[i].parent) {
+      block.last = loops_[i].last;
+    }
+    return block;
+  }
+
+ private:
+  static constexpr size_t kNone = std::numeric_limits<size_t>::max();
+
+  struct Point {
+    size_t time = kNone;
+    size_t loop = kNone;  // the innermost
+  };
+  struct Uses {
+    Point first;
+    Point last;
+  };
+  struct Loop {
+    size_t first;
+    size_t last;
+    size_t parent;
+  };
+
+  void Name(SlotIndex slot) {
+    if (!IsNamed(slot)) uses_[slot].first = now_;
+    uses_[slot].last = now_;
+  }
+
+  void EnterLoop() {
+    loops_.push_back({now_.time, kNone, now_.loop});
+    now_.loop = loops_.size() - 1;
+  }
+
+  void LeaveLoop() {
+    loops_[now_.loop].last = now_.time;
+    now_.loop = loops_[now_.loop].parent;
+  }
+
+  void Walk(const Steps& steps) {
+    const Overloaded visit{
+        [&](const Launch& launch) {
+          for (const SlotIndex slot : launch.arguments) Name(slot);
+        },
+        [&](const Copy& copy) {
+          Name(copy.source);
+          Name(copy.target);
+        },
+        [&](const Repeat& loop) {
+          EnterLoop();
+          Walk(loop.body);
+          LeaveLoop();
+        },
+        [&](const While& loop) {
+          EnterLoop();
+          Walk(loop.condition);
+          ++now_.time;
+          Name(loop.predicate);
+          Walk(loop.body);
+          LeaveLoop();
+        },
+        [&](const Branch& branch) {
+          Name(branch.selector);
+          for (const Steps& arm : branch.branches) Walk(arm);
+        },
+        [&](const CustomCall& call) {
+          for (const Operand& operand : call.operands) Name(operand.slot);
+          for (const Operand& result : call.results) Name(result.slot);
+        },
+    };
+    for (const Step& step : steps) {
+      ++now_.time;
+      std::visit(visit, step.what);
+    }
+  }
+
+  std::vector<Uses> uses_;
+  std::vector<Loop> loops_;
+  Point now_{.time = 0};
+};
+
+}  // namespace
+
+Plan MakePlan(const Program& program) {
+  Plan plan;
+  plan.places.resize(program.slots.size());
+  for (uint32_t i = 0; i < program.outputs.size(); ++i) {
+    plan.places[program.outputs[i].slot] = {Place::Kind::kOutput, i};
+  }
+  // An output that shares a donated parameter's slot lives where the parameter does.
+  for (uint32_t i = 0; i < program.parameters.size(); ++i) {
+    plan.places[program.parameters[i].slot] = {Place::Kind::kParameter, i};
+  }
+
+  const Lifetimes lifetimes(program);
+  std::vector<SlotIndex> temporaries;
+  std::vector<Block> blocks;
+  for (SlotIndex i = 0; i < program.slots.size(); ++i) {
+    const Slot& slot = program.slots[i];
+    if (plan.places[i].kind != Place::Kind::kArena) continue;
+    if (slot.constant) {
+      plan.places[i].kind = Place::Kind::kConstant;
+    } else if (slot.size > 0 && lifetimes.IsNamed(i)) {
+      temporaries.push_back(i);
+      blocks.push_back(lifetimes.Of(i, AlignUp(slot.size)));
+    }
+  }
+
+  const Packing packing = Pack(std::move(blocks));
+  for (size_t i = 0; i < temporaries.size(); ++i) {
+    plan.places[temporaries[i]].offset = packing.offsets[i];
+  }
+  plan.arena_bytes = packing.height;
+  plan.peak_live_bytes = packing.lower_bound;
+  return plan;
+}
+
+}  // namespace tenon

@@ -1,0 +1,32 @@
+// Decides, once for each program, where every slot lives.
+#ifndef TENON_MEMORY_PLANNER_H_
+#define TENON_MEMORY_PLANNER_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "cache/program.h"
+
+namespace tenon {
+
+struct Place {
+  enum class Kind : uint8_t { kArena, kConstant, kParameter, kOutput };
+
+  Kind kind = Kind::kArena;
+  uint32_t index = 0;  // of the parameter or output
+  size_t offset = 0;   // in the arena
+};
+
+struct Plan {
+  std::vector<Place> places;  // one for each slot
+  size_t arena_bytes = 0;
+  // The most aligned bytes of temporaries that are live at once. No arena can be smaller.
+  size_t peak_live_bytes = 0;
+};
+
+Plan MakePlan(const Program& program);
+
+}  // namespace tenon
+
+#endif  // TENON_MEMORY_PLANNER_H_

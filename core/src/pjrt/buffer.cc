@@ -1,0 +1,203 @@
+#include "pjrt/objects.h"
+#include "runtime/transfer.h"
+
+namespace tenon::pjrt {
+namespace {
+
+std::shared_ptr<const ArrayType> MakeType(PJRT_Buffer_Type element, const int64_t* dims,
+                                          size_t rank) {
+  return std::make_shared<const ArrayType>(ElementType::FromPjrt(element), std::span(dims, rank));
+}
+
+PJRT_Memory* ChooseMemory(const PJRT_Client* client, PJRT_Device* device, PJRT_Memory* memory) {
+  if (memory == nullptr && device != nullptr) memory = device->memories[0];
+  if (memory == nullptr || memory->device->client != client) {
+    Fail(Code::kInvalidArgument, "A buffer needs a device or a memory of its own client.");
+  }
+  return memory;
+}
+
+// Empty if there is no layout, which means row-major.
+std::vector<int64_t> StridesOf(const ArrayType& type, const PJRT_Buffer_MemoryLayout* layout) {
+  if (layout == nullptr) return {};
+  if (layout->type == PJRT_Buffer_MemoryLayout_Type_Strides) {
+    const PJRT_Buffer_MemoryLayout_Strides& strides = layout->strides;
+    return {strides.byte_strides, strides.byte_strides + strides.num_byte_strides};
+  }
+  if (layout->tiled.num_tiles != 0) Fail(Code::kUnimplemented, "Tenon has no tiled layouts.");
+  return type.Strides({layout->tiled.minor_to_major, layout->tiled.minor_to_major_size});
+}
+
+void RequireRowMajor(const ArrayType& type, const PJRT_Buffer_MemoryLayout* layout) {
+  if (!type.IsRowMajor(StridesOf(type, layout))) {
+    Fail(Code::kUnimplemented, "Arrays on Tenon's devices are always row-major.");
+  }
+}
+
+HostLifetime LifetimeOf(PJRT_HostBufferSemantics semantics) {
+  if (semantics == PJRT_HostBufferSemantics_kImmutableOnlyDuringCall) return HostLifetime::kCall;
+  return semantics == PJRT_HostBufferSemantics_kImmutableUntilTransferCompletes
+             ? HostLifetime::kTransfer
+             : HostLifetime::kBuffer;
+}
+
+void FromHostBuffer(PJRT_Client_BufferFromHostBuffer_Args& args) {
+  PJRT_Memory* memory = ChooseMemory(args.client, args.device, args.memory);
+  auto type = MakeType(args.type, args.dims, args.num_dims);
+  RequireRowMajor(*type, args.device_layout);
+  Upload upload = CopyFromHost(*memory->device->device, *type, args.data,
+                               {args.byte_strides, args.num_byte_strides},
+                               LifetimeOf(args.host_buffer_semantics));
+  args.buffer = new PJRT_Buffer(memory, std::move(type), std::move(upload.contents));
+  args.done_with_host_buffer = NewEvent(std::move(upload.host_released));
+}
+
+void CreateView(PJRT_Client_CreateViewOfDeviceBuffer_Args& args) {
+  PJRT_Memory* memory =
+      ChooseMemory(args.client, args.device, TENON_HAS(args, memory) ? args.memory : nullptr);
+  if (args.stream != 0) Fail(Code::kUnimplemented, "Tenon cannot wait for a foreign stream.");
+  auto type = MakeType(args.element_type, args.dims, args.num_dims);
+  Contents contents = ViewDeviceMemory(
+      *memory->device->device, *type, args.device_buffer_ptr, StridesOf(*type, args.layout),
+      [callback = args.on_delete_callback, data = args.device_buffer_ptr,
+       user_arg = args.on_delete_callback_arg] {
+        if (callback != nullptr) callback(data, user_arg);
+      });
+  args.buffer = new PJRT_Buffer(memory, std::move(type), std::move(contents));
+}
+
+void CreateUninitialized(PJRT_Client_CreateUninitializedBuffer_Args& args) {
+  PJRT_Memory* memory = ChooseMemory(args.client, args.device, args.memory);
+  const auto type = MakeType(args.shape_element_type, args.shape_dims, args.shape_num_dims);
+  RequireRowMajor(*type, args.shape_layout);
+  args.buffer =
+      new PJRT_Buffer(memory, type, {memory->device->device->Allocate(type->bytes()), {}});
+}
+
+void DestroyBuffer(PJRT_Buffer_Destroy_Args& args) { delete args.buffer; }
+void DeleteBuffer(PJRT_Buffer_Delete_Args& args) { args.buffer->buffer.Delete(); }
+
+void BufferIsDeleted(PJRT_Buffer_IsDeleted_Args& args) {
+  args.is_deleted = args.buffer->buffer.IsDeleted();
+}
+
+void BufferElementType(PJRT_Buffer_ElementType_Args& args) {
+  args.type = static_cast<PJRT_Buffer_Type>(args.buffer->buffer.type().element().pjrt_code);
+}
+
+void Dimensions(PJRT_Buffer_Dimensions_Args& args) {
+  SetList(args.buffer->buffer.type().dims(), args.dims, args.num_dims);
+}
+
+void UnpaddedDimensions(PJRT_Buffer_UnpaddedDimensions_Args& args) {
+  SetList(args.buffer->buffer.type().dims(), args.unpadded_dims, args.num_dims);
+}
+
+void DynamicDimensions(PJRT_Buffer_DynamicDimensionIndices_Args& args) {
+  args.dynamic_dim_indices = nullptr;
+  args.num_dynamic_dims = 0;
+}
+
+void OnDeviceSize(PJRT_Buffer_OnDeviceSizeInBytes_Args& args) {
+  args.on_device_size_in_bytes = args.buffer->buffer.type().bytes();
+}
+
+void BufferDevice(PJRT_Buffer_Device_Args& args) { args.device = args.buffer->memory->device; }
+void BufferMemory(PJRT_Buffer_Memory_Args& args) { args.memory = args.buffer->memory; }
+
+void IsOnCpu(PJRT_Buffer_IsOnCpu_Args& args) {
+  args.is_on_cpu = args.buffer->buffer.device().has_host_memory();
+}
+
+void ReadyEvent(PJRT_Buffer_ReadyEvent_Args& args) {
+  EventPtr event = args.buffer->buffer.ready();
+  if (args.buffer->buffer.IsDeleted()) {
+    event = std::make_shared<Event>();
+    event->Complete(Error(Code::kInvalidArgument, "Buffer has been deleted or donated."));
+  }
+  args.event = NewEvent(std::move(event));
+}
+
+void ToHostBuffer(PJRT_Buffer_ToHostBuffer_Args& args) {
+  const Buffer& buffer = args.src->buffer;
+  const ArrayType& type = buffer.type();
+  if (args.dst == nullptr) {
+    args.dst_size = type.bytes();
+    args.event = type.bytes() == 0 ? NewEvent(buffer.ready()) : nullptr;
+    return;
+  }
+  if (args.dst_size < type.bytes()) {
+    Fail(Code::kInvalidArgument, type.ToString(), " does not fit in ", args.dst_size, " bytes.");
+  }
+  const std::vector<int64_t> strides = StridesOf(type, args.host_layout);
+  if (!type.IsRowMajor(strides) && args.host_layout->type != PJRT_Buffer_MemoryLayout_Type_Tiled) {
+    Fail(Code::kUnimplemented, "Give the host's layout as an order of dimensions, not as strides.");
+  }
+  args.event = NewEvent(CopyToHost(buffer, args.dst, strides));
+}
+
+void CopyRawToHost(PJRT_Buffer_CopyRawToHost_Args& args) {
+  args.event =
+      NewEvent(CopyBytesToHost(args.buffer->buffer, args.dst, static_cast<size_t>(args.offset),
+                               static_cast<size_t>(args.transfer_size)));
+}
+
+PJRT_Buffer* CopyBuffer(const PJRT_Buffer& source, PJRT_Device* device, PJRT_Memory* memory) {
+  memory = ChooseMemory(source.memory->device->client, device, memory);
+  return new PJRT_Buffer(memory, source.buffer.shared_type(),
+                         CopyToDevice(source.buffer, *memory->device->device));
+}
+
+void BufferToDevice(PJRT_Buffer_CopyToDevice_Args& args) {
+  args.dst_buffer = CopyBuffer(*args.buffer, args.dst_device, nullptr);
+}
+
+void BufferToMemory(PJRT_Buffer_CopyToMemory_Args& args) {
+  args.dst_buffer = CopyBuffer(*args.buffer, nullptr, args.dst_memory);
+}
+
+void UnsafePointer(PJRT_Buffer_UnsafePointer_Args& args) {
+  args.buffer_pointer = reinterpret_cast<uintptr_t>(args.buffer->buffer.Address());
+}
+
+void DataPointer(PJRT_Buffer_OpaqueDeviceMemoryDataPointer_Args& args) {
+  args.device_memory_ptr = args.buffer->buffer.Address();
+}
+
+void AddReference(PJRT_Buffer_IncreaseExternalReferenceCount_Args& args) {
+  args.buffer->buffer.AddExternalReference();
+}
+
+void DropReference(PJRT_Buffer_DecreaseExternalReferenceCount_Args& args) {
+  args.buffer->buffer.DropExternalReference();
+}
+
+}  // namespace
+
+void BindBuffers(PJRT_Api& api) {
+  TENON_BIND(api, PJRT_Client_BufferFromHostBuffer, FromHostBuffer);
+  TENON_BIND_TO(api, PJRT_Client_CreateViewOfDeviceBuffer, CreateView, buffer);
+  TENON_BIND(api, PJRT_Client_CreateUninitializedBuffer, CreateUninitialized);
+  TENON_BIND(api, PJRT_Buffer_Destroy, DestroyBuffer);
+  TENON_BIND(api, PJRT_Buffer_Delete, DeleteBuffer);
+  TENON_BIND(api, PJRT_Buffer_IsDeleted, BufferIsDeleted);
+  TENON_BIND(api, PJRT_Buffer_ElementType, BufferElementType);
+  TENON_BIND(api, PJRT_Buffer_Dimensions, Dimensions);
+  TENON_BIND(api, PJRT_Buffer_UnpaddedDimensions, UnpaddedDimensions);
+  TENON_BIND(api, PJRT_Buffer_DynamicDimensionIndices, DynamicDimensions);
+  TENON_BIND(api, PJRT_Buffer_OnDeviceSizeInBytes, OnDeviceSize);
+  TENON_BIND(api, PJRT_Buffer_Device, BufferDevice);
+  TENON_BIND(api, PJRT_Buffer_Memory, BufferMemory);
+  TENON_BIND(api, PJRT_Buffer_IsOnCpu, IsOnCpu);
+  TENON_BIND(api, PJRT_Buffer_ReadyEvent, ReadyEvent);
+  TENON_BIND(api, PJRT_Buffer_ToHostBuffer, ToHostBuffer);
+  TENON_BIND(api, PJRT_Buffer_CopyRawToHost, CopyRawToHost);
+  TENON_BIND(api, PJRT_Buffer_CopyToDevice, BufferToDevice);
+  TENON_BIND(api, PJRT_Buffer_CopyToMemory, BufferToMemory);
+  TENON_BIND(api, PJRT_Buffer_UnsafePointer, UnsafePointer);
+  TENON_BIND(api, PJRT_Buffer_OpaqueDeviceMemoryDataPointer, DataPointer);
+  TENON_BIND(api, PJRT_Buffer_IncreaseExternalReferenceCount, AddReference);
+  TENON_BIND(api, PJRT_Buffer_DecreaseExternalReferenceCount, DropReference);
+}
+
+}  // namespace tenon::pjrt

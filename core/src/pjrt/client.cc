@@ -1,0 +1,153 @@
+#include <array>
+#include <numeric>
+
+#include "pjrt/objects.h"
+
+namespace tenon::pjrt {
+namespace {
+
+constexpr int64_t kMaxDevices = 1 << 16;
+// On a device with host memory the last two are only other names for the first.
+constexpr std::array<std::string_view, 3> kMemoryKinds = {"device", "pinned_host", "unpinned_host"};
+
+struct ClientOptions {
+  std::string backend;
+  std::string driver_library;
+  std::string platform_name;
+  int64_t device_count = 0;
+};
+
+// Ignores other options, since JAX passes the same ones to every plugin.
+ClientOptions ReadClientOptions(std::span<const PJRT_NamedValue> values) {
+  ClientOptions options;
+  for (const PJRT_NamedValue& value : values) {
+    const std::string_view name(value.name, value.name_size);
+    const auto require = [&](PJRT_NamedValue_Type type) {
+      if (value.type != type) Fail(Code::kInvalidArgument, "Option ", name, " has the wrong type.");
+    };
+    const auto text = [&] {
+      require(PJRT_NamedValue_kString);
+      return std::string(value.string_value, value.value_size);
+    };
+    if (name == "backend") options.backend = text();
+    if (name == "driver_library") options.driver_library = text();
+    if (name == "platform_name") options.platform_name = text();
+    if (name == "device_count") {
+      require(PJRT_NamedValue_kInt64);
+      options.device_count = value.int64_value;
+    }
+  }
+  if (options.backend.empty() || options.driver_library.empty()) {
+    Fail(Code::kInvalidArgument, "A Tenon client needs the options backend and driver_library.");
+  }
+  if (options.device_count < 0 || options.device_count > kMaxDevices) {
+    Fail(Code::kInvalidArgument, "Cannot make ", options.device_count, " devices.");
+  }
+  return options;
+}
+
+void AddDevice(PJRT_Client& client, Device& device, std::string_view platform) {
+  const int id = device.ordinal();
+  PJRT_Device& added = client.owned_devices.emplace_back(PJRT_Device{
+      &client,
+      &device,
+      {id, device.hardware()->info().kind, Concat(platform, ":", id),
+       Concat("TenonDevice(", platform, ", id=", id, ")")},
+      {},
+  });
+  client.devices.push_back(&added);
+  const size_t kinds = device.has_host_memory() ? kMemoryKinds.size() : 1;
+  for (size_t i = 0; i < kinds; ++i) {
+    PJRT_Memory& memory = client.owned_memories.emplace_back(
+        PJRT_Memory{&added, static_cast<int>(client.memories.size()), static_cast<int>(i),
+                    kMemoryKinds[i], Concat(platform, ":", id, ":", kMemoryKinds[i])});
+    added.memories.push_back(&memory);
+    client.memories.push_back(&memory);
+  }
+}
+
+void CreateClient(PJRT_Client_Create_Args& args) {
+  const ClientOptions options = ReadClientOptions({args.create_options, args.num_options});
+  const std::string platform = "tenon_" + options.backend;
+  auto client = std::make_unique<PJRT_Client>();
+  client->client =
+      std::make_unique<Client>(options.backend, LoadDriver(options.driver_library),
+                               static_cast<int>(options.device_count), *CurrentEnvironment().host);
+  client->platform_name = options.platform_name.empty() ? platform : options.platform_name;
+  client->platform_version = Concat(platform, " ", TENON_VERSION);
+  for (const auto& device : client->client->devices()) AddDevice(*client, *device, platform);
+  args.client = client.release();
+}
+
+void DestroyClient(PJRT_Client_Destroy_Args& args) { delete args.client; }
+
+void PlatformName(PJRT_Client_PlatformName_Args& args) {
+  SetString(args.client->platform_name, args.platform_name, args.platform_name_size);
+}
+
+void PlatformVersion(PJRT_Client_PlatformVersion_Args& args) {
+  SetString(args.client->platform_version, args.platform_version, args.platform_version_size);
+}
+
+void ClientProcessIndex(PJRT_Client_ProcessIndex_Args& args) { args.process_index = 0; }
+
+// A client spans one process, so news of others changes nothing.
+void UpdateProcessInfo(PJRT_Client_UpdateGlobalProcessInfo_Args& /*args*/) {}
+
+void ClientDevices(PJRT_Client_Devices_Args& args) {
+  SetList(args.client->devices, args.devices, args.num_devices);
+}
+
+void ClientAddressableDevices(PJRT_Client_AddressableDevices_Args& args) {
+  SetList(args.client->devices, args.addressable_devices, args.num_addressable_devices);
+}
+
+void ClientMemories(PJRT_Client_AddressableMemories_Args& args) {
+  SetList(args.client->memories, args.addressable_memories, args.num_addressable_memories);
+}
+
+void LookupDevice(PJRT_Client_LookupDevice_Args& args) {
+  args.device = FindDevice(*args.client, args.id);
+}
+
+void LookupAddressableDevice(PJRT_Client_LookupAddressableDevice_Args& args) {
+  args.addressable_device = FindDevice(*args.client, args.local_hardware_id);
+}
+
+void DefaultAssignment(PJRT_Client_DefaultDeviceAssignment_Args& args) {
+  const int64_t count = int64_t{args.num_replicas} * args.num_partitions;
+  if (args.num_replicas < 1 || args.num_partitions < 1 ||
+      count > std::ssize(args.client->devices) ||
+      static_cast<size_t>(count) > args.default_assignment_size) {
+    Fail(Code::kInvalidArgument, "Cannot assign ", args.num_replicas, " replicas of ",
+         args.num_partitions, " partitions to ", args.client->devices.size(),
+         " devices in an array of ", args.default_assignment_size, ".");
+  }
+  std::iota(args.default_assignment, args.default_assignment + count, 0);
+}
+
+}  // namespace
+
+PJRT_Device* FindDevice(const PJRT_Client& client, int64_t id) {
+  if (id < 0 || id >= std::ssize(client.devices)) {
+    Fail(Code::kInvalidArgument, "There is no device ", id, " among ", client.devices.size(), ".");
+  }
+  return client.devices[static_cast<size_t>(id)];
+}
+
+void BindClient(PJRT_Api& api) {
+  TENON_BIND_TO(api, PJRT_Client_Create, CreateClient, client);
+  TENON_BIND(api, PJRT_Client_Destroy, DestroyClient);
+  TENON_BIND(api, PJRT_Client_PlatformName, PlatformName);
+  TENON_BIND(api, PJRT_Client_PlatformVersion, PlatformVersion);
+  TENON_BIND(api, PJRT_Client_ProcessIndex, ClientProcessIndex);
+  TENON_BIND(api, PJRT_Client_UpdateGlobalProcessInfo, UpdateProcessInfo);
+  TENON_BIND(api, PJRT_Client_Devices, ClientDevices);
+  TENON_BIND(api, PJRT_Client_AddressableDevices, ClientAddressableDevices);
+  TENON_BIND(api, PJRT_Client_AddressableMemories, ClientMemories);
+  TENON_BIND(api, PJRT_Client_LookupDevice, LookupDevice);
+  TENON_BIND(api, PJRT_Client_LookupAddressableDevice, LookupAddressableDevice);
+  TENON_BIND(api, PJRT_Client_DefaultDeviceAssignment, DefaultAssignment);
+}
+
+}  // namespace tenon::pjrt

@@ -1,0 +1,77 @@
+#include "pjrt/extensions.h"
+
+#include "pjrt/executable.h"
+#include "pjrt/objects.h"
+
+namespace tenon::pjrt {
+
+struct SerializedLayout {
+  std::string text;
+};
+
+namespace {
+
+template <auto kFunction, typename Args>
+PJRT_Error* Extension(Args* args) {
+  return Enter("an extension's function", args, sizeof(Args), kFunction);
+}
+
+void DestroyLayout(LayoutDestroyArgs& args) { delete args.layout; }
+
+// HLO's notation: the dimensions from minor to major.
+void SerializeLayout(LayoutSerializeArgs& args) {
+  std::string text = "{";
+  for (size_t axis = args.layout->rank; axis-- > 0;) Append(text, axis, axis > 0 ? "," : "");
+  args.serialized = new SerializedLayout{text + "}"};
+  args.deleter = [](SerializedLayout* serialized) { delete serialized; };
+  SetString(args.serialized->text, args.bytes, args.size);
+}
+
+void DefaultLayout(DefaultLayoutArgs& args) { args.layout = new Layout{args.rank}; }
+
+void BufferLayout(BufferLayoutArgs& args) {
+  args.layout = new Layout{args.buffer->buffer.type().dims().size()};
+}
+
+void OutputLayouts(ExecutableLayoutsArgs& args) {
+  SetList(args.executable->output_layouts.pointers(), args.layouts, args.count);
+}
+
+void ParameterLayouts(ExecutableLayoutsArgs& args) {
+  SetList(args.executable->parameter_layouts.pointers(), args.layouts, args.count);
+}
+
+void RegisterFfiType(FfiTypeArgs& args) {
+  args.type_id = ffi::RegisterType({args.name, args.name_size}, args.type_id,
+                                   args.info != nullptr ? args.info->deleter : nullptr);
+}
+
+void AddUserData(FfiUserDataArgs& args) { args.context->user_data.push_back(args.user_data); }
+
+void RegisterFfiHandler(FfiHandlerArgs& /*args*/) {
+  Fail(Code::kUnimplemented, "Tenon does not implement PJRT_FFI_Register_Handler.");
+}
+
+}  // namespace
+
+void BindExtensions(PJRT_Api& api) {
+  static FfiExtension ffi_extension{
+      .base = {sizeof(FfiExtension), PJRT_Extension_Type_FFI, nullptr},
+      .register_type = Extension<RegisterFfiType>,
+      .add_user_data = Extension<AddUserData>,
+      .register_handler = Extension<RegisterFfiHandler>,
+  };
+  static LayoutsExtension layouts_extension{
+      .base = {sizeof(LayoutsExtension), PJRT_Extension_Type_Layouts, &ffi_extension.base},
+      .destroy = Extension<DestroyLayout>,
+      .serialize = Extension<SerializeLayout>,
+      .client_default = Extension<DefaultLayout>,
+      .of_buffer = Extension<BufferLayout>,
+      .topology_default = Extension<DefaultLayout>,
+      .of_outputs = Extension<OutputLayouts>,
+      .of_parameters = Extension<ParameterLayouts>,
+  };
+  api.extension_start = &layouts_extension.base;
+}
+
+}  // namespace tenon::pjrt

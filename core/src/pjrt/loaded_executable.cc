@@ -1,0 +1,189 @@
+// Compiling and executing.
+#include <array>
+#include <map>
+#include <memory_resource>
+
+#include "pjrt/executable.h"
+#include "pjrt/messages.h"
+#include "runtime/loaded_program.h"
+
+struct PJRT_LoadedExecutable {
+  PJRT_Client* client = nullptr;
+  std::shared_ptr<const tenon::Executable> executable;
+  std::vector<PJRT_Device*> devices;  // empty if it is portable
+
+  std::mutex mutex;
+  std::map<const PJRT_Device*, std::shared_ptr<const tenon::LoadedProgram>> loaded;
+  bool deleted = false;
+};
+
+struct PJRT_DeviceAssignmentSerialized {
+  std::string bytes;
+};
+
+namespace tenon::pjrt {
+namespace {
+
+std::string_view TargetOf(const PJRT_Device& device) {
+  return device.device->hardware()->info().target;
+}
+
+std::shared_ptr<const LoadedProgram> LoadOn(PJRT_LoadedExecutable& self,
+                                            const PJRT_Device& device) {
+  std::unique_lock lock(self.mutex);
+  if (self.deleted) Fail(Code::kInvalidArgument, "The executable has been deleted.");
+  if (const auto found = self.loaded.find(&device); found != self.loaded.end())
+    return found->second;
+  // Loading calls the host and handlers, so no lock may be held.
+  lock.unlock();
+  for (const Output& output : self.executable->program.outputs) {
+    FindMemory(device, output.memory_kind);
+  }
+  const auto loaded =
+      std::make_shared<LoadedProgram>(self.executable, *device.device, self.client->client->host());
+  const std::scoped_lock relock(self.mutex);
+  return self.loaded.emplace(&device, loaded).first->second;
+}
+
+void CompileAndLoad(PJRT_Client_Compile_Args& args) {
+  if (args.program == nullptr || !TENON_HAS(*args.program, format_size)) {
+    Fail(Code::kInvalidArgument, "There is no program to compile.");
+  }
+  const std::string_view format(args.program->format, args.program->format_size);
+  if (format != "mlir") {
+    Fail(Code::kUnimplemented, "Tenon compiles StableHLO (format \"mlir\"), not \"", format, "\".");
+  }
+  const CompileOptions options =
+      ParseCompileOptions({args.compile_options, args.compile_options_size});
+  if (options.replicas > 1 || options.partitions > 1) {
+    Fail(Code::kUnimplemented, "Tenon runs each program on one device, but this one has ",
+         options.partitions, " partitions and ", options.replicas,
+         " replicas. Set JAX_PLATFORMS=cpu to run it on stock JAX.");
+  }
+
+  PJRT_Device* device = FindDevice(*args.client, options.portable ? 0 : options.device);
+  auto self = std::make_unique<PJRT_LoadedExecutable>();
+  self->client = args.client;
+  self->executable = args.client->client->Compile({args.program->code, args.program->code_size},
+                                                  TargetOf(*device));
+  if (!options.portable) self->devices = {device};
+  LoadOn(*self, *device);
+  args.executable = self.release();
+}
+
+const PJRT_Device& ChooseDevice(const PJRT_LoadedExecutable& self, const PJRT_Device* asked) {
+  if (!self.devices.empty()) {
+    if (asked == nullptr || asked == self.devices[0]) return *self.devices[0];
+    Fail(Code::kInvalidArgument, "The executable was compiled for ",
+         self.devices[0]->description.short_text, ", not ", asked->description.short_text, ".");
+  }
+  if (asked == nullptr || asked->client != self.client ||
+      TargetOf(*asked) != TargetOf(*self.client->devices[0])) {
+    Fail(Code::kInvalidArgument,
+         "A portable executable needs a device of its client that is like the first.");
+  }
+  return *asked;
+}
+
+RunOptions ReadRunOptions(const PJRT_ExecuteOptions* given) {
+  RunOptions options;
+  if (given == nullptr) return options;
+  if (TENON_HAS(*given, num_recv_ops) && given->num_send_ops + given->num_recv_ops > 0) {
+    Fail(Code::kUnimplemented, "Tenon has no send and receive callbacks.");
+  }
+  if (TENON_HAS(*given, num_non_donatable_input_indices)) {
+    options.keep_arguments = {given->non_donatable_input_indices,
+                              given->num_non_donatable_input_indices};
+  }
+  if (TENON_HAS(*given, context) && given->context != nullptr) {
+    options.user_data = given->context->user_data;
+  }
+  return options;
+}
+
+void Execute(PJRT_LoadedExecutable_Execute_Args& args) {
+  PJRT_LoadedExecutable& self = *args.executable;
+  if (args.num_devices != 1) {
+    Fail(Code::kInvalidArgument, "Got arguments for ", args.num_devices,
+         " devices, but the executable runs on one.");
+  }
+  const PJRT_Device& device = ChooseDevice(self, args.execute_device);
+  const std::vector<Output>& outputs = self.executable->program.outputs;
+
+  std::array<std::byte, 1024> stack;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+  std::pmr::monotonic_buffer_resource scratch(stack.data(), stack.size());
+  std::pmr::vector<Buffer*> arguments(args.num_args, &scratch);
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    PJRT_Buffer* argument = args.argument_lists[0][i];
+    arguments[i] = argument != nullptr ? &argument->buffer : nullptr;
+  }
+  std::pmr::vector<std::shared_ptr<Storage>> results(outputs.size(), &scratch);
+  const EventPtr done = LoadOn(self, device)->Run(arguments, ReadRunOptions(args.options), results);
+
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    args.output_lists[0][i] = new PJRT_Buffer(FindMemory(device, outputs[i].memory_kind),
+                                              outputs[i].type, {std::move(results[i]), done});
+  }
+  if (args.device_complete_events != nullptr) args.device_complete_events[0] = NewEvent(done);
+}
+
+void DestroyLoaded(PJRT_LoadedExecutable_Destroy_Args& args) { delete args.executable; }
+
+void DeleteLoaded(PJRT_LoadedExecutable_Delete_Args& args) {
+  decltype(args.executable->loaded) unloaded;
+  const std::scoped_lock lock(args.executable->mutex);
+  args.executable->deleted = true;
+  unloaded.swap(args.executable->loaded);
+}
+
+void LoadedIsDeleted(PJRT_LoadedExecutable_IsDeleted_Args& args) {
+  const std::scoped_lock lock(args.executable->mutex);
+  args.is_deleted = args.executable->deleted;
+}
+
+void GetExecutable(PJRT_LoadedExecutable_GetExecutable_Args& args) {
+  args.executable = new PJRT_Executable(args.loaded_executable->executable);
+}
+
+void LoadedDevices(PJRT_LoadedExecutable_AddressableDevices_Args& args) {
+  SetList(args.executable->devices, args.addressable_devices, args.num_addressable_devices);
+}
+
+void LoadedFingerprint(PJRT_LoadedExecutable_Fingerprint_Args& args) {
+  SetString(args.executable->executable->key, args.executable_fingerprint,
+            args.executable_fingerprint_size);
+}
+
+void GetDeviceAssignment(PJRT_LoadedExecutable_GetDeviceAssignment_Args& args) {
+  const std::vector<PJRT_Device*>& devices = args.executable->devices;
+  args.serialized_device_assignment = new PJRT_DeviceAssignmentSerialized{
+      devices.empty() ? "" : EncodeDeviceAssignment(devices[0]->description.id)};
+  args.serialized_device_assignment_deleter = [](PJRT_DeviceAssignmentSerialized* serialized) {
+    delete serialized;
+  };
+  SetString(args.serialized_device_assignment->bytes, args.serialized_bytes,
+            args.serialized_bytes_size);
+}
+
+void CreateContext(PJRT_ExecuteContext_Create_Args& args) {
+  args.context = new PJRT_ExecuteContext;
+}
+void DestroyContext(PJRT_ExecuteContext_Destroy_Args& args) { delete args.context; }
+
+}  // namespace
+
+void BindLoadedExecutable(PJRT_Api& api) {
+  TENON_BIND(api, PJRT_Client_Compile, CompileAndLoad);
+  TENON_BIND(api, PJRT_LoadedExecutable_Execute, Execute);
+  TENON_BIND(api, PJRT_LoadedExecutable_Destroy, DestroyLoaded);
+  TENON_BIND(api, PJRT_LoadedExecutable_Delete, DeleteLoaded);
+  TENON_BIND(api, PJRT_LoadedExecutable_IsDeleted, LoadedIsDeleted);
+  TENON_BIND(api, PJRT_LoadedExecutable_GetExecutable, GetExecutable);
+  TENON_BIND(api, PJRT_LoadedExecutable_AddressableDevices, LoadedDevices);
+  TENON_BIND(api, PJRT_LoadedExecutable_Fingerprint, LoadedFingerprint);
+  TENON_BIND(api, PJRT_LoadedExecutable_GetDeviceAssignment, GetDeviceAssignment);
+  TENON_BIND(api, PJRT_ExecuteContext_Create, CreateContext);
+  TENON_BIND(api, PJRT_ExecuteContext_Destroy, DestroyContext);
+}
+
+}  // namespace tenon::pjrt

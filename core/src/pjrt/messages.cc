@@ -1,0 +1,190 @@
+#include "pjrt/messages.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "pjrt/protobuf.h"
+
+namespace tenon::pjrt {
+namespace {
+
+// Field numbers, from XLA's compile_options.proto, xla_data.proto, hlo.proto and xla.proto.
+namespace options_field {
+constexpr int kBuildOptions = 3, kPortable = 4;
+}
+namespace build_field {
+constexpr int kDeviceOrdinal = 1, kReplicas = 4, kPartitions = 5, kAssignment = 9;
+}
+namespace assignment_field {
+constexpr int kReplicas = 1, kComputations = 2, kDevices = 3, kDeviceIds = 1;
+}
+namespace shape_field {
+constexpr int kElement = 2, kDims = 3, kTuple = 4, kLayout = 5, kDynamic = 6;
+constexpr int kMinorToMajor = 1, kTailPadding = 16;
+}  // namespace shape_field
+namespace signature_field {
+constexpr int kParameters = 1, kResult = 2, kNames = 3;
+}
+namespace instruction_field {
+constexpr int kName = 1, kOpcode = 2, kShape = 3, kParameter = 9, kTarget = 28, kId = 35;
+constexpr int kOperands = 36, kConfig = 43, kApiVersion = 77;
+}  // namespace instruction_field
+namespace computation_field {
+constexpr int kName = 1, kInstructions = 2, kSignature = 4, kId = 5, kRoot = 6;
+}
+namespace module_field {
+constexpr int kName = 1, kEntryName = 2, kComputations = 3, kSignature = 4, kEntryId = 6;
+constexpr int kAliases = 8;
+}  // namespace module_field
+namespace alias_field {
+constexpr int kEntries = 1, kOutput = 1, kParameter = 2, kKind = 4;
+}
+namespace config_field {
+constexpr int kModule = 1, kConfig = 2, kSignature = 1, kReplicas = 4, kPartitions = 5;
+}
+
+std::optional<int64_t> FirstAssignedDevice(std::string_view assignment) {
+  for (ProtoReader outer(assignment); outer.Next();) {
+    if (outer.field() != assignment_field::kDevices) continue;
+    for (ProtoReader ids(outer.bytes()); ids.Next();) {
+      if (ids.field() != assignment_field::kDeviceIds) continue;
+      return ids.bytes().empty() ? ids.number()
+                                 : static_cast<int64_t>(ProtoReader(ids.bytes()).Varint());
+    }
+  }
+  return std::nullopt;
+}
+
+void ParseBuildOptions(std::string_view message, CompileOptions& options) {
+  std::optional<int64_t> assigned;
+  for (ProtoReader reader(message); reader.Next();) {
+    const uint64_t field = reader.field();
+    if (field == build_field::kDeviceOrdinal)
+      options.device = std::max<int64_t>(reader.number(), 0);
+    if (field == build_field::kReplicas) options.replicas = reader.number();
+    if (field == build_field::kPartitions) options.partitions = reader.number();
+    if (field == build_field::kAssignment) assigned = FirstAssignedDevice(reader.bytes());
+  }
+  options.device = assigned.value_or(options.device);
+}
+
+ProtoWriter EncodeShape(const ArrayType& type) {
+  ProtoWriter shape;
+  shape.Number(shape_field::kElement, type.element().xla_code);
+  if (type.element().is_token()) return shape;
+  ProtoWriter layout;
+  int64_t axis = std::ssize(type.dims());
+  for (const int64_t dim : type.dims()) {
+    shape.Number(shape_field::kDims, dim).Number(shape_field::kDynamic, 0);
+    layout.Number(shape_field::kMinorToMajor, --axis);
+  }
+  return shape.Message(shape_field::kLayout, layout.Number(shape_field::kTailPadding, 1));
+}
+
+ProtoWriter EncodeResultShape(const std::vector<Output>& outputs) {
+  if (outputs.size() == 1) return EncodeShape(*outputs[0].type);
+  constexpr int kTupleType = 13;
+  ProtoWriter tuple;
+  tuple.Number(shape_field::kElement, kTupleType);
+  for (const Output& output : outputs)
+    tuple.Message(shape_field::kTuple, EncodeShape(*output.type));
+  return tuple;
+}
+
+ProtoWriter EncodeAliases(const Executable& executable) {
+  constexpr int kMayAlias = 1;
+  const Program& program = executable.program;
+  ProtoWriter aliases;
+  for (size_t i = 0; i < program.outputs.size(); ++i) {
+    const Place& place = executable.plan.places[program.outputs[i].slot];
+    if (place.kind != Place::Kind::kParameter || program.outputs[i].type->bytes() == 0) continue;
+    ProtoWriter entry;
+    if (program.outputs.size() != 1) entry.Number(alias_field::kOutput, static_cast<int64_t>(i));
+    entry.Number(alias_field::kParameter, place.index).Number(alias_field::kKind, kMayAlias);
+    aliases.Message(alias_field::kEntries, entry);
+  }
+  return aliases;
+}
+
+// Protobuf refuses a name that is not UTF-8, and HLO allows even less.
+std::string Identifier(std::string_view name) {
+  std::string identifier(name.empty() ? "program" : name);
+  std::ranges::replace_if(identifier, [](char c) { return c <= ' ' || c > '~'; }, '_');
+  return identifier;
+}
+
+ProtoWriter StartInstruction(int64_t id, std::string_view name, std::string_view opcode,
+                             const ProtoWriter& shape) {
+  return ProtoWriter()
+      .Bytes(instruction_field::kName, name)
+      .Bytes(instruction_field::kOpcode, opcode)
+      .Message(instruction_field::kShape, shape)
+      .Number(instruction_field::kId, id);
+}
+
+}  // namespace
+
+CompileOptions ParseCompileOptions(std::string_view message) {
+  CompileOptions options;
+  for (ProtoReader reader(message); reader.Next();) {
+    if (reader.field() == options_field::kBuildOptions) ParseBuildOptions(reader.bytes(), options);
+    if (reader.field() == options_field::kPortable) options.portable = reader.number() != 0;
+  }
+  return options;
+}
+
+std::string EncodeDeviceAssignment(int device) {
+  return ProtoWriter()
+      .Number(assignment_field::kReplicas, 1)
+      .Number(assignment_field::kComputations, 1)
+      .Message(assignment_field::kDevices,
+               ProtoWriter().Number(assignment_field::kDeviceIds, device))
+      .bytes();
+}
+
+std::string EncodeHloView(const Executable& executable) {
+  constexpr int64_t kComputationId = 1;
+  const Program& program = executable.program;
+  const ProtoWriter result = EncodeResultShape(program.outputs);
+  const int64_t root_id = std::ssize(program.parameters);
+  ProtoWriter root = StartInstruction(root_id, "program", "custom-call", result);
+  root.Bytes(instruction_field::kTarget, "tenon")
+      .Number(instruction_field::kApiVersion, 1)
+      .Bytes(instruction_field::kConfig, Describe(executable));
+
+  ProtoWriter signature;
+  ProtoWriter computation;
+  for (int64_t id = 0; const Parameter& parameter : program.parameters) {
+    const std::string name = Concat("parameter", id);
+    const ProtoWriter shape = EncodeShape(parameter.type);
+    signature.Message(signature_field::kParameters, shape).Bytes(signature_field::kNames, name);
+    computation.Message(
+        computation_field::kInstructions,
+        StartInstruction(id, name, "parameter", shape).Number(instruction_field::kParameter, id));
+    root.Number(instruction_field::kOperands, id++);
+  }
+  signature.Message(signature_field::kResult, result);
+  computation.Message(computation_field::kInstructions, root)
+      .Bytes(computation_field::kName, "main")
+      .Message(computation_field::kSignature, signature)
+      .Number(computation_field::kId, kComputationId)
+      .Number(computation_field::kRoot, root_id);
+
+  ProtoWriter module;
+  module.Bytes(module_field::kName, Identifier(program.name))
+      .Bytes(module_field::kEntryName, "main")
+      .Message(module_field::kComputations, computation)
+      .Message(module_field::kSignature, signature)
+      .Number(module_field::kEntryId, kComputationId)
+      .Message(module_field::kAliases, EncodeAliases(executable));
+  ProtoWriter config;
+  config.Message(config_field::kSignature, signature)
+      .Number(config_field::kReplicas, 1)
+      .Number(config_field::kPartitions, 1);
+  return ProtoWriter()
+      .Message(config_field::kModule, module)
+      .Message(config_field::kConfig, config)
+      .bytes();
+}
+
+}  // namespace tenon::pjrt

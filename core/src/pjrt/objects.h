@@ -1,0 +1,132 @@
+// The types that PJRT leaves opaque, and how an entry point is made from a function that throws.
+#ifndef TENON_PJRT_OBJECTS_H_
+#define TENON_PJRT_OBJECTS_H_
+
+#include <deque>
+#include <memory>
+#include <new>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/error.h"
+#include "pjrt/api.h"
+#include "runtime/buffer.h"
+#include "runtime/client.h"
+
+struct PJRT_Error {
+  tenon::Error error;
+};
+
+struct PJRT_Event {
+  tenon::EventPtr event;
+};
+
+struct PJRT_Memory {
+  PJRT_Device* device;
+  int id;
+  int kind_id;
+  std::string_view kind;
+  std::string text;
+};
+
+struct PJRT_DeviceDescription {
+  int id;
+  std::string kind;
+  std::string short_text;
+  std::string text;
+};
+
+struct PJRT_Device {
+  PJRT_Client* client;
+  tenon::Device* device;
+  PJRT_DeviceDescription description;
+  std::vector<PJRT_Memory*> memories;  // the default first
+};
+
+struct PJRT_Client {
+  std::unique_ptr<tenon::Client> client;
+  std::string platform_name;
+  std::string platform_version;
+  std::deque<PJRT_Device> owned_devices;
+  std::deque<PJRT_Memory> owned_memories;
+  std::vector<PJRT_Device*> devices;
+  std::vector<PJRT_Memory*> memories;
+};
+
+struct PJRT_Buffer {
+  PJRT_Buffer(PJRT_Memory* where, std::shared_ptr<const tenon::ArrayType> type,
+              tenon::Contents contents)
+      : memory(where), buffer(*where->device->device, std::move(type), std::move(contents)) {}
+
+  PJRT_Memory* memory;
+  tenon::Buffer buffer;
+};
+
+struct PJRT_ExecuteContext {
+  std::vector<tenon::ffi::UserData> user_data;
+};
+
+// The size of a caller's struct says which of its members exist.
+#define TENON_SIZE_TO(Struct, member) (offsetof(Struct, member) + sizeof(Struct::member))
+#define TENON_HAS(args, member) \
+  ((args).struct_size >= TENON_SIZE_TO(std::remove_cvref_t<decltype(args)>, member))
+
+// Fills the table's entry `name` with `function`, which takes the arguments by reference and may
+// throw. The caller's struct must reach `last_member`, or else be complete.
+#define TENON_BIND_TO(table, name, function, last_member) \
+  TENON_BIND_SIZED(table, name, function, TENON_SIZE_TO(name##_Args, last_member))
+#define TENON_BIND(table, name, function) \
+  TENON_BIND_SIZED(table, name, function, name##_Args_STRUCT_SIZE)
+#define TENON_BIND_SIZED(table, name, function, size) \
+  (table).name = [](name##_Args* args) { return tenon::pjrt::Enter(#name, args, size, function); }
+
+namespace tenon::pjrt {
+
+// Turns the exception being handled into an error for the caller to own.
+PJRT_Error* CurrentError();
+PJRT_Error* ShortArguments(const char* name, size_t size, size_t needed);
+
+template <typename Args>
+PJRT_Error* Enter(const char* name, Args* args, size_t needed, void (*function)(Args&)) {
+  if (args == nullptr || args->struct_size < needed) {
+    return ShortArguments(name, args != nullptr ? args->struct_size : 0, needed);
+  }
+  try {
+    function(*args);
+    return nullptr;
+  } catch (const std::exception&) {
+    return CurrentError();
+  }
+}
+
+inline void SetString(std::string_view text, const char*& data, size_t& size) {
+  data = text.data();
+  size = text.size();
+}
+
+template <typename T>
+void SetList(const std::vector<T>& items, const T*& data, size_t& size) {
+  data = items.data();
+  size = items.size();
+}
+
+const Environment& CurrentEnvironment();
+PJRT_NamedValue NamedValue(std::string_view name, PJRT_NamedValue_Type type);
+PJRT_Event* NewEvent(EventPtr event);
+PJRT_Device* FindDevice(const PJRT_Client& client, int64_t id);
+// An empty kind is the default.
+PJRT_Memory* FindMemory(const PJRT_Device& device, std::string_view kind);
+
+void BindEvents(PJRT_Api& api);
+void BindClient(PJRT_Api& api);
+void BindDevices(PJRT_Api& api);
+void BindBuffers(PJRT_Api& api);
+void BindExecutable(PJRT_Api& api);
+void BindLoadedExecutable(PJRT_Api& api);
+void BindExtensions(PJRT_Api& api);
+
+}  // namespace tenon::pjrt
+
+#endif  // TENON_PJRT_OBJECTS_H_

@@ -1,0 +1,85 @@
+#include "runtime/completion_queue.h"
+
+#include <deque>
+#include <utility>
+
+namespace tenon {
+
+struct CompletionQueue::State {
+  struct Entry {
+    DriverEvent marker;
+    InFlight work;
+    EventPtr event;
+  };
+
+  void Run() {
+    while (true) {
+      std::unique_lock lock(mutex);
+      changed.wait(lock, [&] { return closed || !entries.empty(); });
+      if (entries.empty()) return;
+      Entry entry = std::move(entries.front());
+      entries.pop_front();
+      lock.unlock();
+      Finish(entry);
+    }
+  }
+
+  void Finish(Entry& entry) const {
+    Outcome outcome;
+    try {
+      device->Check(device->driver().event_wait(entry.marker.get()));
+      for (const EventPtr& input : entry.work.inputs) Await(input);
+    } catch (const Error& error) {
+      outcome = error;
+    }
+    // Freed first, so that whoever waits for the event finds the memory available.
+    entry.work = {};
+    entry.event->Complete(std::move(outcome));
+  }
+
+  std::shared_ptr<DriverDevice> device;
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::deque<Entry> entries;
+  EventPtr newest;
+  bool closed = false;
+};
+
+CompletionQueue::CompletionQueue(std::shared_ptr<DriverDevice> device)
+    : state_(std::make_shared<State>()) {
+  state_->device = std::move(device);
+  thread_ = std::thread([state = state_] { state->Run(); });
+}
+
+CompletionQueue::~CompletionQueue() {
+  {
+    const std::scoped_lock lock(state_->mutex);
+    state_->closed = true;
+  }
+  state_->changed.notify_one();
+  // An event's callback may destroy the client.
+  if (thread_.get_id() == std::this_thread::get_id()) {
+    thread_.detach();
+  } else {
+    thread_.join();
+  }
+}
+
+EventPtr CompletionQueue::Add(DriverEvent marker, InFlight work) {
+  auto event = std::make_shared<Event>();
+  const std::scoped_lock lock(state_->mutex);
+  state_->entries.push_back({std::move(marker), std::move(work), event});
+  state_->newest = event;
+  state_->changed.notify_one();
+  return event;
+}
+
+void CompletionQueue::Flush() {
+  if (thread_.get_id() == std::this_thread::get_id()) return;
+  std::unique_lock lock(state_->mutex);
+  const EventPtr newest = state_->newest;
+  lock.unlock();
+  if (newest != nullptr) newest->Wait();
+}
+
+}  // namespace tenon

@@ -1,0 +1,113 @@
+#include "runtime/device.h"
+
+#include <algorithm>
+#include <thread>
+#include <utility>
+
+namespace tenon {
+namespace {
+
+constexpr size_t kMinIdleArenas = 4;
+// A large arena is freed once programs have needed only a quarter of it for this long.
+constexpr size_t kLargeArena = size_t{64} << 20U;
+constexpr std::chrono::seconds kLargeArenaPatience{10};
+
+}  // namespace
+
+Device::Device(const TenonDriver& driver, int ordinal)
+    : ordinal_(ordinal),
+      hardware_(std::make_shared<DriverDevice>(driver, ordinal)),
+      max_idle_(std::max<size_t>(kMinIdleArenas, std::thread::hardware_concurrency())) {
+  idle_.reserve(max_idle_);
+  if (!is_synchronous()) {
+    only_stream_ = std::make_shared<Stream>(hardware_, /*shared=*/true);
+    completions_.emplace(hardware_);
+  }
+}
+
+std::shared_ptr<Storage> Device::Allocate(size_t size) {
+  const uint64_t limit = hardware_->info().memory_bytes;
+  if (limit != 0 && size > limit) {
+    Fail(Code::kResourceExhausted, "Out of memory: cannot allocate ", size,
+         " bytes on a device that has ", limit, ".");
+  }
+  try {
+    return std::make_shared<Storage>(hardware_, size);
+  } catch (const Error& error) {
+    if (error.code() != Code::kResourceExhausted) throw;
+  }
+  {
+    const std::scoped_lock lock(mutex_);
+    idle_.clear();
+  }
+  if (completions_) completions_->Flush();
+  return std::make_shared<Storage>(hardware_, size);
+}
+
+Device::Workspace Device::TakeWorkspace(size_t arena_bytes) {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (!idle_.empty()) {
+      // The smallest that fits, or else the largest, which is about to be replaced.
+      const auto best = std::ranges::min_element(idle_, {}, [&](const Workspace& workspace) {
+        const size_t capacity = workspace.capacity();
+        return capacity >= arena_bytes ? capacity : ~capacity;
+      });
+      std::iter_swap(best, idle_.end() - 1);
+      Workspace workspace = std::move(idle_.back());
+      idle_.pop_back();
+      return workspace;
+    }
+  }
+  return {only_stream_ ? only_stream_ : std::make_shared<Stream>(hardware_, /*shared=*/false),
+          nullptr,
+          {}};
+}
+
+void Device::FitArena(Workspace& workspace, size_t arena_bytes) {
+  if (workspace.capacity() < arena_bytes) {
+    workspace.arena.reset();
+    workspace.arena = Allocate(arena_bytes);
+  }
+  if (workspace.capacity() < kLargeArena) return;
+  const auto now = std::chrono::steady_clock::now();
+  if (arena_bytes <= workspace.capacity() / 4) {
+    if (now - workspace.last_needed < kLargeArenaPatience) return;
+    workspace.arena.reset();
+    workspace.arena = Allocate(arena_bytes);
+  }
+  workspace.last_needed = now;
+}
+
+void Device::ReturnWorkspace(Workspace workspace) {
+  const std::scoped_lock lock(mutex_);
+  if (idle_.size() < max_idle_) idle_.push_back(std::move(workspace));
+}
+
+Device::Lease::Lease(Device& device, size_t arena_bytes)
+    : device_(device), workspace_(device.TakeWorkspace(arena_bytes)) {
+  device.FitArena(workspace_, arena_bytes);
+}
+
+Device::Lease::~Lease() {
+  if (!finished_) stream().Drain();
+  device_.ReturnWorkspace(std::move(workspace_));
+}
+
+EventPtr Device::Lease::Finish(InFlight work) {
+  EventPtr event;
+  if (device_.completions_) {
+    work.keep_alive.push_back(workspace_.arena);
+    try {
+      DriverEvent marker = stream().Record();
+      event = device_.completions_->Add(std::move(marker), std::move(work));
+    } catch (const Error&) {
+      stream().Drain();  // before `work` lets go of its memory
+      throw;
+    }
+  }
+  finished_ = true;
+  return event;
+}
+
+}  // namespace tenon

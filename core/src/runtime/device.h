@@ -1,0 +1,84 @@
+#ifndef TENON_RUNTIME_DEVICE_H_
+#define TENON_RUNTIME_DEVICE_H_
+
+#include <chrono>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "runtime/completion_queue.h"
+#include "runtime/driver_device.h"
+#include "runtime/event.h"
+
+namespace tenon {
+
+// A device as the runtime uses it: memory, and a pool of streams and arenas. Thread-safe.
+//
+// A synchronous device gives each lease a stream of its own, so threads run side by side. An
+// asynchronous device has one stream. Its order alone makes it safe to read a result, to overwrite
+// a donated buffer, and to reuse an arena as soon as the work before has been submitted.
+class Device {
+  struct Workspace {
+    std::shared_ptr<Stream> stream;
+    std::shared_ptr<Storage> arena;
+    std::chrono::steady_clock::time_point last_needed;
+
+    size_t capacity() const { return arena != nullptr ? arena->size() : 0; }
+  };
+
+ public:
+  // The right to submit work, with an arena that no one else has. Taking one never waits for
+  // another, so a callback can run a program while its caller holds a lease.
+  class Lease {
+   public:
+    explicit Lease(Device& device, size_t arena_bytes = 0);
+    Lease(const Lease&) = delete;
+    Lease& operator=(const Lease&) = delete;
+    // Waits for the stream unless `Finish` was reached. Declare what the work uses before the
+    // lease.
+    ~Lease();
+
+    Stream& stream() const { return *workspace_.stream; }
+    std::byte* arena() const { return workspace_.arena ? workspace_.arena->data() : nullptr; }
+
+    // Returns the event of all that was submitted.
+    EventPtr Finish(InFlight work);
+
+   private:
+    Device& device_;
+    Workspace workspace_;
+    bool finished_ = false;
+  };
+
+  Device(const TenonDriver& driver, int ordinal);
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+  ~Device() = default;
+
+  int ordinal() const { return ordinal_; }
+  const std::shared_ptr<DriverDevice>& hardware() const { return hardware_; }
+  bool has_host_memory() const { return hardware_->has_host_memory(); }
+  bool is_synchronous() const { return hardware_->is_synchronous(); }
+  size_t max_idle_arenas() const { return max_idle_; }
+
+  // Short of memory, it frees idle arenas, waits for work in flight, and tries once more.
+  std::shared_ptr<Storage> Allocate(size_t size);
+
+ private:
+  Workspace TakeWorkspace(size_t arena_bytes);
+  void FitArena(Workspace& workspace, size_t arena_bytes);
+  void ReturnWorkspace(Workspace workspace);
+
+  int ordinal_;
+  std::shared_ptr<DriverDevice> hardware_;
+  std::shared_ptr<Stream> only_stream_;
+  size_t max_idle_;
+  std::mutex mutex_;
+  std::vector<Workspace> idle_;
+  std::optional<CompletionQueue> completions_;  // last, so that it drains first
+};
+
+}  // namespace tenon
+
+#endif  // TENON_RUNTIME_DEVICE_H_

@@ -1,0 +1,138 @@
+#include "runtime/driver_device.h"
+
+#include <dlfcn.h>
+
+#include <array>
+#include <utility>
+#include <vector>
+
+#include "base/array_type.h"
+#include "base/error.h"
+
+namespace tenon {
+namespace {
+
+// Empty arrays point here, because clients take a null pointer to mean "no buffer".
+std::byte* Nowhere() {
+  alignas(kAlignment) static std::array<std::byte, kAlignment> nowhere;
+  return nowhere.data();
+}
+
+}  // namespace
+
+const TenonDriver& LoadDriver(const std::string& path) {
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message for each thread.
+  if (library == nullptr) Fail(Code::kUnavailable, "Cannot load the driver: ", dlerror());
+  const auto get = reinterpret_cast<TenonGetDriverFunction>(dlsym(library, "TenonGetDriver"));
+  const TenonDriver* driver = get != nullptr ? get() : nullptr;
+  if (driver == nullptr) Fail(Code::kUnavailable, path, " is not a Tenon driver.");
+
+  constexpr size_t kFirstVersionSize = offsetof(TenonDriver, module_unload) + sizeof(void*);
+  if (driver->abi_version != TENON_DRIVER_ABI_VERSION || driver->struct_size < kFirstVersionSize) {
+    Fail(Code::kFailedPrecondition, path, " was built for version ", driver->abi_version,
+         " of the driver interface, but this Tenon needs all of version ", TENON_DRIVER_ABI_VERSION,
+         ". Install matching versions.");
+  }
+  return *driver;
+}
+
+int CountDevices(const TenonDriver& driver, int wanted) {
+  int32_t count = 0;
+  const TenonStatus status = driver.device_count(wanted, &count);
+  if (status != TENON_OK) DriverDevice::Throw(driver, status);
+  return count;
+}
+
+DriverDevice::DriverDevice(const TenonDriver& driver, int ordinal)
+    : driver_(driver), handle_(nullptr, driver.device_close) {
+  TenonDevice* opened = nullptr;
+  Check(driver.device_open(ordinal, &opened));
+  handle_.reset(opened);
+  info_.struct_size = sizeof info_;
+  Check(driver.device_describe(opened, &info_));
+  if (info_.kind == nullptr || info_.target == nullptr) {
+    Fail(Code::kInternal, "The driver gave no kind or no target for device ", ordinal, ".");
+  }
+}
+
+void DriverDevice::Throw(const TenonDriver& driver, TenonStatus status) {
+  const char* message = driver.last_error();
+  Fail(static_cast<Code>(status), message != nullptr ? message : "The driver failed.");
+}
+
+Storage::Storage(std::shared_ptr<DriverDevice> device, size_t size)
+    : device_(std::move(device)), data_(Nowhere()), size_(size) {
+  if (size == 0) return;
+  void* memory = nullptr;
+  device_->Check(device_->driver().allocate(device_->handle(), size, &memory));
+  data_ = static_cast<std::byte*>(memory);
+
+  AllocationStats& stats = device_->stats();
+  ++stats.allocations;
+  const size_t in_use = stats.bytes_in_use += size;
+  size_t peak = stats.peak_bytes_in_use;
+  while (peak < in_use && !stats.peak_bytes_in_use.compare_exchange_weak(peak, in_use)) {
+  }
+}
+
+Storage::Storage(const void* data, size_t size, std::function<void()> on_release)
+    : data_(size == 0 ? Nowhere() : static_cast<std::byte*>(const_cast<void*>(data))),
+      size_(size),
+      on_release_(std::move(on_release)) {}
+
+Storage::~Storage() {
+  if (on_release_) on_release_();
+  if (device_ == nullptr || size_ == 0) return;
+  device_->driver().release(device_->handle(), data_, size_);
+  device_->stats().bytes_in_use -= size_;
+}
+
+Stream::Stream(std::shared_ptr<DriverDevice> device, bool shared)
+    : device_(std::move(device)), shared_(shared) {
+  device_->Check(device_->driver().stream_create(device_->handle(), &handle_));
+}
+
+Stream::~Stream() { device_->driver().stream_destroy(handle_); }
+
+void Stream::Copy(TenonCopyKind kind, void* to, const void* from, size_t size) {
+  if (size == 0) return;
+  const auto lock = Lock();
+  device_->Check(device_->driver().copy(handle_, kind, to, from, size));
+}
+
+DriverEvent Stream::Record() {
+  const auto lock = Lock();
+  TenonEvent* event = nullptr;
+  device_->Check(device_->driver().event_record(handle_, &event));
+  return {event, device_->driver().event_destroy};
+}
+
+void Stream::Synchronize() {
+  if (!device_->is_synchronous()) device_->Check(device_->driver().event_wait(Record().get()));
+}
+
+void Stream::Drain() noexcept {
+  try {
+    Synchronize();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first error is reported.
+  }
+}
+
+Module::Module(std::shared_ptr<DriverDevice> device, std::span<const std::string_view> objects)
+    : device_(std::move(device)) {
+  std::vector<TenonBytes> list;
+  for (const std::string_view object : objects) list.push_back({object.data(), object.size()});
+  device_->Check(
+      device_->driver().module_load(device_->handle(), list.data(), list.size(), &handle_));
+}
+
+Module::~Module() { device_->driver().module_unload(handle_); }
+
+TenonKernel* Module::Kernel(std::string_view name) const {
+  TenonKernel* kernel = nullptr;
+  device_->Check(device_->driver().module_kernel(handle_, std::string(name).c_str(), &kernel));
+  return kernel;
+}
+
+}  // namespace tenon

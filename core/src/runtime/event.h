@@ -1,0 +1,45 @@
+#ifndef TENON_RUNTIME_EVENT_H_
+#define TENON_RUNTIME_EVENT_H_
+
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "base/error.h"
+
+namespace tenon {
+
+// How work ended: empty for success.
+using Outcome = std::optional<Error>;
+
+// The end of some work. It completes once. Thread-safe.
+class Event {
+ public:
+  using Callback = std::function<void(const Outcome&)>;
+
+  void Complete(Outcome outcome = {});
+  bool IsComplete();
+  const Outcome& Wait();
+  // Runs `callback` now, or else on the thread that completes the event.
+  void OnComplete(Callback callback);
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  bool complete_ = false;
+  Outcome outcome_;
+  std::vector<Callback> callbacks_;
+};
+
+// Null stands for work that has already succeeded, so synchronous devices make no events.
+using EventPtr = std::shared_ptr<Event>;
+
+// Waits, and throws if the work failed.
+void Await(const EventPtr& event);
+
+}  // namespace tenon
+
+#endif  // TENON_RUNTIME_EVENT_H_

@@ -1,0 +1,284 @@
+#include "runtime/loaded_program.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstring>
+#include <memory_resource>
+#include <utility>
+
+#include "base/error.h"
+
+namespace tenon {
+namespace {
+
+bool IsKept(const RunOptions& options, size_t argument) {
+  return std::ranges::find(options.keep_arguments, static_cast<int64_t>(argument)) !=
+         options.keep_arguments.end();
+}
+
+}  // namespace
+
+// Walks the steps of one run.
+class LoadedProgram::StepRunner {
+ public:
+  StepRunner(const LoadedProgram& loaded, Stream& stream, const RunOptions& options,
+             std::span<std::byte* const> bases, std::span<void*> step_arguments)
+      : loaded_(loaded),
+        stream_(stream),
+        options_(options),
+        bases_(bases),
+        arguments_(step_arguments),
+        stop_(options.stop != nullptr ? options.stop : &kNeverStop) {}
+
+  void Run(const Steps& steps) {
+    for (const Step& step : steps) std::visit([this](const auto& what) { Run(what); }, step.what);
+    // Also after the last step, since a kernel that was stopped leaves wrong values.
+    if (__atomic_load_n(stop_, __ATOMIC_RELAXED) != 0) {
+      Fail(Code::kCancelled, "The program was interrupted.");
+    }
+  }
+
+ private:
+  static constexpr int32_t kNeverStop = 0;
+
+  std::byte* At(SlotIndex slot) const {
+    const Address& address = loaded_.addresses_[slot];
+    return bases_[address.base] + address.offset;
+  }
+
+  template <typename T>
+  T Fetch(SlotIndex slot) {
+    T value{};
+    if (loaded_.device_.has_host_memory()) {
+      stream_.Synchronize();
+      std::memcpy(&value, At(slot), sizeof value);
+    } else {
+      stream_.Copy(TENON_COPY_TO_HOST, &value, At(slot), sizeof value);
+      stream_.Synchronize();
+    }
+    return value;
+  }
+
+  void Run(const Launch& launch) {
+    size_t count = 0;
+    for (const SlotIndex slot : launch.arguments) arguments_[count++] = At(slot);
+    stream_.Launch({
+        .struct_size = sizeof(TenonLaunch),
+        .kernel = loaded_.kernels_[launch.kernel],
+        .arguments = arguments_.data(),
+        .argument_count = count,
+        .grid = {launch.grid[0], launch.grid[1], launch.grid[2]},
+        .block = {launch.block[0], launch.block[1], launch.block[2]},
+        .shared_bytes = launch.shared_bytes,
+        .stop = stop_,
+    });
+  }
+
+  void Run(const Copy& copy) {
+    if (copy.source == copy.target) return;
+    stream_.Copy(TENON_COPY_ON_DEVICE, At(copy.target), At(copy.source),
+                 loaded_.executable_->program.slots[copy.source].size);
+  }
+
+  void Run(const Repeat& loop) {
+    for (uint64_t i = 0; i < loop.count; ++i) Run(loop.body);
+  }
+
+  void Run(const While& loop) {
+    for (Run(loop.condition); Fetch<uint8_t>(loop.predicate) != 0; Run(loop.condition)) {
+      Run(loop.body);
+    }
+  }
+
+  void Run(const Branch& branch) {
+    // Read as unsigned, a negative selector is out of range too.
+    const size_t selector = Fetch<uint32_t>(branch.selector);
+    Run(branch.branches[std::min(selector, branch.branches.size() - 1)]);
+  }
+
+  void Run(const CustomCall& call) {
+    static std::atomic<int64_t> last_run_id = 0;
+    if (run_id_ == 0) run_id_ = ++last_run_id;
+    size_t count = 0;
+    for (const Operand& operand : call.operands) arguments_[count++] = At(operand.slot);
+    for (const Operand& result : call.results) arguments_[count++] = At(result.slot);
+    const Device& device = loaded_.device_;
+    loaded_.calls_[call.index]->Run(
+        *device.hardware(), stream_, arguments_.first(count),
+        {.user_data = options_.user_data, .run_id = run_id_, .device_ordinal = device.ordinal()});
+  }
+
+  const LoadedProgram& loaded_;
+  Stream& stream_;
+  const RunOptions& options_;
+  std::span<std::byte* const> bases_;
+  std::span<void*> arguments_;
+  const volatile int32_t* stop_;
+  int64_t run_id_ = 0;
+};
+
+LoadedProgram::LoadedProgram(std::shared_ptr<const Executable> executable, Device& device,
+                             Host& host)
+    : executable_(std::move(executable)), device_(device) {
+  const Program& program = executable_->program;
+  if (!program.kernels.empty()) {
+    module_.emplace(device.hardware(), program.objects);
+    for (const std::string_view name : program.kernels) kernels_.push_back(module_->Kernel(name));
+  }
+  PlaceSlots();
+  donates_ = std::ranges::any_of(program.parameters, &Parameter::donated);
+  ForEach<Launch>(program.steps, [&](const Launch& launch) {
+    widest_step_ = std::max(widest_step_, launch.arguments.size());
+  });
+  ForEach<CustomCall>(program.steps, [&](const CustomCall& call) {
+    widest_step_ = std::max(widest_step_, call.operands.size() + call.results.size());
+    calls_.push_back(
+        std::make_unique<BoundCall>(call, host.FindHandler(call.target), device.ordinal()));
+  });
+}
+
+void LoadedProgram::PlaceSlots() {
+  const Program& program = executable_->program;
+  size_t constant_bytes = 0;
+  for (size_t i = 0; i < program.slots.size(); ++i) {
+    const Place& place = executable_->plan.places[i];
+    const Slot& slot = program.slots[i];
+    Address address{kArenaBase, place.offset};
+    if (place.kind == Place::Kind::kParameter) {
+      address = {kFirstParameterBase + place.index, 0};
+    } else if (place.kind == Place::Kind::kOutput) {
+      address = {kFirstParameterBase + program.parameters.size() + place.index, 0};
+    } else if (slot.constant && device_.has_host_memory()) {
+      address = {kConstantBase,
+                 static_cast<size_t>(slot.constant->data() - program.encoded.data())};
+    } else if (slot.constant) {
+      address = {kConstantBase, constant_bytes};
+      constant_bytes += AlignUp(slot.size);
+    }
+    addresses_.push_back(address);
+  }
+  if (device_.has_host_memory()) {
+    constants_ = std::make_shared<Storage>(program.encoded.data(), program.encoded.size(), nullptr);
+  } else {
+    UploadConstants(constant_bytes);
+  }
+}
+
+void LoadedProgram::UploadConstants(size_t size) {
+  const std::vector<Slot>& slots = executable_->program.slots;
+  constants_ = device_.Allocate(size);
+  if (size == 0) return;
+  const Device::Lease lease(device_);
+  for (size_t i = 0; i < slots.size(); ++i) {
+    if (const auto& constant = slots[i].constant) {
+      lease.stream().Copy(TENON_COPY_TO_DEVICE, constants_->data() + addresses_[i].offset,
+                          constant->data(), constant->size());
+    }
+  }
+  lease.stream().Synchronize();
+}
+
+void LoadedProgram::CheckArguments(std::span<Buffer* const> arguments,
+                                   const RunOptions& options) const {
+  const Program& program = executable_->program;
+  if (arguments.size() != program.parameters.size()) {
+    Fail(Code::kInvalidArgument, "Execution supplied ", arguments.size(), " arguments, but ",
+         program.name, " takes ", program.parameters.size(), ".");
+  }
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const Buffer* buffer = arguments[i];
+    const ArrayType& expected = program.parameters[i].type;
+    if (buffer == nullptr) Fail(Code::kInvalidArgument, "Argument ", i, " is null.");
+    if (&buffer->device() != &device_) {
+      Fail(Code::kInvalidArgument, "Argument ", i, " is not on device ", device_.ordinal(),
+           ", where ", program.name, " runs.");
+    }
+    // JAX passes an empty array for a token.
+    if (expected.element().is_token() ? buffer->type().bytes() != 0 : buffer->type() != expected) {
+      Fail(Code::kInvalidArgument, "Argument ", i, " of ", program.name, " is ",
+           buffer->type().ToString(), ", but it was compiled for ", expected.ToString(), ".");
+    }
+  }
+  if (donates_) CheckDonations(arguments, options);
+}
+
+void LoadedProgram::CheckDonations(std::span<Buffer* const> arguments,
+                                   const RunOptions& options) const {
+  std::array<std::byte, 1024> stack;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+  std::pmr::monotonic_buffer_resource scratch(stack.data(), stack.size());
+  std::pmr::vector<std::pair<const Buffer*, size_t>> sorted(arguments.size(), &scratch);
+  for (size_t i = 0; i < arguments.size(); ++i) sorted[i] = {arguments[i], i};
+  std::ranges::sort(sorted);
+  const auto donated = [&](size_t i) {
+    return executable_->program.parameters[i].donated && !IsKept(options, i);
+  };
+  for (size_t i = 1; i < sorted.size(); ++i) {
+    if (sorted[i - 1].first != sorted[i].first) continue;
+    const size_t first = sorted[i - 1].second;
+    const size_t second = sorted[i].second;
+    if (!donated(first) && !donated(second)) continue;
+    Fail(Code::kInvalidArgument,
+         donated(first) && donated(second) ? "Attempt to donate the same buffer twice"
+                                           : "Attempt to both use and donate the same buffer",
+         " in one call, as flattened arguments ", first, " and ", second, ".");
+  }
+}
+
+EventPtr LoadedProgram::Run(std::span<Buffer* const> arguments, const RunOptions& options,
+                            std::span<std::shared_ptr<Storage>> outputs) const {
+  const Program& program = executable_->program;
+  const Plan& plan = executable_->plan;
+  CheckArguments(arguments, options);
+
+  std::array<std::byte, 2048> stack;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+  std::pmr::monotonic_buffer_resource scratch(stack.data(), stack.size());
+  std::pmr::vector<ReadHold> holds(&scratch);
+  holds.reserve(arguments.size());
+  for (const Buffer* argument : arguments) holds.push_back(argument->Read());
+
+  const size_t first_output_base = kFirstParameterBase + arguments.size();
+  std::pmr::vector<std::byte*> bases(first_output_base + outputs.size(), &scratch);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const size_t size = program.slots[program.outputs[i].slot].size;
+    if (size > 0 && plan.places[program.outputs[i].slot].kind != Place::Kind::kOutput) continue;
+    outputs[i] = device_.Allocate(size);
+    bases[first_output_base + i] = outputs[i]->data();
+  }
+
+  // The memory that steps may overwrite, for each donated parameter.
+  std::pmr::vector<std::shared_ptr<Storage>> writable(donates_ ? arguments.size() : 0, &scratch);
+  std::pmr::vector<void*> step_arguments(widest_step_, &scratch);
+  Device::Lease lease(device_, plan.arena_bytes);
+  bases[kArenaBase] = lease.arena();
+  bases[kConstantBase] = constants_->data();
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    std::byte*& base = bases[kFirstParameterBase + i];
+    base = holds[i].data();
+    if (!program.parameters[i].donated) continue;
+    if (!IsKept(options, i) && arguments[i]->Donate()) {
+      writable[i] = holds[i].storage();
+    } else {
+      writable[i] = device_.Allocate(program.parameters[i].type.bytes());
+      base = writable[i]->data();
+      lease.stream().Copy(TENON_COPY_ON_DEVICE, base, holds[i].data(), writable[i]->size());
+    }
+  }
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (outputs[i] == nullptr) outputs[i] = writable[plan.places[program.outputs[i].slot].index];
+  }
+
+  StepRunner(*this, lease.stream(), options, bases, step_arguments).Run(program.steps);
+
+  InFlight work;
+  if (!device_.is_synchronous()) {
+    work.keep_alive.assign(outputs.begin(), outputs.end());
+    work.keep_alive.insert(work.keep_alive.end(), writable.begin(), writable.end());
+    work.keep_alive.push_back(shared_from_this());
+    for (const ReadHold& hold : holds) work.keep_alive.push_back(hold.storage());
+    for (const Buffer* argument : arguments) work.inputs.push_back(argument->ready());
+  }
+  return lease.Finish(std::move(work));
+}
+
+}  // namespace tenon

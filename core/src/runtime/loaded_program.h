@@ -1,0 +1,64 @@
+#ifndef TENON_RUNTIME_LOADED_PROGRAM_H_
+#define TENON_RUNTIME_LOADED_PROGRAM_H_
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "cache/executable.h"
+#include "runtime/buffer.h"
+#include "runtime/custom_call.h"
+#include "runtime/device.h"
+#include "runtime/host.h"
+
+namespace tenon {
+
+struct RunOptions {
+  std::span<const int64_t> keep_arguments;  // not to be donated after all
+  std::span<const ffi::UserData> user_data;
+  // Turns nonzero to end the run early. It must outlive the work. May be null.
+  const volatile int32_t* stop = nullptr;
+};
+
+// An executable whose code, constants and handlers are ready on one device. Thread-safe.
+class LoadedProgram : public std::enable_shared_from_this<LoadedProgram> {
+ public:
+  LoadedProgram(std::shared_ptr<const Executable> executable, Device& device, Host& host);
+
+  // Submits the steps on the calling thread, and puts each output's memory in `outputs`, which
+  // starts empty. Arguments are donated only after all have been checked.
+  EventPtr Run(std::span<Buffer* const> arguments, const RunOptions& options,
+               std::span<std::shared_ptr<Storage>> outputs) const;
+
+ private:
+  class StepRunner;
+
+  // A slot's address is `bases[base] + offset`, so a run sets only a few bases.
+  struct Address {
+    size_t base = 0;
+    size_t offset = 0;
+  };
+  static constexpr size_t kArenaBase = 0;
+  static constexpr size_t kConstantBase = 1;
+  static constexpr size_t kFirstParameterBase = 2;
+
+  void PlaceSlots();
+  void UploadConstants(size_t size);
+  void CheckArguments(std::span<Buffer* const> arguments, const RunOptions& options) const;
+  void CheckDonations(std::span<Buffer* const> arguments, const RunOptions& options) const;
+
+  std::shared_ptr<const Executable> executable_;
+  Device& device_;
+  std::optional<Module> module_;
+  std::vector<TenonKernel*> kernels_;
+  std::shared_ptr<Storage> constants_;
+  std::vector<Address> addresses_;
+  std::vector<std::unique_ptr<BoundCall>> calls_;
+  size_t widest_step_ = 0;
+  bool donates_ = false;
+};
+
+}  // namespace tenon
+
+#endif  // TENON_RUNTIME_LOADED_PROGRAM_H_

@@ -1,0 +1,36 @@
+#ifndef TENON_RUNTIME_TASK_POOL_H_
+#define TENON_RUNTIME_TASK_POOL_H_
+
+#include <sys/types.h>
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <utility>
+
+namespace tenon {
+
+// The threads that FFI handlers may use. Kernels run on their driver's.
+class TaskPool {
+ public:
+  // Lives until the process ends. Its threads start with its first task.
+  static TaskPool& Shared();
+
+  int size() const { return size_; }
+  void Schedule(void (*task)(void*), void* data);
+
+ private:
+  TaskPool();
+  [[noreturn]] void Work();
+
+  pid_t process_;
+  int size_ = 1;
+  int started_ = 0;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<std::pair<void (*)(void*), void*>> tasks_;
+};
+
+}  // namespace tenon
+
+#endif  // TENON_RUNTIME_TASK_POOL_H_

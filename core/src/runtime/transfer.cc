@@ -1,0 +1,121 @@
+#include "runtime/transfer.h"
+
+#include <cstring>
+#include <vector>
+
+#include "base/strided_copy.h"
+
+namespace tenon {
+namespace {
+
+bool IsAligned(const void* data, size_t alignment) {
+  return reinterpret_cast<uintptr_t>(data) % alignment == 0;
+}
+
+// Writes the array as kernels expect it: row-major, and zero above the bits of narrow elements.
+void Normalise(const ArrayType& type, std::byte* to, const void* from,
+               std::span<const int64_t> strides) {
+  if (type.IsRowMajor(strides)) {
+    std::memcpy(to, from, type.bytes());
+  } else {
+    StridedCopy(type, to, type.Strides(), static_cast<const std::byte*>(from), strides);
+  }
+  if (type.element().is_sub_byte()) {
+    const auto mask = static_cast<std::byte>((1U << type.element().bits) - 1);
+    for (std::byte& element : std::span(to, type.bytes())) element &= mask;
+  }
+}
+
+bool IsNormal(const ArrayType& type, std::span<const int64_t> strides) {
+  return type.IsRowMajor(strides) && !type.element().is_sub_byte();
+}
+
+}  // namespace
+
+Upload CopyFromHost(Device& device, const ArrayType& type, const void* data,
+                    std::span<const int64_t> strides, HostLifetime lifetime) {
+  const size_t size = type.bytes();
+  if (size == 0) return {{device.Allocate(0), nullptr}, nullptr};
+  if (data == nullptr) Fail(Code::kInvalidArgument, "The data of ", type.ToString(), " is null.");
+  const bool normal = IsNormal(type, strides);
+
+  if (device.has_host_memory()) {
+    // Kernels need less alignment. But programs change NumPy arrays after passing them to JAX, and
+    // get away with it wherever stock JAX copies, so this shares only what stock JAX shares.
+    if (normal && lifetime == HostLifetime::kBuffer && IsAligned(data, kAlignment)) {
+      auto released = std::make_shared<Event>();
+      auto storage = std::make_shared<Storage>(data, size, [released] { released->Complete(); });
+      return {{std::move(storage), nullptr}, released};
+    }
+    std::shared_ptr<Storage> storage = device.Allocate(size);
+    Normalise(type, storage->data(), data, strides);
+    return {{std::move(storage), nullptr}, nullptr};
+  }
+
+  const std::shared_ptr<Storage> storage = device.Allocate(size);
+  std::shared_ptr<std::vector<std::byte>> staging;
+  if (!normal || (lifetime == HostLifetime::kCall && !device.is_synchronous())) {
+    staging = std::make_shared<std::vector<std::byte>>(size);
+    Normalise(type, staging->data(), data, strides);
+  }
+  Device::Lease lease(device);
+  lease.stream().Copy(TENON_COPY_TO_DEVICE, storage->data(), staging ? staging->data() : data,
+                      size);
+  const EventPtr ready = lease.Finish({{storage, staging}, {}});
+  return {{storage, ready}, staging ? nullptr : ready};
+}
+
+Contents ViewDeviceMemory(Device& device, const ArrayType& type, const void* data,
+                          std::span<const int64_t> strides, std::function<void()> on_release) {
+  const bool usable = type.bytes() == 0 || (data != nullptr && IsNormal(type, strides) &&
+                                            IsAligned(data, type.element().bytes()));
+  if (usable)
+    return {std::make_shared<Storage>(data, type.bytes(), std::move(on_release)), nullptr};
+  if (!device.has_host_memory()) {
+    Fail(Code::kUnimplemented, "Tenon can view device memory only if it is aligned and row-major.");
+  }
+  Upload copy = CopyFromHost(device, type, data, strides, HostLifetime::kCall);
+  if (on_release) on_release();
+  return std::move(copy.contents);
+}
+
+EventPtr CopyToHost(const Buffer& buffer, void* to, std::span<const int64_t> strides) {
+  const ArrayType& type = buffer.type();
+  if (type.IsRowMajor(strides)) return CopyBytesToHost(buffer, to, 0, type.bytes());
+  std::vector<std::byte> staging(type.bytes());
+  Await(CopyBytesToHost(buffer, staging.data(), 0, staging.size()));
+  StridedCopy(type, static_cast<std::byte*>(to), strides, staging.data(), type.Strides());
+  return nullptr;
+}
+
+EventPtr CopyBytesToHost(const Buffer& buffer, void* to, size_t offset, size_t size) {
+  const size_t total = buffer.type().bytes();
+  if (offset > total || size > total - offset) {
+    Fail(Code::kInvalidArgument, "Cannot read ", size, " bytes at offset ", offset,
+         " of a buffer of ", total, " bytes.");
+  }
+  const ReadHold source = buffer.Read();
+  Device::Lease lease(buffer.device());
+  lease.stream().Copy(TENON_COPY_TO_HOST, to, source.data() + offset, size);
+  return lease.Finish({{source.storage()}, {buffer.ready()}});
+}
+
+Contents CopyToDevice(const Buffer& buffer, Device& device) {
+  const ArrayType& type = buffer.type();
+  const ReadHold source = buffer.Read();
+  if (&buffer.device() == &device) {
+    const std::shared_ptr<Storage> copy = device.Allocate(type.bytes());
+    Device::Lease lease(device);
+    lease.stream().Copy(TENON_COPY_ON_DEVICE, copy->data(), source.data(), type.bytes());
+    return {copy, lease.Finish({{copy, source.storage()}, {buffer.ready()}})};
+  }
+  if (buffer.device().has_host_memory()) {
+    Await(buffer.ready());
+    return CopyFromHost(device, type, source.data(), {}, HostLifetime::kCall).contents;
+  }
+  std::vector<std::byte> staging(type.bytes());
+  Await(CopyBytesToHost(buffer, staging.data(), 0, staging.size()));
+  return CopyFromHost(device, type, staging.data(), {}, HostLifetime::kCall).contents;
+}
+
+}  // namespace tenon
