@@ -2,7 +2,6 @@ cmake_minimum_required(VERSION 3.20)
 project(tenon_cpu_driver LANGUAGES CXX)
 
 option(TENON_BUILD_TESTS "Build the unit tests and the kernel runner" OFF)
-set(TENON_SANITIZE "" CACHE STRING "A value for -fsanitize, such as address,undefined")
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
   message(FATAL_ERROR "Tenon's CPU backend runs on Linux only.")
@@ -15,10 +14,6 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wextra)
-if(TENON_SANITIZE)
-  add_compile_options(-fsanitize=${TENON_SANITIZE} -fno-sanitize-recover=all -g)
-  add_link_options(-fsanitize=${TENON_SANITIZE})
-endif()
 
 find_package(Threads REQUIRED)
 

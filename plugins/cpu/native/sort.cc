@@ -100,7 +100,7 @@ class Sorter {
   void Split(Source source, size_t n, Bits bits, Buffers buffers) const {
     constexpr uint32_t kBins = 1U << kSplitBits;
     const Digit<Key> digit{bits.min, std::max(bits.high - kSplitBits, bits.low), kBins - 1};
-    Isa::template Run<CountDigits<1, Source>>(source, n, digit, kSplitBits, counts_);
+    Count<1>(source, n, digit, kSplitBits);
 
     // Any two neighbouring parts exceed the goal, which bounds their number.
     const size_t goal = std::max(n / kSplitParts + 1, kCachedBytes / 8 / sizeof(Item));
@@ -131,9 +131,9 @@ class Sorter {
     const int shift = bits.high - covered;
     const uint32_t bins = 1U << width;
     Digit<Key> digit{bits.min, shift, bins - 1};
-    constexpr std::array kCounters{&Sorter::Count<1, Source>, &Sorter::Count<2, Source>,
-                                   &Sorter::Count<3, Source>};
-    (this->*kCounters[passes - 1])(source, n, digit, width);
+    if (passes == 1) Count<1>(source, n, digit, width);
+    if (passes == 2) Count<2>(source, n, digit, width);
+    if (passes == 3) Count<3>(source, n, digit, width);
 
     Item* items = nullptr;  // until the first pass, they are in the source
     Item* spare = buffers.first;

@@ -86,12 +86,9 @@ void SortByVectors(Source source, size_t n, Out* out) {
   constexpr size_t kLanes = VectorBytes / sizeof(Key);
   constexpr Key kSign = Key{1} << (8 * sizeof(Key) - 1);
 
-  std::array<ItemIn<Source>, kShortRow> items;
+  alignas(VectorBytes) std::array<Lane, kShortRow> ranks;
   alignas(VectorBytes) std::array<Lane, kShortRow + kLanes> keys;
-  for (size_t i = 0; i < n; ++i) {
-    items[i] = source[i];
-    keys[i] = static_cast<Lane>(KeyOf(items[i]) ^ kSign);
-  }
+  for (size_t i = 0; i < n; ++i) keys[i] = static_cast<Lane>(KeyOf(source[i]) ^ kSign);
   std::fill_n(&keys[n], kLanes, 0);
   Vector lane_number{};
   for (size_t lane = 0; lane < kLanes; ++lane) lane_number[lane] = lane;
@@ -110,8 +107,11 @@ void SortByVectors(Source source, size_t n, Out* out) {
     }
 #pragma GCC unroll 4
     for (size_t j = last; j < n; ++j) rank -= keys[j] < mine;
-    for (size_t i = first; i < last; ++i) out[rank[i - first]] = Emit<Out>(items[i]);
+    std::memcpy(&ranks[first], &rank, sizeof(rank));
   }
+  std::array<Out, kShortRow> results;
+  EmitAll(source, n, results.data());
+  for (size_t i = 0; i < n; ++i) out[ranks[i]] = results[i];
 }
 
 template <size_t VectorBytes, typename Source, typename Out>

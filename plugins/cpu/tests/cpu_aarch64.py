@@ -1,7 +1,9 @@
 """Runs AArch64 kernels through the real driver, cross-compiled and under QEMU."""
 
 import functools
+import os
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -14,7 +16,8 @@ ROOT = Path(__file__).parents[3]
 @functools.cache
 def runner_command():
     tool = [ROOT / "tools" / "aarch64-runner"]
-    return subprocess.run(tool, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # for its cmake and ninja
+    return subprocess.check_output(tool, env=os.environ | {"PATH": path}, text=True).splitlines()
 
 
 def run(objects, name, arrays, tasks=1, workers=1):

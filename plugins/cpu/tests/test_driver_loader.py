@@ -89,7 +89,12 @@ CALLER = (
 
 
 def callee(factor, shared):
-    return f"@shared = global i64 {shared}\ndefine i64 @twice(i64 %x) {{ %y = mul i64 %x, {factor}\nret i64 %y }}"
+    return f"""
+        @shared = global i64 {shared}
+        define i64 @twice(i64 %x) {{
+          %y = mul i64 %x, {factor}
+          ret i64 %y
+        }}"""
 
 
 def test_objects_link_and_the_first_definition_wins(cpu):

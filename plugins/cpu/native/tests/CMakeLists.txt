@@ -1,0 +1,20 @@
+foreach(name allocator machine module narrow_float sort thread_pool)
+  add_executable(${name}_test ${name}_test.cc)
+  target_link_libraries(${name}_test PRIVATE tenon_cpu)
+  add_test(NAME ${name} COMMAND ${name}_test)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 600)
+endforeach()
+set_tests_properties(allocator machine module narrow_float sort PROPERTIES LABELS single_threaded)
+
+# A real object for the loader's tests. It is data, so no sanitizer instruments it.
+add_custom_command(OUTPUT sample_kernel.o
+  COMMAND ${CMAKE_CXX_COMPILER} -O2 -fPIC -fno-stack-protector -fno-exceptions -c
+          ${CMAKE_CURRENT_SOURCE_DIR}/sample_kernel.cc -o sample_kernel.o
+  DEPENDS sample_kernel.cc)
+add_custom_target(sample_kernel DEPENDS sample_kernel.o)
+add_dependencies(module_test sample_kernel)
+target_compile_definitions(module_test PRIVATE
+  SAMPLE_KERNEL="${CMAKE_CURRENT_BINARY_DIR}/sample_kernel.o")
+
+add_executable(run_kernel run_kernel.cc)
+target_link_libraries(run_kernel PRIVATE tenon_cpu)

@@ -1,0 +1,71 @@
+#include "machine.h"
+
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+#include <map>
+
+#include "check.h"
+
+namespace tenon::cpu {
+namespace {
+
+CgroupLimits LimitsOf(const std::string& membership,
+                      const std::map<std::string, std::string>& files) {
+  namespace fs = std::filesystem;
+  const fs::path root = fs::temp_directory_path() / ("tenon-cgroup-" + std::to_string(getpid()));
+  const auto write = [](const fs::path& path, const std::string& text) {
+    fs::create_directories(path.parent_path());
+    std::ofstream(path) << text << '\n';
+  };
+  write(root / "proc/self/cgroup", membership);
+  for (const auto& [name, text] : files) write(root / "sys/fs/cgroup" / name, text);
+  const CgroupLimits limits = ReadCgroupLimits(root);
+  fs::remove_all(root);
+  return limits;
+}
+
+void TheTightestAncestorCounts() {
+  const CgroupLimits limits = LimitsOf("0::/a/b", {{"a/cpu.max", "250000 100000"},
+                                                   {"a/b/cpu.max", "max 100000"},
+                                                   {"a/memory.max", "9000"},
+                                                   {"a/b/memory.max", "5000"},
+                                                   {"other/memory.max", "10"}});
+  CHECK(limits.cpus == 3 && limits.memory_bytes == 5000);
+}
+
+void AVersionOneContainerSeesItsGroupAtTheMountPoint() {
+  const CgroupLimits limits = LimitsOf("4:memory:/docker/x\n2:cpu,cpuacct:/docker/x",
+                                       {{"cpu/cpu.cfs_quota_us", "50000"},
+                                        {"cpu/cpu.cfs_period_us", "100000"},
+                                        {"memory/memory.limit_in_bytes", "7000"}});
+  CHECK(limits.cpus == 1 && limits.memory_bytes == 7000);
+}
+
+void NoLimitAndNonsenseLimitNothing() {
+  const CgroupLimits limits = LimitsOf("garbage\n1:cpu:/\n0::/", {{"cpu/cpu.cfs_quota_us", "-1"},
+                                                                  {"cpu/cpu.cfs_period_us", "100"},
+                                                                  {"cpu.max", "5 0"},
+                                                                  {"memory.max", "max"}});
+  CHECK(limits.cpus == UINT64_MAX && limits.memory_bytes == UINT64_MAX);
+}
+
+void TheInstructionSetCanOnlyBeLowered() {
+  const std::vector<InstructionSet> sets{{"baseline", "+a"}, {"avx2", "+a,+b"}};
+  CHECK(ChooseInstructionSet(sets, "").name == "avx2");
+  CHECK(ChooseInstructionSet(sets, "baseline").features == "+a");
+  CHECK(FailsWith(TENON_INVALID_ARGUMENT, "runs only: baseline, avx2",
+                  [&] { ChooseInstructionSet(sets, "avx512"); }));
+  CHECK(DetectMachine().target.starts_with("arch=" + std::string(kArchitecture) + ";isa="));
+}
+
+}  // namespace
+}  // namespace tenon::cpu
+
+int main() {
+  tenon::cpu::TheTightestAncestorCounts();
+  tenon::cpu::AVersionOneContainerSeesItsGroupAtTheMountPoint();
+  tenon::cpu::NoLimitAndNonsenseLimitNothing();
+  tenon::cpu::TheInstructionSetCanOnlyBeLowered();
+}
