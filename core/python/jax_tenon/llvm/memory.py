@@ -47,6 +47,11 @@ def store(pointer: Value, value: Value) -> None:
     """Stores to one address, or scatters to a vector of them, lowest lane first."""
     f = pointer.function
     value = value.cast(U8) if value.dtype is BOOL else value
+    if pointer.lanes == 1 and value.lanes == 3 and value.dtype.size == 1 and not f.machine.is_x86:
+        # LLVM 22 aborts for AArch64 when one store takes three bytes truncated from int64.
+        store(pointer, value.shuffle([0, 1]))
+        store(advance(pointer, 2, U8), value.lane(2))
+        return
     if pointer.lanes == 1:
         f.line(f"store {value}, {pointer}, align {value.dtype.size}")
         return
