@@ -167,7 +167,7 @@ def solve(fit: Fit, bits: int) -> tuple[list[float], float]:
 
 def main() -> None:
     lines = [
-        '"""Polynomials by the width of their type, lowest term first. Written by tools/fit_coefficients.py."""',
+        '"""Polynomials by type width, lowest term first. Written by tools/fit_coefficients.py."""',
         "",
         "# fmt: off",
     ]

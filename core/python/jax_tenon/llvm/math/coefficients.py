@@ -1,4 +1,4 @@
-"""Polynomials by the width of their type, lowest term first. Written by tools/fit_coefficients.py."""
+"""Polynomials by type width, lowest term first. Written by tools/fit_coefficients.py."""
 
 # fmt: off
 # exp(x) = 1 + x + x^2 P(x)

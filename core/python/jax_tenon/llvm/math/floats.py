@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from math import frexp, ldexp
 
-from jax_tenon.graph.types import BOOL, F32, F64, I32, I64, DType, unsigned
+from jax_tenon.graph.types import BOOL, F32, F64, I32, I64, unsigned
 from jax_tenon.llvm.values import Operand, Value
 
 INF, NAN = float("inf"), float("nan")

@@ -75,7 +75,6 @@ def _long_log(x: Value) -> tuple[Value, Value]:
 
 def _positive_power_64(x: Value, y: Value) -> Value:
     log, log_low = _long_log(x)
-    y = _clamp(y, 2.0**70)
     product, low = exact_product(log, y)
     high = _clamp(product, 800)
     low = high.eq(product).select(mul_add(log_low, y, low), 0)
@@ -96,7 +95,8 @@ def _positive_power_64(x: Value, y: Value) -> Value:
 @out_of_line
 def _power(x: Value, y: Value) -> Value:
     size = absolute(x)
-    result = (_positive_power_32 if x.dtype is F32 else _positive_power_64)(size, y)
+    bounded = _clamp(y, 2.0**70)  # as good as infinite, but its product with log(1) is zero
+    result = (_positive_power_32 if x.dtype is F32 else _positive_power_64)(size, bounded)
     zero = size < TINY[x.dtype]
     extreme = zero | size.eq(INF)
     result = extreme.select((zero ^ (y < 0)).select(x.like(0), INF), result)

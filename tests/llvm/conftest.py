@@ -1,0 +1,14 @@
+import sys
+from pathlib import Path
+
+import pytest
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "tools"))
+
+from elementwise_runner import MACHINES, runs_here
+
+
+@pytest.fixture(params=[name for name, machine in MACHINES.items() if runs_here(machine)])
+def machine(request):
+    """Each kind of machine whose code this host can run."""
+    return MACHINES[request.param]
