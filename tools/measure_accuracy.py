@@ -112,7 +112,8 @@ def _stock(op: Op) -> Callable[..., list[Array]]:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_x64", True)
     function = jax.jit(jax.numpy.log2 if op is Op.LOG2 else getattr(jax.lax, op.value))
-    return lambda *operands: [np.asarray(function(*operands))]
+    # C's pow treats a signalling NaN specially, which is no error.
+    return lambda *operands: [np.asarray(function(*(np.where(np.isnan(x), np.nan, x) for x in operands)))]
 
 
 def measure(op: Op, dtype: DType, columns: list[str], samples: int, stride: int) -> list[float]:

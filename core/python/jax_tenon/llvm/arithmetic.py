@@ -53,8 +53,11 @@ _BOOL: Rules = {
     **_BITWISE,
     **dict.fromkeys((Op.ADD, Op.MAX), operator.or_),
     **dict.fromkeys((Op.MUL, Op.MIN), operator.and_),
-    **dict.fromkeys((Op.NEG, Op.ABS, Op.POPCOUNT), lambda x: x),
-    **dict.fromkeys((Op.FMA, Op.MUL_ADD), lambda a, b, c: a & b | c),
+    Op.NEG: lambda x: x,
+    Op.ABS: lambda x: x,
+    Op.POPCOUNT: lambda x: x,
+    Op.FMA: lambda a, b, c: a & b | c,
+    Op.MUL_ADD: lambda a, b, c: a & b | c,
     Op.SUB: operator.xor,
 }
 _INTEGER: Rules = {
