@@ -26,16 +26,17 @@ class Builder:
         self.rules: Rules = rules if rules is not None else outer.rules if outer else {}
         self.origin: Origin = outer.origin if outer else Origin()
         self.parameters: list[Value] = []
-        self._outer: Builder | None = outer
+        self._suspended: list[Builder | None] = []
         self._values: list[Value] = []
         self._known: dict[tuple[Any, ...], Any] = {}
 
     def __enter__(self) -> Builder:
+        self._suspended.append(_state.builder)
         _state.builder = self
         return self
 
     def __exit__(self, *_: object) -> None:
-        _state.builder = self._outer
+        _state.builder = self._suspended.pop()
 
     def parameter(self, type: TensorType) -> Value:
         self.parameters.append(Value(Op.PARAMETER, (), *type, len(self.parameters), origin=self.origin))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,11 +16,18 @@ Number: TypeAlias = bool | int | float | complex
 Operand: TypeAlias = "Value | Number"
 
 
-class Origin(NamedTuple):
-    """Where in the user's program a value comes from."""
+class Origin:
+    """Where in the user's program a value comes from. The frontend works it out only if asked."""
 
-    name: str = ""
-    line: str = ""
+    __slots__ = ()
+
+    @property
+    def name(self) -> str:
+        return ""
+
+    @property
+    def line(self) -> str:
+        return ""
 
 
 class Literal:

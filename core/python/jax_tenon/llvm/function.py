@@ -135,6 +135,10 @@ class Function:
         self._allocations.append(f"{value.text} = alloca {type}" + (f", align {alignment}" if alignment else ""))
         return value
 
+    def prepend(self, text: str) -> None:
+        """Adds an instruction at the entry, for a value that could be worked out only at the end."""
+        self._allocations.append(text)
+
     def constant(self, number: int | float, dtype: DType, lanes: int = 1) -> Value:
         """For a narrow type, `number` is the bits."""
         if dtype is BOOL:

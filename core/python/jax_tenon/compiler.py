@@ -1,0 +1,58 @@
+"""The compiler: StableHLO in, an executable's bytes out."""
+
+from __future__ import annotations
+
+import math
+
+from jax_tenon.backend import Backend
+from jax_tenon.frontend.module import Source, read_program
+from jax_tenon.graph.ops import TensorType
+from jax_tenon.loops.expr import Buffer
+from jax_tenon.passes.buffers import assign_buffers
+from jax_tenon.passes.generator import CodeGenerator
+from jax_tenon.passes.pipeline import run_passes
+from jax_tenon.passes.steps import StepWriter, array_type
+from jax_tenon.program import Output, Parameter, Program
+from jax_tenon.program_format import encode
+
+
+def compile_program(backend: Backend, code: bytes, target: str) -> bytes:
+    return encode(build_program(read_program(code), backend.code_generator(target)))
+
+
+def build_program(source: Source, generator: CodeGenerator) -> Program:
+    argument_types = [x.type for x in source.graph.parameters]
+    result_types = [x.type for x in source.graph.results]
+    block = run_passes(source.graph, generator)
+
+    arguments = [Buffer(_bytes(type), f"argument {i}") for i, type in enumerate(argument_types)]
+    donors = _donors(source, argument_types, result_types)
+    results = [arguments[donors[i]] if i in donors else Buffer(_bytes(type), f"result {i}") for i, type in enumerate(result_types)]
+    donated = set(donors.values())
+    assign_buffers(block, arguments, [arguments[i] for i in donated], results)
+
+    writer = StepWriter(generator)
+    parameters = tuple(
+        Parameter(array_type(type), writer.slot(arguments[i]), i in donated, source.parameter_memories[i])
+        for i, type in enumerate(argument_types)
+    )
+    outputs = tuple(
+        Output(array_type(type), writer.slot(results[i]), source.result_memories[i]) for i, type in enumerate(result_types)
+    )
+    steps = writer.steps(block)
+    return Program(source.name, generator.objects(), writer.slots(), parameters, outputs, steps)
+
+
+def _bytes(type: TensorType) -> int:
+    return math.prod(type.shape) * type.dtype.size
+
+
+def _donors(source: Source, arguments: list[TensorType], results: list[TensorType]) -> dict[int, int]:
+    """For each result that takes over an argument's memory, that argument."""
+    donors: dict[int, int] = {}
+    for argument, wanted in sorted(source.donations.items(), key=lambda pair: pair[1] is None):
+        candidates = range(len(results)) if wanted is None else range(len(results))[wanted : wanted + 1]
+        fitting = (i for i in candidates if i not in donors and _bytes(results[i]) == _bytes(arguments[argument]))
+        if (result := next(fitting, None)) is not None:
+            donors[result] = argument
+    return donors

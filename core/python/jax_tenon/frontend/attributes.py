@@ -1,0 +1,132 @@
+"""MLIR types, attributes and locations as plain Python."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+from jaxlib.mlir import ir
+
+from jax_tenon.errors import UnsupportedError
+from jax_tenon.graph.ir import Origin
+from jax_tenon.graph.ops import Pairs, Shape, TensorType
+from jax_tenon.graph.types import BF16, BOOL, BY_NAME, C64, C128, F32, F64, I64, TOKEN, DType
+
+_SPECIAL = {"i1": BOOL, "bf16": BF16, "index": I64, "complex<f32>": C64, "complex<f64>": C128}
+
+
+def read_dtype(type: Any) -> DType:
+    text = str(type)
+    if text in _SPECIAL:
+        return _SPECIAL[text]
+    if match := re.fullmatch(r"(f|i|si|ui)(\d+)(\w*)", text):
+        family = {"f": "float", "ui": "uint"}.get(match[1], "int")
+        name = f"{family}{match[2]}{'_' * bool(match[3])}{match[3].lower()}"
+        if name in BY_NAME:
+            return BY_NAME[name]
+    raise UnsupportedError(f"the element type {text}")
+
+
+def read_type(type: Any) -> TensorType:
+    if str(type) == "!stablehlo.token":
+        return TensorType(TOKEN, ())
+    if not isinstance(type, ir.RankedTensorType) or not type.has_static_shape:
+        raise UnsupportedError(f"the type {type}, which is not an array of static shape")
+    return TensorType(read_dtype(type.element_type), tuple(type.shape))
+
+
+def read_elements(attribute: Any, type: TensorType) -> np.ndarray:
+    """The elements of a dense attribute, or just one of them, with rank 0, if all are equal."""
+    dtype = type.dtype
+    if not isinstance(attribute, ir.DenseElementsAttr):
+        raise UnsupportedError("a constant that is not dense")
+    if 0 in type.shape:
+        return np.zeros((), dtype.numpy)
+    shape = () if attribute.is_splat else type.shape
+    if dtype is F32 or dtype is F64 or (dtype.is_integer and not dtype.is_narrow):
+        array = np.asarray(attribute)
+        return np.asarray(array[(0,) * array.ndim]) if attribute.is_splat else array
+    # The bindings give no buffer for the other types, but MLIR prints them exactly.
+    text = str(attribute)
+    text = text[len("dense<") : text.rindex("> :")]
+    if text.startswith('"0x'):
+        raw = np.frombuffer(bytes.fromhex(text[3:-1]), np.uint8)
+        if dtype is BOOL:
+            packed = raw.size < math.prod(shape)
+            raw = np.unpackbits(raw, count=math.prod(shape), bitorder="little") if packed else raw & 1
+        elif dtype.bits < 8:
+            raw = raw & ((1 << dtype.bits) - 1)
+        return raw.view(dtype.numpy).reshape(shape)
+    numbers = [_read_number(word, dtype.real) for word in re.findall(r"[^\s,()\[\]]+", text)]
+    return np.array(numbers, dtype.real.numpy).view(dtype.numpy).reshape(shape)
+
+
+def _read_number(word: str, dtype: DType) -> Any:
+    if dtype is BOOL:
+        return word == "true"
+    if dtype.is_integer:
+        return int(word)
+    if word.startswith("0x"):
+        return np.array(int(word, 16), f"u{dtype.size}").view(dtype.numpy)[()]
+    return float(word)
+
+
+def optional(op: Any, name: str) -> Any:
+    attributes = op.attributes
+    return attributes[name] if name in attributes else None  # noqa: SIM401  (not a dict)
+
+
+def flag(op: Any, name: str) -> bool:
+    attribute = optional(op, name)
+    return attribute is not None and bool(attribute.value)
+
+
+def integers(op: Any, name: str, default: Shape = ()) -> Shape:
+    attribute = optional(op, name)
+    return default if attribute is None else tuple(int(n) for n in attribute)
+
+
+def padding(op: Any, rank: int) -> Pairs:
+    attribute = optional(op, "padding")
+    if attribute is None or rank == 0:
+        return ((0, 0),) * rank
+    return tuple((int(low), int(high)) for low, high in np.asarray(attribute))
+
+
+def choice(op: Any, name: str) -> str:
+    """The value of an enumeration, or "" if it is absent."""
+    attribute = optional(op, name)
+    return "" if attribute is None else re.split(r"[ <]", str(attribute))[-1].rstrip(">")
+
+
+class Location(Origin):
+    """Printing a location is slow, so it waits until a message needs it."""
+
+    __slots__ = ("_op",)
+
+    def __init__(self, op: Any) -> None:
+        self._op = op
+
+    @property
+    def name(self) -> str:
+        location = self._op.location
+        name = ""
+        while _is(location, "name"):
+            # A name that wraps a position in a file is a function's, not an operation's.
+            if name and _is(location.child_loc, "file"):
+                break
+            name, location = location.name_str, location.child_loc
+        return name or str(self._op.name)
+
+    @property
+    def line(self) -> str:
+        match = re.search(r'"([^"]*)":(\d+):', str(self._op.location))
+        return f"{match[1]}:{match[2]}" if match else ""
+
+
+def _is(location: Any, kind: str) -> bool:
+    if hasattr(ir, "NameLoc"):
+        return isinstance(location, getattr(ir, "NameLoc" if kind == "name" else "FileLineColLoc"))
+    return bool(getattr(location, f"is_a_{kind}")())

@@ -1,0 +1,75 @@
+"""A program after fusion: blocks of items that read and write arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from jax_tenon.graph import ops
+from jax_tenon.graph.ir import Origin
+from jax_tenon.loops.expr import Array, Buffer, Combiner
+
+
+@dataclass(eq=False, kw_only=True)
+class Item:
+    reads: list[Array] = field(default_factory=list)
+    writes: list[Array] = field(default_factory=list)
+    # Written arrays that start out as another's contents, and take over its memory if it is free.
+    updates: dict[Array, Array] = field(default_factory=dict)
+    origin: Origin = field(default_factory=Origin)
+    blocks: list[Block] = field(default_factory=list)
+
+    def may_overwrite(self, written: Array, read: Array) -> bool:
+        """Whether the item works even if the two arrays share their memory."""
+        return False
+
+
+@dataclass(eq=False)
+class Block:
+    parameters: list[Array]
+    items: list[Item]
+    results: list[Array]
+
+    def walk(self) -> Iterator[Item]:
+        for item in self.items:
+            yield item
+            for block in item.blocks:
+                yield from block.walk()
+
+
+@dataclass(eq=False)
+class Alias(Item):
+    """The written array is the read one's bytes under another shape."""
+
+
+@dataclass(eq=False)
+class Loop(Item):
+    """`updates` are the carries and `reads` the invariants. `blocks` are the condition and the body."""
+
+    trips: int | None
+
+
+@dataclass(eq=False)
+class Branch(Item):
+    selector: Array
+    arguments: list[Array]  # of every block; those that are updated stand as their results
+
+
+@dataclass(eq=False)
+class Call(Item):
+    call: ops.Call
+    operands: list[Array]  # an aliased one stands as its result
+
+
+@dataclass(eq=False)
+class Sort(Item):
+    """Sorts along the last axis, and writes the sorted keys or the start of the permutation."""
+
+    writes_keys: bool
+    comparator: Combiner | None
+
+
+@dataclass(eq=False)
+class Move(Item):
+    source: Buffer
+    target: Buffer

@@ -1,0 +1,1 @@
+"""Schedules for CPUs: vectors, cache blocks and threads."""

@@ -1,0 +1,140 @@
+"""A kernel: one or more stages that run tile by tile, with the tiles shared out as tasks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from jax_tenon.llvm.values import Value
+from jax_tenon.loops import expr as e
+from jax_tenon.loops.block import Item
+from jax_tenon.loops.cpu.context import Context
+from jax_tenon.loops.cpu.product import emit_product
+from jax_tenon.loops.cpu.roles import find_roles
+from jax_tenon.loops.expr import Access, Array, Expr, Form
+from jax_tenon.loops.index import ZERO, Axis, Index
+from jax_tenon.loops.nest import emit_nest
+from jax_tenon.loops.normalise import normalise
+from jax_tenon.loops.schedule import Schedule
+from jax_tenon.loops.stage import Stage
+
+
+class Tiling(NamedTuple):
+    extent: int
+    size: int
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return -(-self.extent // self.size)
+
+
+class Member(NamedTuple):
+    stage: Stage
+    axes: tuple[Axis, ...]  # the one that each tiling cuts
+
+
+@dataclass(eq=False)
+class Kernel(Item):
+    members: list[Member]
+    tilings: list[Tiling]
+    task: Axis
+    # Arrays that only this kernel uses, with the axis that each tiling cuts. One tile of each is kept.
+    transient: dict[Array, tuple[int, ...]] = field(default_factory=dict)
+    # Arrays with a row of partial totals for each task, and what those start as.
+    partials: dict[Array, Expr] = field(default_factory=dict)
+    schedule: Schedule | None = None  # of a lone stage that is not tiled
+
+    def __post_init__(self) -> None:
+        stages = [member.stage for member in self.members]
+        written = dict.fromkeys(array for stage in stages for array in stage.writes)
+        self.writes = [array for array in written if array not in self.transient]
+        self.reads = list(dict.fromkeys(array for stage in stages for array in stage.reads if array not in written))
+        self.updates = stages[0].updates
+        self.origin = next((stage for stage in stages if stage.product), stages[-1]).origin
+
+    @property
+    def flops(self) -> int:
+        return sum(member.stage.flops for member in self.members)
+
+    def may_overwrite(self, written: Array, read: Array) -> bool:
+        if len(self.members) > 1 or self.partials:
+            return False
+        return self.members[0].stage.may_overwrite(written, read)
+
+    def emit(self, context: Context, task: Value) -> None:
+        evaluator, stage = context.evaluator, self.members[0].stage
+        sources = {array.buffer.final for array in self.reads}
+        accumulates = any(x.op is Form.LOAD and x.detail.array in m.stage.writes for m in self.members for x in m.stage.accesses)
+        may_repeat = not accumulates and not stage.ordered and all(x.buffer.final not in sources for x in self.writes)
+        if self.schedule is not None:
+            emit_nest(evaluator, stage, self.schedule, may_repeat)
+            return
+        with evaluator.scope(self.task, task):
+            for array, neutral in self.partials.items():
+                column = Axis(array.size // self.task.extent)
+                place = Access(array, (self.task.index * column.extent + column.index,), ())
+                context.nest(Stage((column,) * (column.extent > 1), (e.store(place, neutral),)), True)
+            for counters in self._tiles(context, task):
+                for starts, sizes in self._variants(context, counters, may_repeat):
+                    with context.frame():
+                        self._emit_tile(context, starts, sizes, may_repeat)
+
+    def _tiles(self, context: Context, task: Value) -> Iterator[list[Axis]]:
+        """Yields, inside a loop over this task's tiles, the tile's number along each tiling."""
+        counters = [Axis(tiling.count) for tiling in self.tilings]
+        tiles, tasks = math.prod(counter.extent for counter in counters), self.task.extent
+
+        def bind(number: Value) -> None:
+            for counter in reversed(counters):
+                is_first = counter is counters[0]
+                context.evaluator.bound[counter] = number if is_first else number % counter.extent
+                number = number if is_first else number / counter.extent
+
+        if tiles == tasks:
+            bind(task)
+            yield counters
+        else:
+            with context.function.loop(task * tiles / tasks, (task + 1) * tiles / tasks) as tile:
+                bind(tile)
+                yield counters
+
+    def _variants(self, context: Context, counters: Sequence[Axis], may_repeat: bool) -> Iterator[tuple[list[Index], list[int]]]:
+        """A last tile that is short moves back to fit if it may, and otherwise gets code of its own."""
+        if not counters:
+            yield [], []
+            return
+        counter, (extent, size) = counters[0], self.tilings[-len(counters)]
+        start, rest = (counter.index * size).clamp(extent - size), extent % size
+        if may_repeat or not rest:
+            yield from (([start, *a], [size, *b]) for a, b in self._variants(context, counters[1:], may_repeat))
+            return
+        is_last = context.evaluator.bound[counter].eq(counter.extent - 1)
+        for condition, first, length in ((~is_last, start, size), (is_last, ZERO + extent - rest, rest)):
+            with context.function.when(condition):
+                yield from (([first, *a], [length, *b]) for a, b in self._variants(context, counters[1:], False))
+
+    def _emit_tile(self, context: Context, starts: list[Index], sizes: list[int], may_repeat: bool) -> None:
+        tiles: dict[Array, Array] = {}
+        for array, cut in self.transient.items():
+            shape = tuple(sizes[cut.index(d)] if d in cut else n for d, n in enumerate(array.shape))
+            tiles[array] = context.local(Array(array.dtype, shape))
+            tiles[array].arrange(sorted(range(len(shape)), key=lambda d: -array.strides[d]))
+
+        def relocate(access: Access) -> Access:
+            if access.array not in tiles:
+                return access
+            cut = self.transient[access.array]
+            return Access(tiles[access.array], tuple(i - starts[cut.index(d)] if d in cut else i for d, i in enumerate(access.indices)))
+
+        overlaps = may_repeat and any(tiling.extent % tiling.size for tiling in self.tilings)
+        for stage, axes in self.members:
+            changed = [(old, Axis(size, old.nesting), start) for old, size, start in zip(axes, sizes, starts, strict=True) if size < old.extent]
+            indices = {old: start + new.index for old, new, start in changed}
+            tile = stage.substituted(indices, {old: (new,) for old, new, _ in changed}, relocate=relocate if tiles else None)
+            tile = normalise(tile) if tile.product else tile
+            if (roles := find_roles(tile)) is not None:
+                emit_product(context, tile, roles, overlaps, may_repeat)
+            else:
+                context.nest(tile, may_repeat)

@@ -1,0 +1,95 @@
+"""Emits a whole loop of small kernels as one function, with its small arrays in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+from jax_tenon.graph.types import BOOL, I32, I64
+from jax_tenon.llvm import memory
+from jax_tenon.llvm.function import Function, Variable
+from jax_tenon.llvm.values import Value
+from jax_tenon.loops.block import Alias, Block, Branch, Item, Loop, Move
+from jax_tenon.loops.expr import Array, Buffer
+
+# Emits a kernel or a sort, given the address of each of its arrays.
+EmitLeaf: TypeAlias = Callable[[Item, dict[Array, Value]], None]
+
+_LARGEST_COPIED_BYTES = 256  # of an array from outside that is copied in, to be kept in registers
+_LARGEST_STACK_BYTES = 4096
+_STACK_BYTES = 40 << 10
+
+
+def inner_items(item: Item) -> Iterator[Item]:
+    return (inner for block in item.blocks for inner in block.walk())
+
+
+def _buffers(item: Item) -> list[Buffer]:
+    if isinstance(item, Move):
+        return [item.source.final, item.target.final]
+    tested = item.blocks[0].results if isinstance(item, Loop) else []
+    return [array.buffer.final for array in (*item.reads, *item.writes, *tested)]
+
+
+class NativeLoop:
+    def __init__(self, loop: Item) -> None:
+        self._loop = loop
+        used = dict.fromkeys(buffer for item in (loop, *inner_items(loop)) for buffer in _buffers(item))
+        self._outside = {array.buffer.final for array in (*loop.reads, *loop.writes)}
+        self._outside.update(buffer for buffer in used if buffer.constant is not None)
+        self._on_stack: list[Buffer] = []
+        room = _STACK_BYTES
+        for buffer in sorted(used, key=lambda buffer: buffer.size):
+            limit = _LARGEST_COPIED_BYTES if buffer in self._outside else _LARGEST_STACK_BYTES
+            if buffer.size <= min(limit, room):
+                self._on_stack.append(buffer)
+                room -= buffer.size + 32
+        stacked = set(self._on_stack)
+        self.arguments = [buffer for buffer in used if buffer in self._outside or buffer not in stacked]
+
+    def emit(self, f: Function, arguments: list[Value], stop: Value, emit_leaf: EmitLeaf) -> None:
+        given = dict(zip(self.arguments, arguments, strict=True))
+        self._f, self._stop, self._emit_leaf = f, stop, emit_leaf
+        self._pointers = given | {x: f.allocate(f"[{x.size} x i8]", 32) for x in self._on_stack}
+        copied = [buffer for buffer in self._on_stack if buffer in given]
+        for buffer in copied:
+            memory.copy(self._pointers[buffer], given[buffer], buffer.size)
+        self._item(self._loop)
+        written = {array.buffer.final for array in self._loop.writes}
+        for buffer in copied:
+            if buffer in written:
+                memory.copy(given[buffer], self._pointers[buffer], buffer.size)
+
+    def _pointer(self, array: Array) -> Value:
+        return self._pointers[array.buffer.final]
+
+    def _block(self, block: Block) -> None:
+        for item in block.items:
+            self._item(item)
+
+    def _item(self, item: Item) -> None:
+        if isinstance(item, Move):
+            memory.copy(self._pointers[item.target.final], self._pointers[item.source.final], item.target.size)
+        elif isinstance(item, Loop):
+            self._repeat(item)
+        elif isinstance(item, Branch):
+            last = len(item.blocks) - 1
+            chosen = self._f.intrinsic("umin", memory.load(self._pointer(item.selector), I32), last)
+            for number, block in enumerate(item.blocks):
+                with self._f.when(chosen.eq(number)):
+                    self._block(block)
+        elif not isinstance(item, Alias):
+            self._emit_leaf(item, {array: self._pointer(array) for array in (*item.reads, *item.writes)})
+
+    def _repeat(self, loop: Loop) -> None:
+        f, (condition, body) = self._f, loop.blocks
+        left = Variable(f.constant(loop.trips or 0, I64))
+        with f.forever() as go_on_if:
+            if loop.trips is None:
+                self._block(condition)
+                go_on_if(memory.load(self._pointer(condition.results[0]), BOOL))
+            else:
+                go_on_if(left.get() > 0)
+                left.set(left.get() - 1)
+            go_on_if(f.effect(f"load volatile i32, {self._stop}", I32).eq(0))
+            self._block(body)

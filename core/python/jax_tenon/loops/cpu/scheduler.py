@@ -1,0 +1,161 @@
+"""Chooses the default schedule of a loop nest on one core."""
+
+from __future__ import annotations
+
+from jax_tenon.loops.cpu.cost import CostModel, weight
+from jax_tenon.loops.expr import Form
+from jax_tenon.loops.index import Axis
+from jax_tenon.loops.schedule import Schedule, Split
+
+_SHORT = 4
+_LONGEST_UNROLLED_REDUCTION = 8
+# Bounds on the size of the code, in instructions. LLVM's time grows with it.
+_STRAIGHT_CODE = 120
+_UNROLLED_CODE = 200
+_SHARING_CODE = 1200
+_LIGHT = 8  # a loop body this small is bound by the latency of its running total
+_HOT = 50_000  # instructions run, past which a wider body pays for its compile time
+_CACHE_LINE = 64
+
+
+def choose_schedule(model: CostModel) -> Schedule:
+    return _Scheduler(model).schedule()
+
+
+def loop_order(model: CostModel) -> list[Axis]:
+    """The stage's axes: those that shared work depends on first, then by falling stride."""
+    stage = model.stage
+    everything = frozenset(stage.axes)
+    shared = [(x.axes & everything, 8) for x in stage.reductions]
+    shared += [(axes, cost) for axes, cost in model.weights.items() if cost > 3 and axes < everything]
+
+    def key(axis: Axis) -> tuple[object, ...]:
+        sharing = sum(cost for axes, cost in shared if axis in axes)
+        if axis in stage.ordered:
+            return 0, stage.axes.index(axis)
+        is_last = axis.extent <= _SHORT and axis is stage.axes[-1]
+        return 1, is_last, -sharing, axis in model.vector_axes, -_stride(model, axis)
+
+    return sorted(stage.axes, key=key)
+
+
+def _stride(model: CostModel, axis: Axis) -> int:
+    """The stride that matters most: of the largest array that is loaded along the axis, else stored."""
+    best = (False, 0, 0)
+    for x in model.stage.accesses:
+        if axis in x.axes:
+            stride = x.detail.offset.stride(axis)
+            size = model.stage.trips(x.axes)
+            best = max(best, (x.op is Form.LOAD and size >= model.stage.points, size, 1 << 40 if stride is None else abs(stride)))
+    return best[2]
+
+
+class _Scheduler:
+    def __init__(self, model: CostModel) -> None:
+        self._model, self._stage = model, model.stage
+        self._splits: dict[Axis, Split] = {}
+        self._vector = next((axis for axis in model.vector_axes if axis in model.stage.axes), None)
+        guarded = self._stage.keep.axes if self._stage.keep else frozenset()
+        self._order = loop_order(model)
+        barred = self._stage.ordered.union(guarded, [self._stage.scan[0]] if self._stage.scan else [])
+        self._unrollable = [axis for axis in reversed(self._order) if axis not in barred and axis is not self._vector]
+
+    def schedule(self) -> Schedule:
+        model = self._model
+        inner = dict.fromkeys(axis for x in reversed(self._stage.reductions) for axis in x.detail.axes)
+        reduced = sorted(inner, key=lambda axis: (axis in model.vector_axes, -_stride(model, axis)))
+        for axis in model.vector_axes:
+            self._splits[axis] = Split(axis.extent if axis.extent < 2 * model.lanes else model.lanes)
+        if model.instructions <= _STRAIGHT_CODE and not self._stage.fixed_axes and self._stage.keep is None:
+            for axis in (*self._order, *reduced):
+                lanes = self._split(axis).lanes
+                self._splits[axis] = Split(lanes, axis.extent // lanes)
+            return Schedule(self._order + reduced, self._splits)
+        self._unroll_short_axes()
+        self._unroll_for_shuffles()
+        for axis in reversed(reduced):
+            if axis not in model.vector_axes and axis.extent <= _LONGEST_UNROLLED_REDUCTION:
+                self._unroll(axis, axis.extent, _UNROLLED_CODE * (3 if axis.extent <= _SHORT and self._is_hot else 1))
+        self._add_totals([axis for axis in reduced if self._split(axis).unroll < axis.extent])
+        return Schedule(self._order + reduced, self._splits)
+
+    @property
+    def _is_hot(self) -> bool:
+        return self._model.instructions > _HOT
+
+    def _split(self, axis: Axis) -> Split:
+        return self._splits.get(axis, Split())
+
+    def _code_size(self) -> int:
+        total = 0
+        for axes, cost in self._model.weights.items():
+            copies = 1
+            for axis in axes:
+                lanes, unroll = self._split(axis)
+                copies *= unroll * -(-lanes // self._model.lanes)
+            total += cost * copies
+        return total
+
+    def _try(self, axis: Axis, split: Split, budget: int) -> bool:
+        before, self._splits[axis] = self._split(axis), split
+        fits = self._code_size() <= budget
+        if not fits:
+            self._splits[axis] = before
+        return fits
+
+    def _unroll(self, axis: Axis, copies: int, budget: int) -> bool:
+        return self._try(axis, Split(1, min(copies, axis.extent)), budget)
+
+    def _widen(self, axis: Axis, factor: int, budget: int) -> None:
+        """Several registers to a vector give independent chains of work."""
+        while factor > 1:
+            lanes = self._model.lanes * factor
+            fits = axis.extent % lanes == 0 or axis.extent >= 4 * lanes
+            if fits and lanes <= 64 and self._try(axis, Split(lanes), budget):
+                return
+            factor //= 2
+
+    def _unroll_short_axes(self) -> None:
+        """Fusion counts on this for the last axis: what does not depend on it is then computed once."""
+        for axis in self._unrollable[:1]:
+            if axis.extent <= _SHORT:
+                shares = weight(self._stage.nodes) - self._model.weight_along(axis) > _LIGHT
+                self._unroll(axis, _SHORT, _SHARING_CODE if shares else _UNROLLED_CODE)
+
+    def _unroll_for_shuffles(self) -> None:
+        for x in self._stage.accesses if self._vector else ():
+            assert self._vector is not None
+            stride = x.detail.offset.stride(self._vector)
+            axis = self._model.neighbours(x, self._vector) if stride and abs(stride) > 1 else None
+            if axis in self._unrollable and self._split(axis).unroll == 1:
+                # With a long stride, a cache line is used whole or fetched again.
+                whole_line = self._is_hot and stride * x.dtype.size > 1024 and axis.extent > 16
+                if not (whole_line and self._unroll(axis, min(16, _CACHE_LINE // x.dtype.size), _STRAIGHT_CODE // 2)):
+                    self._unroll(axis, 4, _SHARING_CODE // 2)
+
+    def _add_totals(self, looping: list[Axis]) -> None:
+        """Keeps enough independent totals in flight to hide each one's latency."""
+        model = self._model
+        for axis in looping:
+            if axis in model.vector_axes:
+                light = model.weight_along(axis) <= _LIGHT
+                self._widen(axis, 4 if light else 2 if self._is_hot else 1, _UNROLLED_CODE * 2)
+        if self._vector is None or (self._stage.scan and self._stage.scan[0] is self._vector):
+            return
+        carried = [x for x in self._stage.reductions if self._vector in x.axes and set(x.detail.axes).intersection(looping)]
+        if not carried:
+            self._widen(self._vector, 4 if self._stage.scan else 2 if self._is_hot else 1, 3 * _UNROLLED_CODE)
+            return
+        light = model.weight_along(*looping) <= _LIGHT * len(carried)
+        if not light:
+            self._widen(self._vector, 2 if self._is_hot else 1, _UNROLLED_CODE)
+            return
+        row = next(iter(self._unrollable), None)
+        totals = max(1, 12 // len(carried))
+        if row is not None and self._split(row).unroll == 1:
+            self._widen(self._vector, 2 if totals >= 8 else 1, _UNROLLED_CODE)
+            most = min(6, totals // -(-self._split(self._vector).lanes // model.lanes))
+            any(self._unroll(row, n, _UNROLLED_CODE) for n in range(most, 1, -1) if row.extent % n == 0 or row.extent > 4 * n)
+        else:
+            totals //= self._split(row).unroll if row else 1
+            self._widen(self._vector, 1 << (max(1, totals).bit_length() - 1), _UNROLLED_CODE)

@@ -1,0 +1,128 @@
+"""Makes a kernel of one stage: cuts it into tasks, and streams or splits its long reductions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from jax_tenon.loops.cpu.blocking import block_size, block_sizes
+from jax_tenon.loops.cpu.cost import CostModel
+from jax_tenon.loops.cpu.kernel import Kernel, Member, Tiling
+from jax_tenon.loops.cpu.microkernel import register_block
+from jax_tenon.loops.cpu.partials import row_bytes, split_totals, splittable_axes
+from jax_tenon.loops.cpu.roles import Roles, find_roles, schedule_product
+from jax_tenon.loops.cpu.scheduler import choose_schedule, loop_order
+from jax_tenon.loops.cpu.target import CpuTarget
+from jax_tenon.loops.expr import Form
+from jax_tenon.loops.index import Axis
+from jax_tenon.loops.normalise import normalise
+from jax_tenon.loops.stage import Stage
+
+# Handing work to another core costs about a microsecond, and its data then has to follow.
+_CYCLES_PER_TASK = 12_000
+_TASKS_PER_THREAD = 4
+# Partial totals are cut by shape alone, so that a sum has the same bits for any number of threads.
+_MOST_PARTIALS = 64
+_PARTIAL_BYTES = 256 << 10
+_LONGEST_RUN = 32_768  # elements added one after another, which bounds the rounding error
+_STREAMED_ROWS = 8
+
+
+def task_count(cycles: float, target: CpuTarget) -> int:
+    tasks = min(int(cycles // _CYCLES_PER_TASK), _TASKS_PER_THREAD * target.threads)
+    return 1 if target.threads == 1 or tasks < 2 else tasks - tasks % min(tasks, target.threads)
+
+
+def partial_count(cycles: float, tiles: int, bytes_per_row: int) -> int:
+    most = min(_MOST_PARTIALS, tiles, max(2, _PARTIAL_BYTES // bytes_per_row))
+    return 1 << max(1, min(most, int(cycles // max(_CYCLES_PER_TASK, 2 * bytes_per_row)))).bit_length() - 1
+
+
+def kernels_of(stage: Stage, target: CpuTarget) -> list[Kernel]:
+    stage = normalise(stage)
+    roles = find_roles(stage)
+    if roles is not None:
+        return _product_kernels(stage, roles, target)
+    model = CostModel(stage, target)
+    cycles = model.cycles
+    cuts = _reduction_cuts(model, target) if cycles > _CYCLES_PER_TASK / 2 else {}
+    if cuts:
+        return _with_partials(stage, cuts, cycles, target)
+    tasks = task_count(cycles, target)
+    # An axis that a reduction does not depend on is left whole, or each task would repeat it.
+    axes = [x for x in loop_order(model) if x not in stage.serial and all(x in r.axes or not r.axes for r in stage.reductions if r.axes <= set(stage.axes))]
+    if stage.ordered:  # every task walks all the indices, so it needs a wide window to itself
+        axes = [x for x in axes if x not in model.vector_axes or x.extent >= 512]
+    if tasks == 1 or not axes:
+        return [Kernel([Member(stage, ())], [], Axis(1), schedule=choose_schedule(model))]
+    extents = [axis.extent for axis in axes]
+    sizes = block_sizes(extents, -(-math.prod(extents) // tasks), 64 if axes[-1] in model.vector_axes else 4 if extents[-1] > 16 * tasks else 1)
+    return [_tiled(stage, dict(zip(axes, sizes, strict=True)), tasks)]
+
+
+def _tilings(cuts: dict[Axis, int]) -> list[Tiling]:
+    return [Tiling(axis.extent, size) for axis, size in cuts.items()]
+
+
+def _tile_count(cuts: dict[Axis, int]) -> int:
+    return math.prod(tiling.count for tiling in _tilings(cuts))
+
+
+def _tiled(stage: Stage, cuts: dict[Axis, int], tasks: int) -> Kernel:
+    tiles = _tile_count(cuts)
+    return Kernel([Member(stage, tuple(cuts))], _tilings(cuts), Axis(tiles if tiles <= 4 * tasks else tasks))
+
+
+def _with_partials(stage: Stage, cuts: dict[Axis, int], cycles: float, target: CpuTarget) -> list[Kernel]:
+    task = Axis(partial_count(cycles, _tile_count(cuts), row_bytes([stage])))
+    partial, starts, final = split_totals(stage, task)
+    return [Kernel([Member(partial, tuple(cuts))], _tilings(cuts), task, partials=starts), *kernels_of(final, target)]
+
+
+def _reduction_cuts(model: CostModel, target: CpuTarget) -> dict[Axis, int]:
+    stage = model.stage
+    loads = [x for x in stage.accesses if x.op is Form.LOAD]
+    if not loads or not (axes := splittable_axes(stage)):
+        return {}
+    largest = max(loads, key=lambda x: stage.trips(x.axes))
+    strides = {axis: abs(largest.detail.offset.stride(axis) or 0) * largest.dtype.size for axis in axes}
+    order = sorted(axes, key=lambda axis: -strides[axis])
+    extents = [axis.extent for axis in order]
+    length = math.prod(extents)
+    along_columns = any(axis in model.vector_axes for axis in stage.axes)
+    reach = min(strides.values()) * length
+    if along_columns and min(strides.values()) > 256 and length > _MOST_PARTIALS and reach > 2 * target.l1_bytes:
+        # Walking down columns would use a little of each row at a time. So take a few whole rows at once.
+        wanted = _STREAMED_ROWS
+    elif stage.points < 16 and length >= 1024 or length > (4096 if along_columns else 32 * _LONGEST_RUN):
+        wanted = min(max(64, length // _MOST_PARTIALS), _LONGEST_RUN // (32 if along_columns else 1))
+    else:
+        return {}
+    return dict(zip(order, block_sizes(extents, wanted, 64 if wanted > 256 else 1), strict=True))
+
+
+def _product_kernels(stage: Stage, roles: Roles, target: CpuTarget) -> list[Kernel]:
+    rows, columns, depth = roles.sizes
+    dtype = roles.left.dtype
+    cycles = stage.points * depth / (2 * target.lanes(dtype)) + stage.points / 4
+    if stage.points <= 96 * 96 and depth >= 4096 and splittable_axes(stage):
+        sizes = block_sizes([axis.extent for axis in roles.depth], 1024)
+        return _with_partials(stage, dict(zip(roles.depth, sizes, strict=True)), cycles, target)
+    tasks = task_count(cycles, target)
+    cuts = _cut(roles.batch, tasks)
+    # Tasks with different columns share nothing that is packed, so those are cut before rows.
+    panel, width = register_block(target, dtype)[1], schedule_product(stage, roles, target).columns
+    if _tile_count(cuts) < tasks and columns > 1:
+        wanted = -(-tasks // _tile_count(cuts))
+        narrowest = max(panel, min(width, rows // 2, columns))
+        size = block_size(columns, min(width, max(narrowest, -(-columns // wanted))), panel)
+        cuts[roles.column] = size
+    tiles = _tile_count(cuts)
+    if tasks > 1 and (tiles < tasks) and (tiles % target.threads or tiles < 2) and not stage.serial.intersection(roles.rows):
+        cuts |= _cut(roles.rows, target.threads // math.gcd(tiles, target.threads), 2)
+    return [_tiled(stage, cuts, max(tasks, min(tiles, 16 * tasks) * (tasks > 1)))] if tasks > 1 else [_tiled(stage, {}, 1)]
+
+
+def _cut(axes: Sequence[Axis], pieces: int, multiple: int = 1) -> dict[Axis, int]:
+    extents = [axis.extent for axis in axes]
+    return dict(zip(axes, block_sizes(extents, -(-math.prod(extents) // pieces), multiple), strict=True))

@@ -1,0 +1,213 @@
+"""Scalar expressions: what one iteration of a loop nest computes and stores."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Iterable, Sequence
+from enum import StrEnum, auto
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jax_tenon.graph.ops import Op, Shape
+from jax_tenon.graph.types import BOOL, I32, I64, DType
+from jax_tenon.loops.index import Axis, Index, Lookup, combine, intern
+
+
+class Buffer:
+    """A run of device memory, which holds one array after another."""
+
+    def __init__(self, size: int, label: str = "", constant: bytes | None = None) -> None:
+        self.size, self.label, self.constant = size, label, constant
+        self.replacement: Buffer | None = None
+
+    @property
+    def final(self) -> Buffer:
+        return self if self.replacement is None else self.replacement.final
+
+
+class Array:
+    """A value that is kept in memory."""
+
+    buffer: Buffer
+
+    def __init__(self, dtype: DType, shape: Shape, elements: np.ndarray | None = None) -> None:
+        self.dtype, self.shape = dtype, shape
+        self.size = math.prod(shape)
+        self.bytes = self.size * dtype.size
+        self.elements = elements  # of a constant
+        self.strides: Shape = ()
+        self.arrange(range(len(shape)))
+
+    def arrange(self, order: Sequence[int]) -> None:
+        """Lays the axes out from major to minor."""
+        strides, step = [0] * len(order), 1
+        for d in reversed(order):
+            strides[d], step = step, step * self.shape[d]
+        self.strides = tuple(strides)
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}@{id(self) % 0xFFFFF:05x}"
+
+
+class Check(NamedTuple):
+    index: Index
+    size: int
+    stride: int
+
+
+class Access(NamedTuple):
+    """A place in an array: an index for each axis, or once flattened a single offset.
+
+    Under a pad or a concatenation a load may fall outside. Its value is then not used, and the
+    emitter keeps it from touching memory. A flattened access lists such axes in `checks`.
+    """
+
+    array: Array
+    indices: tuple[Index, ...]
+    checks: tuple[Check, ...] | None = None
+
+    def flattened(self) -> Access:
+        if self.checks is not None:
+            return self
+        axes = [Check(*axis) for axis in zip(self.indices, self.array.shape, self.array.strides, strict=True)]
+        offset = combine((axis.index, axis.stride) for axis in axes)
+        return Access(self.array, (offset,), tuple(c for c in axes if c.index.low < 0 or c.index.high >= c.size))
+
+    @property
+    def offset(self) -> Index:
+        return self.flattened().indices[0]
+
+
+class Combiner(NamedTuple):
+    arguments: tuple[Expr, ...]  # the totals, then the elements
+    results: tuple[Expr, ...]
+
+
+class Reduction(NamedTuple):
+    axes: tuple[Axis, ...]
+    combiner: Op | Combiner  # a monoid may be applied in any order; anything else goes in order
+    dense: bool = False  # a matrix product that is worth blocking and packing
+
+
+class Form(StrEnum):
+    CONSTANT = auto()  # detail: the number, or the bits of a narrow type
+    POSITION = auto()  # detail: Index
+    WITHIN = auto()  # detail: (Index, size); whether 0 <= index < size
+    LOAD = auto()  # detail: Access
+    STORE = auto()  # (value); detail: Access
+    REDUCE = auto()  # (*initial, *elements); detail: Reduction
+    PICK = auto()  # (a REDUCE by a Combiner); detail: which total
+    ARGUMENT = auto()  # of a Combiner
+
+
+_NO_AXES: frozenset[Axis] = frozenset()
+
+
+class Expr:
+    """`op` is a Form or an elementwise Op. `axes` are those that the value depends on."""
+
+    __slots__ = ("axes", "detail", "dtype", "indices", "inputs", "op", "operands", "reduces")
+
+    def __init__(self, op: Form | Op, dtype: DType, operands: tuple[Expr, ...] = (), detail: Any = None) -> None:
+        self.op, self.dtype, self.operands, self.detail = op, dtype, operands, detail
+        self.indices: tuple[Index, ...] = ()
+        self.inputs = operands  # and what its indices look up
+        axes, reduces = _NO_AXES, False
+        if detail is not None:
+            self.indices = _indices(op, detail)
+            for index in self.indices:
+                axes |= index.axes
+                if not index.is_affine:
+                    self.inputs += tuple(atom.expr for atom in index.atoms() if isinstance(atom, Lookup))
+        for x in self.inputs:
+            if not x.axes <= axes:
+                axes = axes | x.axes if axes else x.axes
+            reduces = reduces or x.reduces
+        if op is Form.REDUCE:
+            axes, reduces = axes.difference(detail.axes), True
+        self.axes: frozenset[Axis] = axes
+        self.reduces: bool = reduces
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.dtype}>"
+
+
+def _indices(op: Form | Op, detail: Any) -> tuple[Index, ...]:
+    if op is Form.LOAD or op is Form.STORE:
+        indices: tuple[Index, ...] = detail.indices
+        return indices + tuple(check.index for check in detail.checks) if detail.checks else indices
+    return (detail,) if op is Form.POSITION else (detail[0],) if op is Form.WITHIN else ()
+
+
+def constant(number: int | float, dtype: DType) -> Expr:
+    return Expr(Form.CONSTANT, dtype, (), number)
+
+
+def literal(element: np.ndarray, dtype: DType) -> Expr:
+    return constant(element.view(f"u{dtype.size}").item() if dtype.is_narrow else element.item(), dtype)
+
+
+def apply(op: Op, dtype: DType, *operands: Expr) -> Expr:
+    """Folds conditions, so that unrolling a pad or a concatenation leaves only the side that is taken."""
+    first = operands[0]
+    if op is Op.SELECT and first.op is Form.CONSTANT:
+        return operands[1] if first.detail else operands[2]
+    if op is Op.AND and dtype is BOOL:
+        for x, other in (operands, operands[::-1]):
+            if x.op is Form.CONSTANT:
+                return other if x.detail else x
+    return Expr(op, dtype, operands)
+
+
+def position(index: Index, dtype: DType | None = None) -> Expr:
+    dtype = dtype or (I32 if max(-index.low, index.high) < 1 << 31 else I64)
+    return Expr(Form.POSITION, dtype, (), index) if index.terms else constant(index.offset, dtype)
+
+
+def within(index: Index, size: int) -> Expr:
+    inside = index.low >= 0 and index.high < size
+    if inside or index.high < 0 or index.low >= size:
+        return constant(inside, BOOL)
+    return Expr(Form.WITHIN, BOOL, (), (index, size))
+
+
+def lookup(start: Expr, limit: int) -> Index:
+    if start.op is Form.CONSTANT:
+        return Index((), min(max(start.detail, 0), limit))
+    if start.op is Form.POSITION:
+        index: Index = start.detail
+        return index.clamp(limit)
+    return intern(Lookup, start, limit).index
+
+
+def load(access: Access) -> Expr:
+    array = access.array
+    if array.elements is not None and not any(index.terms for index in access.indices):
+        offset = min(max(access.offset.offset, 0), array.size - 1)
+        return literal(array.elements.reshape(-1)[offset : offset + 1], array.dtype)
+    return Expr(Form.LOAD, array.dtype, (), access)
+
+
+def store(access: Access, value: Expr) -> Expr:
+    return Expr(Form.STORE, access.array.dtype, (value,), access)
+
+
+def post_order(roots: Iterable[Expr], known: Container[Expr] = (), enter_reductions: bool = True) -> list[Expr]:
+    """Each expression once, after its inputs. What is `known` is left out, with all that only it needs."""
+    order: list[Expr] = []
+    seen: set[Expr] = set()
+    stack = [(None, iter(roots))]
+    while stack:
+        for x in stack[-1][1]:
+            if x not in seen and x not in known:
+                seen.add(x)
+                if x.inputs and (enter_reductions or x.op is not Form.REDUCE):
+                    stack.append((x, iter(x.inputs)))  # type: ignore[arg-type]
+                    break
+                order.append(x)
+        else:
+            finished = stack.pop()[0]
+            if finished is not None:
+                order.append(finished)
+    return order

@@ -1,0 +1,239 @@
+"""Emits a stage as loops, following its schedule."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
+
+from jax_tenon.graph.ops import Op, identity
+from jax_tenon.llvm import shuffles
+from jax_tenon.llvm.arithmetic import apply
+from jax_tenon.llvm.function import Variable
+from jax_tenon.llvm.values import Value
+from jax_tenon.loops import expr as e
+from jax_tenon.loops.expr import Expr, Form, post_order
+from jax_tenon.loops.index import Axis, Index, lane_axis, lane_in
+from jax_tenon.loops.schedule import Schedule, Split
+from jax_tenon.loops.stage import Stage
+from jax_tenon.loops.substitution import Substitution
+from jax_tenon.loops.values import Evaluator
+
+# Gets the expressions of the innermost iteration: all those given, once for each unrolled copy.
+Body: TypeAlias = Callable[[list[Expr]], None]
+
+
+def emit_nest(evaluator: Evaluator, stage: Stage, schedule: Schedule, may_repeat: bool) -> None:
+    """`may_repeat` says that running a point twice does no harm."""
+    with evaluator.function.section(), evaluator.scope():
+        evaluator.changing = stage.writes
+        _Nest(evaluator, stage, schedule).run(may_repeat)
+
+
+class _Total:
+    """A running total. It needs a variable only if a loop carries it."""
+
+    def __init__(self, initial: Value | None, carried: bool) -> None:
+        self.lanes = 1 if initial is None else initial.lanes
+        self._value = initial
+        self._variable = Variable(initial) if carried and initial is not None else None
+
+    def get(self) -> Value | None:
+        return self._variable.get() if self._variable else self._value
+
+    def set(self, value: Value) -> None:
+        self._value = value
+        if self._variable:
+            self._variable.set(value)
+
+
+class _Nest:
+    def __init__(self, evaluator: Evaluator, stage: Stage, schedule: Schedule) -> None:
+        self._evaluator = evaluator
+        self._stage = stage
+        self._schedule = schedule
+        self._guard = stage.keep
+
+    def run(self, may_repeat: bool) -> None:
+        stage = self._stage
+        outer = [axis for axis in self._schedule.order if axis in stage.axes and not (stage.scan and axis is stage.scan[0])]
+        splits = [self._schedule.split(axis) for axis in outer]
+        self._iterate(outer, splits, list(stage.stores), self._scan if stage.scan else self._store, may_repeat)
+
+    def _iterate(self, axes: list[Axis], splits: list[Split], roots: list[Expr], body: Body, repeat: bool = False) -> None:
+        evaluator, guard = self._evaluator, self._guard
+        if guard is not None and guard.axes <= evaluator.bound.keys():
+            self._guard = None
+            self._reduce_ready([guard])
+            with evaluator.function.when(evaluator.values([guard])[0], likely=True), evaluator.scope():
+                self._iterate(axes, splits, roots, body, repeat)
+            self._guard = guard
+            return
+        self._guard = None
+        self._reduce_ready(roots)
+        self._guard = guard
+        if not axes:
+            body(roots)
+            return
+        axis = axes[0]
+        for counter, copies in _pieces(axis, splits[0], repeat):
+            with evaluator.loop(counter):
+                copied = roots if counter is axis else [x for i in copies for x in Substitution({axis: i})(roots)]
+                self._iterate(axes[1:], splits[1:], copied, body, repeat)
+
+    def _store(self, stores: list[Expr]) -> None:
+        self._evaluator.store(stores, self._evaluator.values([x.operands[0] for x in stores]))
+
+    def _scan(self, stores: list[Expr]) -> None:
+        assert self._stage.scan is not None
+        (axis, op), evaluator = self._stage.scan, self._evaluator
+        dtype, split = stores[0].dtype, self._schedule.split(axis)
+        neutral = identity(op, dtype)
+        totals = [Variable(evaluator.function.constant(neutral, dtype, _lanes(x))) for x in stores]
+
+        def body(copies: list[Expr]) -> None:
+            values = []
+            for i, value in enumerate(evaluator.values([x.operands[0] for x in copies])):
+                total, local = totals[i % len(totals)], value.splat(_lanes(copies[i]))
+                before = total.get()
+                if split.lanes > 1:
+                    local = shuffles.scan_lanes(op, local, neutral)
+                values.append(apply(op, [before, local], dtype))
+                total.set(apply(op, [before, local.lane(local.lanes - 1)], dtype) if split.lanes > 1 else values[-1])
+            evaluator.store(copies, values)
+
+        self._iterate([axis], [split], stores, body)
+
+    def _reduce_ready(self, roots: list[Expr]) -> None:
+        """Computes each reduction whose axes are all bound, with like ones sharing their loops."""
+        if not any(x.reduces for x in roots):
+            return
+        evaluator = self._evaluator
+        waves: dict[Expr, int] = {}
+        groups: dict[tuple[int, tuple[Axis, ...], bool, bool], list[Expr]] = {}
+        picks: dict[Expr, list[Expr]] = {}
+        for x in post_order(roots, _Settled(evaluator)):
+            waves[x] = max([waves.get(y, 0) for y in x.inputs])
+            if x.op is Form.PICK:
+                picks.setdefault(x.operands[0], []).append(x)
+            elif x.op is Form.REDUCE and all(axis.is_lane or axis in evaluator.bound for axis in x.axes):
+                waves[x] += 1
+                key = waves[x], x.detail.axes, isinstance(x.detail.combiner, Op), lane_in(x.axes) is not None
+                groups.setdefault(key, []).append(x)
+        for (_, axes, is_monoid, has_lane), members in sorted(groups.items(), key=lambda group: group[0][0]):
+            if is_monoid:
+                self._reduce_monoids(axes, members, has_lane)
+                continue
+            for member in members:
+                totals = self._fold(member)
+                evaluator.known.update((pick, totals[pick.detail]) for pick in picks[member])
+
+    def _splits(self, axes: Sequence[Axis], vectors: bool) -> tuple[list[Split], bool]:
+        """The splits of a reduction's axes, and whether they leave a loop."""
+        splits = [split if vectors else split._replace(lanes=1) for split in map(self._schedule.split, axes)]
+        return splits, any(axis.extent >= 2 * s.lanes * s.unroll for axis, s in zip(axes, splits, strict=True))
+
+    def _reduce_monoids(self, axes: tuple[Axis, ...], members: list[Expr], has_lane: bool) -> None:
+        evaluator = self._evaluator
+        order = sorted(axes, key=self._schedule.order.index)
+        splits, loops = self._splits(order, not has_lane)
+        width = max([split.lanes for split in splits], default=1)
+        totals = []
+        for x in members:
+            lanes = _lanes(x) if has_lane else width
+            start = evaluator.function.constant(identity(x.detail.combiner, x.dtype), x.dtype, lanes)
+            totals.append(_Total(start if loops or width > 1 else evaluator.values(x.operands[:1])[0], loops))
+
+        def body(elements: list[Expr]) -> None:
+            ops: list[Op] = [members[i % len(members)].detail.combiner for i in range(len(elements))]
+            fused = [op is Op.ADD and x.op is Op.MUL and x.dtype.is_float for op, x in zip(ops, elements, strict=True)]
+            evaluator.values([y for x, f in zip(elements, fused, strict=True) for y in (x.operands if f else [x])])
+            for i, (x, op) in enumerate(zip(elements, ops, strict=True)):
+                total = totals[i % len(totals)]
+                filled = filled_lanes[0] if width > 1 else total.lanes
+                if fused[i] and filled == total.lanes:
+                    total.set(apply(Op.MUL_ADD, [*evaluator.values(x.operands), total.get()], x.dtype))
+                    continue
+                value = evaluator.values([x])[0]
+                if width > 1:
+                    value = shuffles.widen(value.splat(filled), width, identity(op, x.dtype))
+                total.set(apply(op, [total.get(), value], x.dtype))
+
+        def counted_body(roots: list[Expr]) -> None:
+            # An element that does not vary along the lanes still counts once for each of them.
+            filled_lanes[0] = _lanes(roots[len(members)])
+            body([x for i, x in enumerate(roots) if i % (len(members) + 1) < len(members)])
+
+        filled_lanes = [1]
+        elements = [x.operands[1] for x in members]
+        if width > 1:
+            marker = e.position(next(axis for axis, s in zip(order, splits, strict=True) if s.lanes > 1).index)
+            self._iterate(order, splits, [*elements, marker], counted_body)
+        else:
+            self._iterate(order, splits, elements, body)
+        for x, total in zip(members, totals, strict=True):
+            op, result, initial = x.detail.combiner, total.get(), x.operands[0]
+            neutral = identity(op, x.dtype)
+            if width > 1:
+                result = shuffles.reduce_lanes(op, result, neutral)
+            if loops or width > 1:
+                result = apply(op, [evaluator.values([initial])[0], result], x.dtype)
+            evaluator.known[x] = result
+
+    def _fold(self, reduction: Expr) -> list[Value]:
+        evaluator, count = self._evaluator, len(reduction.operands) // 2
+        axes, combiner, _ = reduction.detail
+        lanes = _lanes(reduction)
+        totals = [Variable(x.splat(lanes)) for x in evaluator.values(reduction.operands[:count])]
+
+        def body(elements: list[Expr]) -> None:
+            values, current = evaluator.values(elements), [total.get() for total in totals]
+            for i in range(0, len(values), count):
+                current = evaluator.combine(combiner, [*current, *values[i : i + count]])
+            for total, value in zip(totals, current, strict=True):
+                total.set(value)
+
+        # Unrolling an outer axis around an inner loop would change the order, so only the last is.
+        splits = [Split()] * (len(axes) - 1) + self._splits(axes[-1:], False)[0]
+        self._iterate(list(axes), splits, list(reduction.operands[count:]), body)
+        return [total.get() for total in totals]
+
+
+class _Settled:
+    """The expressions that hold no reduction that is still to be computed."""
+
+    def __init__(self, evaluator: Evaluator) -> None:
+        self._known = evaluator.known
+
+    def __contains__(self, x: object) -> bool:
+        return not x.reduces or x in self._known  # type: ignore[attr-defined]
+
+
+def _lanes(x: Expr) -> int:
+    lane = lane_in(x.axes)
+    return lane.extent if lane else 1
+
+
+def _pieces(axis: Axis, split: Split, may_repeat: bool) -> Iterator[tuple[Axis, list[Index]]]:
+    """Loops that cover the axis: a counter, and what the axis is in each unrolled copy of the body."""
+    lanes, unroll = split
+    step = lanes * unroll
+    if step == 1:
+        yield axis, [axis.index]
+        return
+
+    def copies(start: Index, count: int, width: int) -> list[Index]:
+        return [start + lane_axis(width).index + i * width for i in range(count)]
+
+    count, rest = divmod(axis.extent, step)
+    if rest and count > 1 and may_repeat:
+        # The last step moves back to fit, which needs no second copy of the code.
+        counter = Axis(count + 1)
+        yield counter, copies((counter.index * step).clamp(axis.extent - step), unroll, lanes)
+        return
+    if count:
+        counter = Axis(count)
+        yield counter, copies(counter.index * step, unroll, lanes)
+    if rest >= lanes:
+        yield Axis(1), copies(Index((), count * step), rest // lanes, lanes)
+    if rest % lanes:
+        yield Axis(1), copies(Index((), axis.extent - rest % lanes), 1, rest % lanes)

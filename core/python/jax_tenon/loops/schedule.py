@@ -1,0 +1,29 @@
+"""How a stage is run. A schedule is plain data, and changes no result but a sum's rounding."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from jax_tenon.loops.index import Axis
+
+
+class Split(NamedTuple):
+    """One iteration handles `unroll` vectors of `lanes` points."""
+
+    lanes: int = 1
+    unroll: int = 1
+
+
+@dataclass
+class Schedule:
+    order: list[Axis]  # the stage's axes and its reductions', outermost first
+    splits: dict[Axis, Split] = field(default_factory=dict)
+
+    def split(self, axis: Axis) -> Split:
+        return self.splits.get(axis, Split())
+
+    @property
+    def is_straight(self) -> bool:
+        """Whether no loop is left."""
+        return all(axis.extent < 2 * lanes * unroll for axis in self.order for lanes, unroll in [self.split(axis)])

@@ -1,0 +1,222 @@
+"""Emits expressions, indices and memory accesses, given the values of the open loops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from jax_tenon.graph.ops import Op
+from jax_tenon.graph.types import BOOL, I32, I64, DType, unsigned
+from jax_tenon.llvm import memory, shuffles
+from jax_tenon.llvm.arithmetic import apply
+from jax_tenon.llvm.function import Function
+from jax_tenon.llvm.values import Value
+from jax_tenon.loops.expr import Access, Array, Combiner, Expr, Form, post_order
+from jax_tenon.loops.index import Atom, Axis, Clamped, Compound, Index, Lookup, Quotient, lane_in
+
+_WIDEST_SHUFFLED_STRIDE = 4
+
+
+class Evaluator:
+    """An expression that depends on a lane axis is a vector. Any other is a scalar."""
+
+    def __init__(self, function: Function, pointers: dict[Array, Value]) -> None:
+        self.function = function
+        self.pointers = pointers
+        self.bound: dict[Axis, Value] = {}
+        self.known: dict[Expr, Value] = {}
+        self.changing: Sequence[Array] = ()  # arrays whose loads must stay where they are
+
+    @contextmanager
+    def scope(self, axis: Axis | None = None, value: Value | None = None) -> Iterator[None]:
+        """Binds an axis, and afterwards forgets what was computed meanwhile."""
+        count = len(self.known)
+        if axis is not None and value is not None:
+            self.bound[axis] = value
+        yield
+        self.bound.pop(axis, None)  # type: ignore[arg-type]
+        for _ in range(len(self.known) - count):
+            self.known.popitem()
+
+    @contextmanager
+    def loop(self, axis: Axis) -> Iterator[None]:
+        if axis.extent == 1:
+            yield
+        else:
+            with self.function.loop(0, axis.extent) as counter, self.scope(axis, counter):
+                yield
+
+    def values(self, roots: Sequence[Expr]) -> list[Value]:
+        """Reductions among the inputs must be known already."""
+        known = self.known
+        order = post_order(roots, known)
+        self._load_transposed([x for x in order if x.op is Form.LOAD])
+        for x in order:
+            if x not in known:
+                known[x] = self._evaluate(x)
+        return [known[x] for x in roots]
+
+    def combine(self, combiner: Combiner, arguments: Sequence[Value]) -> list[Value]:
+        with self.scope():
+            self.known.update(zip(combiner.arguments, arguments, strict=True))
+            return self.values(combiner.results)
+
+    def _evaluate(self, x: Expr) -> Value:
+        op = x.op
+        if isinstance(op, Op):
+            return apply(op, [self.known[y] for y in x.operands], x.dtype)
+        if op is Form.CONSTANT:
+            return self.function.constant(x.detail, x.dtype)
+        if op is Form.LOAD:
+            return self._load(x.detail)
+        if op is Form.POSITION:
+            return self.index(x.detail).cast(x.dtype)
+        assert op is Form.WITHIN, op
+        return self._within(*x.detail)
+
+    # Indices.
+
+    def index(self, index: Index) -> Value:
+        """An int64 scalar, or a vector of the narrowest type that holds every partial sum."""
+        lane = lane_in(index.axes)
+        reach = abs(index.offset) + sum(abs(c) * max(-atom.low, atom.high) for atom, c in index.terms)
+        dtype = I32 if lane and reach < 1 << 31 else I64
+        total = self.function.constant(0, I64)
+        for term in self._terms([t for t in index.terms if lane not in t[0].axes]):
+            total = total + term
+        total = (total + index.offset).cast(dtype)
+        for atom, coefficient in index.terms:
+            if atom is lane:
+                total = total + self.function.vector([coefficient * i for i in range(lane.extent)], dtype)
+            elif lane in atom.axes:
+                total = total + self._atom(atom).cast(dtype) * coefficient
+        return total
+
+    def _terms(self, terms: Sequence[tuple[Atom, int]]) -> list[Value]:
+        """Outermost first, so that partial sums are hoisted."""
+        return sorted((self._atom(atom) * c for atom, c in terms), key=lambda value: value.depth)
+
+    def _atom(self, atom: Atom) -> Value:
+        if isinstance(atom, Axis):
+            return self.bound[atom]
+        if isinstance(atom, Lookup):
+            start = self.known[atom.expr]
+            narrow = start.lanes > 1 and atom.high < 1 << 31
+            return _clamp(start, start.dtype.limits, atom.high).cast(I32 if narrow else I64)
+        assert isinstance(atom, Compound)
+        inner = self.index(atom.inner)
+        if isinstance(atom, Clamped):
+            return _clamp(inner, (atom.inner.low, atom.inner.high), atom.number)
+        natural = inner.cast(unsigned(inner.dtype.bits))  # `divmod` leaves it at zero or above
+        return (natural / atom.number if isinstance(atom, Quotient) else natural % atom.number).cast(inner.dtype)
+
+    def _within(self, index: Index, size: int) -> Value:
+        value = self.index(index)
+        inside = self.function.constant(True, BOOL, value.lanes)
+        if index.low < 0:
+            inside &= value > -1
+        return inside & (value < size) if index.high >= size else inside
+
+    def address(self, array: Array, offset: Index) -> Value:
+        """The address in lane 0. Any lane must enter the offset as a plain term."""
+        pointer = self.pointers[array]
+        for term in self._terms([t for t in offset.terms if lane_in(t[0].axes) is None]):
+            pointer = memory.advance(pointer, term, array.dtype)
+        return memory.advance(pointer, offset.offset, array.dtype)
+
+    def _addresses(self, array: Array, offset: Index, lane: Axis) -> Value:
+        uniform = Index(tuple(t for t in offset.terms if lane not in t[0].axes), offset.offset)
+        return memory.advance(self.address(array, uniform), self.index(offset - uniform).splat(lane.extent), array.dtype)
+
+    # Memory.
+
+    def _load(self, access: Access) -> Value:
+        array, (offset,), checks = access
+        mask = None
+        for index, size, stride in checks or ():
+            if lane_in(index.axes) is None or index.high < 0 or index.low >= size:
+                offset += (index.clamp(size - 1) - index) * stride
+            elif index.low < 0 or index.high >= size:
+                mask = self._within(index, size) if mask is None else mask & self._within(index, size)
+        dtype, steady = array.dtype, array not in self.changing
+        lane = lane_in(offset.axes.union(*(check.index.axes for check in checks or ())))
+        step = offset.stride(lane) if lane else 0
+        if lane is None or (step == 0 and mask is None):
+            return memory.load(self.address(array, offset), dtype, steady=steady)
+        lanes = lane.extent
+        if step == 1:
+            return memory.load(self.address(array, offset), dtype, lanes, mask=mask, steady=steady)
+        if step is None or mask is not None:
+            return memory.load(self._addresses(array, offset, lane), dtype, mask=mask, steady=steady)
+        if abs(step) <= _WIDEST_SHUFFLED_STRIDE:
+            lowest = min(0, step * (lanes - 1))
+            run = memory.load(self.address(array, offset + lowest), dtype, abs(step) * (lanes - 1) + 1, steady=steady)
+            return run.shuffle([i * step - lowest for i in range(lanes)])
+        singles = (memory.load(self.address(array, offset + i * step), dtype, steady=steady) for i in range(lanes))
+        return shuffles.assemble(list(singles))
+
+    def _load_transposed(self, loads: list[Expr]) -> None:
+        """Four strided loads of neighbouring elements are one transposed block."""
+        for run, lanes, step in _runs(loads):
+            if abs(step) > _WIDEST_SHUFFLED_STRIDE and len(run) == 4 and lanes % 4 == 0:
+                array, (offset,), _ = run[0].detail
+                addresses = (self.address(array, offset + i * step) for i in range(lanes))
+                rows = [memory.load(p, array.dtype, 4, steady=array not in self.changing) for p in addresses]
+                self.known.update(zip(run, shuffles.rows_to_columns(rows), strict=True))
+
+    def store(self, stores: Sequence[Expr], values: Sequence[Value]) -> None:
+        pending = dict(zip(stores, values, strict=True))
+        self.values([x for store in stores for x in store.inputs[1:]])
+        for run, lanes, step in _runs(stores):
+            array, (offset,), _ = run[0].detail
+            if step == len(run):
+                columns = [pending.pop(x).splat(lanes) for x in run]
+                memory.store(self.address(array, offset), shuffles.interleave(columns))
+            elif len(run) == 4 and lanes % 4 == 0:
+                for i, row in enumerate(shuffles.columns_to_rows([pending.pop(x).splat(lanes) for x in run])):
+                    memory.store(self.address(array, offset + i * step), row)
+        for x, value in pending.items():
+            self._store(x.detail.array, x.detail.indices[0], value)
+
+    def _store(self, array: Array, offset: Index, value: Value) -> None:
+        lane = lane_in(offset.axes)
+        if lane is None:
+            memory.store(self.address(array, offset), value)
+            return
+        step, lanes = offset.stride(lane), lane.extent
+        value = value.splat(lanes)
+        if step is None:
+            memory.store(self._addresses(array, offset, lane), value)
+        elif step == 1:
+            memory.store(self.address(array, offset), value)
+        elif step == -1:
+            memory.store(self.address(array, offset - (lanes - 1)), value.shuffle(range(lanes)[::-1]))
+        else:
+            for i in range(lanes):
+                memory.store(self.address(array, offset + i * step), value.lane(i))
+
+
+def _clamp(value: Value, reach: tuple[int, int], limit: int) -> Value:
+    dtype: DType = value.dtype
+    if reach[0] < 0:
+        value = apply(Op.MAX, [value, value.like(0)], dtype)
+    return apply(Op.MIN, [value, value.like(limit)], dtype) if reach[1] > limit else value
+
+
+def _runs(accesses: Sequence[Expr]) -> Iterator[tuple[list[Expr], int, int]]:
+    """Strided vector accesses, in runs of two to four at consecutive offsets, with their lanes and stride."""
+    families: dict[tuple[object, ...], dict[int, Expr]] = {}
+    for x in accesses if len(accesses) > 1 else ():
+        array, (offset,), checks = x.detail
+        lane = lane_in(offset.axes)
+        step = offset.stride(lane) if lane else None
+        if lane and step and abs(step) > 1 and not checks and len(x.inputs) == len(x.operands):
+            families.setdefault((array, offset.terms, lane.extent, step), {})[offset.offset] = x
+    for (*_, lanes, step), members in families.items():  # type: ignore[assignment]
+        run: list[Expr] = []
+        for start in sorted(members):
+            run.append(members[start])
+            if len(run) == 4 or start + 1 not in members:
+                if len(run) > 1:
+                    yield run, lanes, step  # type: ignore[misc]
+                run = []

@@ -1,0 +1,293 @@
+"""Decides which values are stored, and which loop nest computes each.
+
+The graph is walked from its results backwards. Each value learns at which indices which nests want
+it, and so how often it would be computed. It is inlined there unless that repeats real work.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from jax_tenon.graph.array import monoid_of
+from jax_tenon.graph.ir import Graph, Value
+from jax_tenon.graph.ops import Op, Shape
+from jax_tenon.loops.expr import Array, Expr, Form
+from jax_tenon.loops.index import Axis, Index
+from jax_tenon.passes.elements import Elements, Indices, is_dense
+from jax_tenon.passes.layout import preferred_order
+from jax_tenon.passes.recompute import VIEWS, can_inline, cheap_values, deadlines, is_broadcast
+from jax_tenon.passes.simplify.views import keeps_order
+from jax_tenon.passes.sites import Output, Site
+
+_DEEPEST = 150  # keeps recursion over an expression well inside Python's limit
+_MOST_COPIES = 12
+_MOST_OUTPUTS = 8
+_SIBLINGS_TRIED = 3
+_SHORT_AXIS = 4  # the scheduler unrolls a last axis this short, so work is shared along it
+_SHORT_REDUCTION = 64
+_SMALL = 16384
+
+
+class Demand(NamedTuple):
+    loops: tuple[Axis, ...]  # those that the value would be computed in, outermost first
+    depth: int
+    in_reduction: bool
+    in_small_product: bool
+
+
+class Copy(NamedTuple):
+    """Names the array that one operand of one consumer gets for itself."""
+
+    consumer: Value | None
+    position: int
+
+
+class Reshaped(NamedTuple):
+    target: Copy
+    shape: Shape
+    source: Hashable
+
+
+@dataclass
+class Fusion:
+    steps: list[Site | Value | Reshaped] = field(default_factory=list)  # in running order
+    stored: set[Value] = field(default_factory=set)
+    copies: dict[Copy, Value] = field(default_factory=dict)
+
+
+def fuse(graph: Graph, lanes: int) -> Fusion:
+    return _Fuser(graph, lanes).run()
+
+
+class _Fuser:
+    def __init__(self, graph: Graph, lanes: int) -> None:
+        self._graph, self._lanes = graph, lanes
+        self._cheap, self._deadlines = cheap_values(graph), deadlines(graph)
+        self._fusion = Fusion()
+        self._demands: dict[Value, dict[tuple[Site, Indices], Demand]] = {}
+        self._stand_ins: dict[tuple[Value, Site, Indices], Expr] = {}
+        self._elements: dict[Site, Elements] = {}
+        self._turns: dict[Site, int] = {}  # steps are made backwards, so a later turn runs earlier
+        self._needed_in_memory: dict[Value, int] = {}  # by which turn
+        self._position = len(graph.values)
+        self._site: Site
+        self._context = Demand((), 0, False, False)
+
+    def run(self) -> Fusion:
+        seen: set[Value] = set()
+        for position, result in enumerate(self._graph.results):
+            from_loop = result.op is Op.RESULT and result.operands[0].op is Op.WHILE
+            self._pass_array(Copy(None, position), result, from_loop and self._changes_layout(result))
+            seen.add(result)
+        for self._position in reversed(range(len(self._graph.values))):
+            self._visit(self._graph.values[self._position])
+        self._fusion.steps.reverse()
+        return self._fusion
+
+    def _changes_layout(self, value: Value) -> bool:
+        return value.size <= _SMALL and preferred_order(value.shape, self._lanes) is not None
+
+    # Steps.
+
+    def _pass_array(self, use: Copy, value: Value, own_copy: bool = False) -> None:
+        """Arranges for a consumer, which is the latest step made, to find its operand in memory."""
+        if not own_copy and keeps_order(value) and value.operands[0].op is not Op.IOTA:
+            self._fusion.copies[use] = value
+            self._fusion.steps.append(Reshaped(use, value.shape, value.operands[0]))
+            self._need(value.operands[0])
+        elif value.size and (own_copy or value.op in VIEWS or value.op is Op.IOTA or value.splat is not None):
+            self._fusion.copies[use] = value
+            self._write(self._new_site(value, value.shape), Output(use, value))
+        else:
+            self._need(value)
+
+    def _need(self, value: Value) -> None:
+        self._needed_in_memory[value] = len(self._fusion.steps)
+
+    def _new_site(self, value: Value, shape: Shape, special: Value | None = None) -> Site:
+        site = Site(self._position, shape, value.origin, special)
+        self._turns[site] = len(self._fusion.steps)
+        self._fusion.steps.append(site)
+        self._elements[site] = Elements(self._record)
+        return site
+
+    def _enter(self, site: Site) -> None:
+        self._site, self._context = site, Demand(site.axes, 0, False, False)
+
+    def _write(self, site: Site, output: Output) -> None:
+        site.outputs.append(output)
+        self._enter(site)
+        self._record(output.source, site.at)
+
+    def _record(self, value: Value, at: Indices) -> Expr:
+        site, context = self._site, self._context
+        stand_in = self._stand_ins.get((value, site, at))
+        used = frozenset().union(*[index.axes for index in at])
+        if stand_in is None:
+            stand_in = self._stand_ins[value, site, at] = Expr(Form.ARGUMENT, value.dtype)
+            stand_in.axes = used
+        loops = context.loops
+        if len(used) != len(loops) or not used.issuperset(loops):
+            loops += tuple(sorted(used.difference(loops), key=lambda axis: axis.serial))
+            while loops and loops[-1] not in used:
+                loops = loops[:-1]
+        demands = self._demands.setdefault(value, {})
+        if (site, at) not in demands or demands[site, at].depth <= context.depth:
+            demands[site, at] = Demand(loops, context.depth + 1, *context[2:])
+        return stand_in
+
+    def _visit(self, value: Value) -> None:
+        if can_inline(value):
+            demands = self._demands.get(value, {})
+            if value in self._needed_in_memory or not self._should_inline(value, demands):
+                self._store(value, demands)
+            else:
+                for (site, at), demand in demands.items():
+                    self._inline(value, site, at, demand)
+            return
+        self._fusion.stored.add(value)
+        if value.op in (Op.SCATTER, Op.SCAN, Op.GROUPED_DOT):
+            self._visit_special(value)
+        elif value.op not in (Op.CONSTANT, Op.RESULT, Op.AFTER_ALL):
+            self._fusion.steps.append(value)
+            for position, x in enumerate(value.operands):
+                is_carry = value.op is Op.WHILE and position < len(value.types)
+                is_given = x.op in (Op.PARAMETER, Op.CONSTANT)
+                self._pass_array(Copy(value, position), x, is_carry and is_given and self._changes_layout(x))
+
+    def _visit_special(self, value: Value) -> None:
+        shape = value.operands[1].shape if value.op is Op.SCATTER else value.shape
+        if value.op is Op.GROUPED_DOT and not value.attribute:
+            shape = (value.operands[1].shape[0], *shape)
+        site = self._new_site(value, shape, value)
+        self._enter(site)
+        site.build(self._elements[site], self._record, lambda _: Array(value.dtype, value.shape))
+        if value.op is Op.SCATTER:
+            updates = value.operands[1]
+            is_scalar = all(shape[d] <= _SHORT_AXIS for terms in value.attribute.terms for d, _ in terms)
+            if is_scalar and updates.size > _SHORT_REDUCTION and updates not in self._cheap and updates.op not in VIEWS:
+                self._need(updates)  # so that it is computed with vectors
+            self._pass_array(Copy(value, 0), value.operands[0])
+
+    def _inline(self, value: Value, site: Site, at: Indices, demand: Demand) -> None:
+        self._site, self._context = site, demand
+        if value.op is Op.REDUCE or value.op is Op.DOT:
+            dense = is_dense(value)
+            site.has_product |= dense
+            self._context = demand._replace(in_reduction=True, in_small_product=value.op is Op.DOT and not dense)
+        self._elements[site].define(value, at)
+
+    def _store(self, value: Value, demands: dict[tuple[Site, Indices], Demand]) -> None:
+        self._fusion.stored.add(value)
+        if value.size == 0:
+            return
+        if value.op is Op.CONCATENATE:
+            self._store_parts(value)
+            return
+        site = self._host(value, demands) or self._new_site(value, value.shape)
+        site.outputs.append(Output(value, value))
+        depth = demands[site, site.at].depth if (site, site.at) in demands else 0
+        self._inline(value, site, site.at, Demand(site.axes, depth, False, False))
+
+    def _store_parts(self, value: Value) -> None:
+        sites: dict[Shape, Site] = {}
+        offsets = [0] * value.rank
+        for part in value.operands:
+            if part.shape not in sites or len(sites[part.shape].outputs) == _MOST_OUTPUTS:
+                sites[part.shape] = self._new_site(value, part.shape)
+            self._write(sites[part.shape], Output(value, part, tuple(offsets)))
+            offsets[value.attribute] += part.shape[value.attribute]
+
+    def _host(self, value: Value, demands: dict[tuple[Site, Indices], Demand]) -> Site | None:
+        """A nest that can also write this value, and shares work or loads with it."""
+        first_use = max([self._needed_in_memory.get(value, 0), *(self._turns[site] for site, _ in demands)])
+        steps = self._fusion.steps
+        recent = steps[max(first_use, len(steps) - _SIBLINGS_TRIED) :]
+        for site in [*steps[first_use : first_use + 1], *recent]:
+            if not isinstance(site, Site) or site.special or site.shape != value.shape:
+                continue
+            if len(site.outputs) >= _MOST_OUTPUTS or site.position >= self._deadlines.get(value, math.inf):
+                continue
+            mine = {at: demand for (user, at), demand in demands.items() if user is site}
+            if is_dense(value) and (site.has_product or not mine):
+                continue
+            if list(mine) == [site.at] and mine[site.at].depth < _DEEPEST and not mine[site.at].in_reduction:
+                return site
+            if not mine and not site.has_product and self._shares_inputs(value, site):
+                return site
+        return None
+
+    def _shares_inputs(self, value: Value, site: Site) -> bool:
+        frontier = [value]
+        for x in frontier:
+            if is_dense(x):
+                return False
+            if can_inline(x) and not is_broadcast(x) and len(frontier) < 4 * _MOST_COPIES:
+                frontier += [y for y in x.operands if y.op is not Op.CONSTANT and y not in frontier]
+        large = (x for x in frontier if (x.size >= value.size or x.types) and not is_broadcast(x))
+        return any(user is site for x in large for user, _ in self._demands.get(x, ()))
+
+    # Decisions.
+
+    def _should_inline(self, value: Value, demands: dict[tuple[Site, Indices], Demand]) -> bool:
+        op = value.op
+        # A tuple goes wherever its results do.
+        if not demands or op is Op.REDUCE or op is Op.CONSTANT or op is Op.IOTA or is_broadcast(value):
+            return True
+        deadline = self._deadlines.get(value)
+        if deadline is not None and any(site.position >= deadline for site, _ in demands):
+            return False
+        if any(demand.depth > _DEEPEST for demand in demands.values()):
+            return False
+        if op in VIEWS:
+            return True
+        trips = sum(_trips(site, at, demand) for (site, at), demand in demands.items())
+        if value in self._cheap and len(demands) <= _MOST_COPIES:
+            in_inner_loop = any(demand.in_small_product for demand in demands.values())
+            if op is Op.CONCATENATE:
+                return value.size > _SMALL and not any(demand.in_reduction for demand in demands.values())
+            return trips <= value.size or not in_inner_loop or op in (Op.CONVERT, Op.GATHER, Op.PAD)
+        if op is Op.CONCATENATE or trips > value.size:
+            return False
+        if len(demands) > 1:
+            return len(demands) <= _MOST_COPIES and 4 * trips <= value.size and op not in (Op.DOT, Op.RESULT)
+        (((site, at), demand),) = demands.items()
+        if is_dense(value):
+            return _fits_as_product(value, site, at, demand)
+        return op not in (Op.DOT, Op.RESULT) or _fits_as_reduction(value, site, demand)
+
+
+def _trips(site: Site, at: Indices, demand: Demand) -> int:
+    loops = demand.loops
+    last = site.axes[-1] if site.axes else None
+    shared = last and last.extent <= _SHORT_AXIS and not demand.in_small_product and site.special is None
+    if shared and not any(last in index.axes for index in at):
+        loops = tuple(axis for axis in loops if axis is not last)
+    return math.prod([axis.extent for axis in loops])
+
+
+def _fits_as_product(value: Value, site: Site, at: tuple[Index, ...], demand: Demand) -> bool:
+    """Whether the nest can be the epilogue of this matrix product."""
+    in_bounds = all(i.is_affine and i.low >= 0 and i.high < n for i, n in zip(at, value.shape, strict=True))
+    one_to_one = math.prod(site.shape) == value.size and sum(len(i.axes) for i in at) == len(site.axes)
+    plain = site.special is None and not site.has_product and not demand.in_reduction
+    return plain and in_bounds and one_to_one and len(demand.loops) == len(site.axes)
+
+
+def _fits_as_reduction(value: Value, site: Site, demand: Demand) -> bool:
+    """A long reduction stays outermost, where it can be streamed and shared out, unless it runs along rows."""
+    if value.op is Op.DOT:
+        side = int(value.operands[1].size > value.operands[0].size)
+        source, axes = value.operands[side], [pair[side] for pair in value.attribute.contracted]
+    else:
+        reduction = value.operands[0]
+        source, axes = reduction.operands[0], reduction.attribute
+        if monoid_of(reduction.regions[0]) is None and site.special is not None:
+            return False
+    if source.size <= _SMALL or math.prod(source.shape[d] for d in axes) <= _SHORT_REDUCTION:
+        return True
+    is_outermost = not demand.in_reduction and math.prod(site.shape) == value.size and site.special is None
+    return is_outermost or (value.size > 1 and source.rank - 1 in axes)

@@ -1,0 +1,68 @@
+"""The part of the compiler that differs between kinds of chip."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable
+
+from jax_tenon.graph.builder import Rules
+from jax_tenon.llvm.library import Library
+from jax_tenon.loops.block import Block, Branch, Item, Loop
+from jax_tenon.loops.cpu.grouping import make_kernels
+from jax_tenon.loops.cpu.kernel import Kernel
+from jax_tenon.loops.cpu.launches import Launcher, runs_natively
+from jax_tenon.loops.cpu.native import inner_items
+from jax_tenon.loops.cpu.target import CpuTarget
+from jax_tenon.loops.expr import Buffer
+from jax_tenon.passes.decompose.linalg import SMALL_LAPACK
+from jax_tenon.program import Launch
+
+
+class CodeGenerator(abc.ABC):
+    """Makes the kernels of one program."""
+
+    lanes: int  # float32 elements in a vector
+    rules: Rules  # tried before the portable decompositions
+
+    @abc.abstractmethod
+    def make_kernels(self, block: Block) -> None:
+        """Replaces the block's stages by the items that will be launched."""
+
+    @abc.abstractmethod
+    def launch(self, item: Item, slot_of: Callable[[Buffer], int]) -> Launch | None:
+        """None leaves a loop or a branch to the core, which then launches what is inside it."""
+
+    @abc.abstractmethod
+    def objects(self) -> tuple[bytes, ...]:
+        """The code of all that has been launched."""
+
+
+class CpuCodeGenerator(CodeGenerator):
+    rules = SMALL_LAPACK
+
+    def __init__(self, target: CpuTarget) -> None:
+        self.lanes = target.machine.vector_bytes // 4
+        self._target, self._library = target, Library(target.machine)
+        self._launcher = Launcher(target, self._library)
+
+    def make_kernels(self, block: Block) -> None:
+        make_kernels(block, self._target)
+
+    def launch(self, item: Item, slot_of: Callable[[Buffer], int]) -> Launch | None:
+        if isinstance(item, Loop | Branch) and not runs_natively(item, self._target):
+            return None
+        symbol, buffers, tasks, workers = self._launcher.entry(item)
+        trips = (item.trips or 1) if isinstance(item, Loop) else 1
+        flops = trips * sum(x.flops for x in (item, *inner_items(item)) if isinstance(x, Kernel))
+        return Launch(
+            symbol,
+            tuple(map(slot_of, buffers)),
+            grid=(tasks, 1, 1),
+            block=(workers, 1, 1),
+            label=item.origin.name,
+            flops=min(flops, (1 << 63) - 1),
+            bytes_accessed=sum(array.bytes for array in (*item.reads, *item.writes)),
+        )
+
+    def objects(self) -> tuple[bytes, ...]:
+        return self._library.objects()

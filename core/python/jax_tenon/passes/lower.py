@@ -1,0 +1,138 @@
+"""Turns a graph into a block of loop nests, as fusion decides."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from jax_tenon.graph.ir import Graph, Value
+from jax_tenon.graph.ops import Op
+from jax_tenon.loops import expr as e
+from jax_tenon.loops.block import Alias, Block, Branch, Call, Item, Loop, Sort
+from jax_tenon.loops.expr import Access, Array, Expr
+from jax_tenon.loops.index import Axis
+from jax_tenon.loops.stage import Stage
+from jax_tenon.passes.elements import Elements, Indices, combiner
+from jax_tenon.passes.fuse import Copy, Reshaped, fuse
+from jax_tenon.passes.order import read_before_update
+from jax_tenon.passes.sites import Site
+
+
+def lower(graph: Graph, lanes: int) -> Block:
+    return _Lowering(read_before_update(graph), lanes).block()
+
+
+class _Lowering:
+    def __init__(self, graph: Graph, lanes: int) -> None:
+        self._graph, self._lanes = graph, lanes
+        self._fusion = fuse(graph, lanes)
+        self._arrays: dict[Hashable, Array] = {}
+        self._items: list[Item] = []
+
+    def block(self) -> Block:
+        for step in self._fusion.steps:
+            if isinstance(step, Site):
+                self._add_stage(step)
+            elif isinstance(step, Reshaped):
+                self._items.append(Alias(reads=[self._array(step.source)], writes=[self._array(step.target)]))
+            else:
+                self._items.append(self._opaque(step))
+                self._items[-1].origin = step.origin
+        results = [self._operand(None, i, x) for i, x in enumerate(self._graph.results)]
+        return Block([self._array(p) for p in self._graph.parameters], _without_unread(self._items, results), results)
+
+    def _array(self, key: Hashable) -> Array:
+        if isinstance(key, Value) and key.op is Op.RESULT and key.operands[0].op is not Op.REDUCE:
+            return self._result(key.operands[0], key.attribute)
+        if key not in self._arrays:
+            value = self._fusion.copies[key] if isinstance(key, Copy) else key
+            assert isinstance(value, Value)
+            elements: np.ndarray | None = None
+            if value is key and value.op is Op.CONSTANT and value.splat is None:
+                elements = value.attribute.array
+            self._arrays[key] = Array(value.dtype, value.shape, elements)
+        return self._arrays[key]
+
+    def _result(self, whole: Value, position: int) -> Array:
+        if (whole, position) not in self._arrays:
+            self._arrays[whole, position] = Array(*whole.types[position])
+        return self._arrays[whole, position]
+
+    def _operand(self, consumer: Value | None, position: int, value: Value) -> Array:
+        use = Copy(consumer, position)
+        return self._array(use if use in self._fusion.copies else value)
+
+    def _add_stage(self, site: Site) -> None:
+        computed_here = {output.source for output in site.outputs if output.target is output.source}
+        stored, known = self._fusion.stored, {}
+
+        def fetch(value: Value, at: Indices) -> Expr:
+            expr: Expr | None = known.get((value, at))
+            if expr is None:
+                in_memory = (value in stored or value.op is Op.PARAMETER) and value not in computed_here
+                expr = e.load(Access(self._array(value), at)) if in_memory else elements.define(value, at)
+                known[value, at] = expr
+            return expr
+
+        elements = Elements(fetch)
+        stage, special = site.build(elements, fetch, self._array), site.special
+        if special is not None and special.op is Op.SCATTER:
+            stage.updates = {self._array(special): self._operand(special, 0, special.operands[0])}
+        elif stage.ragged is not None and stage.keep is not None:
+            stage.updates = {stage.writes[0]: self._zeros_like(stage.writes[0])}  # for rows that are in no group
+        self._items.append(stage)
+
+    def _zeros_like(self, array: Array) -> Array:
+        zeros, axes = Array(array.dtype, array.shape), tuple(map(Axis, array.shape))
+        fill = e.store(Access(zeros, tuple(axis.index for axis in axes)), e.constant(0, array.dtype))
+        self._items.append(Stage(tuple(axis for axis in axes if axis.extent > 1), (fill,)))
+        return zeros
+
+    def _opaque(self, value: Value) -> Item:
+        operands = [self._operand(value, i, x) for i, x in enumerate(value.operands)]
+        if value.op in (Op.SORT_KEYS, Op.SORT_ORDER):
+            comparator = combiner(value.regions[0]) if value.regions else None
+            return Sort(value.op is Op.SORT_KEYS, comparator, reads=operands, writes=[self._array(value)])
+        results = [self._result(value, i) for i in range(len(value.types))]
+        blocks = [lower(region, self._lanes) for region in value.regions]
+        if value.op is Op.WHILE:
+            carries = dict(zip(results, operands, strict=False))
+            trips = value.attribute and value.attribute.known
+            return Loop(trips, reads=operands[len(results) :], writes=results, updates=carries, blocks=blocks)
+        pairs = _passed_through(blocks) if value.op is Op.CASE else value.attribute.aliases
+        updates = {results[result]: operands[operand] for operand, result in pairs}
+        standing = {operand: results[result] for operand, result in pairs}
+        reads = [x for i, x in enumerate(operands) if i not in standing]
+        operands = [standing.get(i, x) for i, x in enumerate(operands)]
+        if value.op is Op.CASE:
+            return Branch(operands[0], operands[1:], reads=reads, writes=results, updates=updates, blocks=blocks)
+        return Call(value.attribute, operands, reads=reads, writes=results, updates=updates)
+
+
+def _passed_through(branches: list[Block]) -> list[tuple[int, int]]:
+    """(operand, result) pairs that some branch returns as they are, or updates in place."""
+    pairs: dict[int, int] = {}
+    for block in branches:
+        sources = {new: old for item in block.items for new, old in item.updates.items()}
+        for position, result in enumerate(block.results):
+            array = result
+            while array in sources:
+                array = sources[array]
+            if array in block.parameters and position not in pairs.values():
+                pairs.setdefault(1 + block.parameters.index(array), position)
+    return list(pairs.items())
+
+
+def _without_unread(items: list[Item], results: list[Array]) -> list[Item]:
+    """Drops stores of values that in the end only their own nest uses."""
+    read, kept = set(results), []
+    for item in reversed(items):
+        if isinstance(item, Stage) and not read.issuperset(item.writes):
+            stores = tuple(x for x in item.stores if x.detail.array in read)
+            if not stores:
+                continue
+            item = Stage(item.axes, stores, origin=item.origin)  # noqa: PLW2901
+        read.update(item.reads, item.updates.values())
+        kept.append(item)
+    return kept[::-1]

@@ -1,0 +1,85 @@
+"""Rewrites reductions, scans and products into forms that vectorise and run in parallel."""
+
+from __future__ import annotations
+
+import math
+
+from jax_tenon.graph import array as a
+from jax_tenon.graph.ir import Graph, Value
+from jax_tenon.graph.ops import Op, identity
+from jax_tenon.graph.rewrite import RuleTable
+
+RULES = RuleTable()
+
+_SHORTEST_SEARCH = 32
+_SCAN_BLOCK = 1024
+_LONGEST_SCAN = 64 * _SCAN_BLOCK
+
+
+@RULES.on(Op.REDUCE)
+def one_element(value: Value) -> Value | list[Value] | None:
+    op = a.monoid_of(value.regions[0])
+    x, shape = value.operands[0], value.types[0].shape
+    if op is None or x.size != math.prod(shape):
+        return None
+    return [a.elementwise(op, value.operands[1], a.reshape(x, shape))]
+
+
+def _extreme_sought(region: Graph) -> Op | None:
+    """MAX or MIN if the region keeps the first extreme value, or first NaN, and its position."""
+    if len(region.parameters) != 4 or any(result.op is not Op.SELECT for result in region.results):
+        return None
+    best, best_at, new, new_at = region.parameters
+
+    def terms(x: Value, op: Op) -> set[Value]:
+        return {term for y in x.operands for term in terms(y, op)} if x.op is op else {x}
+
+    def forms(x: Value, op: Op) -> set[tuple[object, ...]]:
+        return {(t.op, frozenset(forms(t, Op.AND))) if t.op is Op.AND else (t.op, *t.operands) for t in terms(x, op)}
+
+    value, position = region.results
+    tie = (Op.AND, frozenset({(Op.EQ, best, new), (Op.LT, best_at, new_at)}))
+    for op, wins in ((Op.MAX, (Op.LT, new, best)), (Op.MIN, (Op.LT, best, new))):
+        stays = {wins, (Op.NE, best, best)}
+        chooses = value.operands[1:] == (best, new) and position.operands[1:] == (best_at, new_at)
+        if chooses and forms(value.operands[0], Op.OR) == stays and forms(position.operands[0], Op.OR) == {*stays, tie}:
+            return op
+    return None
+
+
+@RULES.on(Op.REDUCE)
+def position_of_extreme(value: Value) -> list[Value] | None:
+    """Finding the extreme and then its first position takes two reductions, but both vectorise."""
+    if len(value.operands) != 4 or len(value.attribute) != 1:
+        return None
+    x, positions, initial, initial_position = value.operands
+    (axis,), op = value.attribute, _extreme_sought(value.regions[0])
+    if op is None or x.shape[axis] < _SHORTEST_SEARCH or x.dtype.is_complex or not positions.dtype.is_integer:
+        return None
+    counts_up = positions.op is Op.IOTA and positions.attribute == axis and x.shape[axis] <= positions.dtype.limits[1]
+    if not counts_up or initial_position.splat != 0 or initial.splat != identity(op, x.dtype):
+        return None
+    kept = [d for d in range(x.rank) if d != axis]
+    found = x.eq(a.broadcast_in(a.reduce(op, x, axis), x.shape, kept)) | x.ne(x)
+    first = a.reduce(Op.MIN, a.where(found, positions, positions.dtype.limits[1]), axis)
+    return [a.along(a.take_along(x, a.along(first, axis, None), axis), axis, 0), first]
+
+
+@RULES.on(Op.SCAN)
+def long_scan(value: Value) -> Value | None:
+    """Scans blocks, then their totals. That runs in parallel, and rounding errors grow slowly."""
+    (x,), (axis, reverse, op) = value.operands, value.attribute
+    length = x.shape[axis]
+    if length == 1:
+        return x
+    if length <= _LONGEST_SCAN or x.dtype.is_narrow or x.dtype.is_complex:
+        return None
+    if reverse:
+        backwards = slice(None, None, -1)
+        return a.along(a.scan(op, a.along(x, axis, backwards), axis), axis, backwards)
+    neutral, count = identity(op, x.dtype), -(-length // _SCAN_BLOCK)
+    padded = a.pad_along(x, neutral, axis, 0, count * _SCAN_BLOCK - length)
+    blocks = a.reshape(padded, (*x.shape[:axis], count, _SCAN_BLOCK, *x.shape[axis + 1 :]))
+    within = a.scan(op, blocks, axis + 1)
+    before = a.pad_along(a.scan(op, a.along(within, axis + 1, slice(-1, None)), axis), neutral, axis, 1, -1)
+    return a.along(a.reshape(a.elementwise(op, before, within), padded.shape), axis, slice(length))

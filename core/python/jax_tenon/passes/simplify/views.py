@@ -1,0 +1,157 @@
+"""Folds views, reshapes, pads and indexing into each other."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from jax_tenon.graph import array as a
+from jax_tenon.graph.builder import emit
+from jax_tenon.graph.ir import Value
+from jax_tenon.graph.ops import Op, Pairs, Shape, Window
+from jax_tenon.graph.rewrite import RuleTable
+
+RULES = RuleTable()
+_LARGEST_FOLDED = 256
+
+
+def _tidy(terms: list[tuple[int, int]] | Pairs, shape: Shape) -> Pairs:
+    steps: dict[int, int] = {}
+    for axis, step in terms:
+        steps[axis] = steps.get(axis, 0) + step
+    return tuple(sorted((axis, step) for axis, step in steps.items() if step and shape[axis] > 1))
+
+
+def _is_identity(window: Window, shape: Shape, source: Shape) -> bool:
+    plain = all(t == ((d, 1),) or (not t and source[d] == 1) for d, t in enumerate(window.terms))
+    return shape == source and plain and not any(window.offsets) and not window.dynamic
+
+
+def _span(window: Window, d: int, shape: Shape) -> tuple[int, int]:
+    reach = [step * (shape[axis] - 1) for axis, step in window.terms[d]]
+    return window.offsets[d] + sum(min(r, 0) for r in reach), window.offsets[d] + sum(max(r, 0) for r in reach)
+
+
+@RULES.on(Op.VIEW, Op.RESHAPE, Op.GATHER)
+def of_splat(value: Value) -> Value | None:
+    x = value.operands[0]
+    return None if x.splat is None else emit(Op.CONSTANT, (), x.dtype, value.shape, x.attribute)
+
+
+@RULES.on(Op.VIEW)
+def canonical_view(value: Value) -> Value | None:
+    (x,), window = value.operands, value.attribute
+    if _is_identity(window, value.shape, x.shape):
+        return x
+    if x.op is Op.VIEW:
+        inner: Window = x.attribute
+        offsets = [o + sum(s * window.offsets[d] for d, s in t) for o, t in zip(inner.offsets, inner.terms, strict=True)]
+        nested = ([(axis, step * s) for d, s in t for axis, step in window.terms[d]] for t in inner.terms)
+        return a.view(x.operands[0], value.shape, Window(tuple(offsets), tuple(_tidy(t, value.shape) for t in nested)))
+    terms = tuple(_tidy(t, value.shape) for t in window.terms)
+    return None if terms == window.terms else a.view(x, value.shape, window._replace(terms=terms))
+
+
+@RULES.on(Op.VIEW)
+def view_of_known(value: Value) -> Value | None:
+    (x,), window = value.operands, value.attribute
+    if x.op is Op.CONSTANT and (value.size <= min(x.size, _LARGEST_FOLDED) or not any(window.terms)):
+        grid = np.indices(value.shape, sparse=True) if any(window.terms) else ()
+        keys = tuple(o + sum(grid[d] * s for d, s in t) for o, t in zip(window.offsets, window.terms, strict=True))
+        picked = x.attribute.array[keys]
+        return a.broadcast_to(a.constant(picked, x.dtype), value.shape)
+    if x.op is Op.CONCATENATE:
+        axis, start = x.attribute, 0
+        low, high = _span(window, axis, value.shape)
+        for part in x.operands:
+            if start <= low and high < start + part.shape[axis]:
+                offsets = tuple(o - start * (d == axis) for d, o in enumerate(window.offsets))
+                return a.view(part, value.shape, window._replace(offsets=offsets))
+            start += part.shape[axis]
+    return None
+
+
+@RULES.on(Op.RESHAPE)
+def reshape_as_view(value: Value) -> Value | None:
+    """A reshape that merges no axes is affine."""
+    (x,) = value.operands
+    if x.op is Op.RESHAPE:
+        return a.reshape(x.operands[0], value.shape)
+    if x.op is Op.CONSTANT:
+        return a.constant(x.attribute.array.reshape(value.shape), x.dtype)
+    terms, axis = [], 0
+    for size in x.shape:
+        term = []
+        while size > 1:
+            if size % value.shape[axis]:
+                return None
+            size //= value.shape[axis]
+            term.append((axis, size))
+            axis += 1
+        terms.append(tuple(term))
+    return a.view(x, value.shape, Window((0,) * x.rank, tuple(terms)))
+
+
+@RULES.on(Op.PAD)
+def pad_that_adds_nothing(value: Value) -> Value | None:
+    x, filler = value.operands
+    if x.splat is not None and filler.splat is not None and x.attribute == filler.attribute:
+        return a.broadcast_to(filler, value.shape)
+    config = list(zip(value.attribute, x.shape, strict=True))
+    if any(low > 0 or high > 0 or (gap and n > 1) for (low, high, gap), n in config):
+        return None
+    return a.at(x, *(slice(-low, n + high) for (low, high, _), n in config))
+
+
+@RULES.on(Op.CONCATENATE)
+def concatenate_constants(value: Value) -> Value | None:
+    if value.size > _LARGEST_FOLDED or any(part.op is not Op.CONSTANT for part in value.operands):
+        return None
+    parts = [np.broadcast_to(part.attribute.array, part.shape) for part in value.operands]
+    return a.constant(np.concatenate(parts, value.attribute), value.dtype)
+
+
+@RULES.on(Op.IOTA)
+def single_iota(value: Value) -> Value | None:
+    return a.full(value.shape, 0, value.dtype) if value.shape[value.attribute] == 1 else None
+
+
+@RULES.on(Op.GATHER, Op.SCATTER)
+def known_starts(value: Value) -> Value | None:
+    window: Window = value.attribute
+    fixed = len(value.operands) - len(window.dynamic)
+    offsets, dynamic, starts = list(window.offsets), [], []
+    for (d, limit), start in zip(window.dynamic, value.operands[fixed:], strict=True):
+        if start.splat is not None or limit == 0:
+            offsets[d] += min(max(int(start.splat or 0), 0), limit)
+        else:
+            dynamic.append((d, limit))
+            starts.append(start)
+    known = Window(tuple(offsets), window.terms, tuple(dynamic))
+    if value.op is Op.GATHER and not dynamic:
+        return a.view(value.operands[0], value.shape, known)
+    if known == window:
+        return None
+    return emit(value.op, (*value.operands[:fixed], *starts), *value.type, known, value.regions)
+
+
+@RULES.on(Op.SCATTER)
+def whole_update(value: Value) -> Value | None:
+    x, updates, keep = value.operands[:3]
+    if value.regions or not _is_identity(value.attribute, updates.shape, x.shape):
+        return None
+    return a.where(keep, updates, x)
+
+
+def keeps_order(value: Value) -> bool:
+    """Whether the value has all its operand's elements, in the same row-major order."""
+    if value.op is not Op.VIEW:
+        return value.op is Op.RESHAPE
+    x = value.operands[0]
+    strides = [0] * value.rank
+    for d, terms in enumerate(value.attribute.terms):
+        for axis, step in terms:
+            strides[axis] += step * math.prod(x.shape[d + 1 :])
+    dense = (strides[d] == math.prod(value.shape[d + 1 :]) for d in range(value.rank) if value.shape[d] > 1)
+    return value.size == x.size and all(dense)
