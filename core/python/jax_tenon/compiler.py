@@ -27,7 +27,10 @@ def build_program(source: Source, generator: CodeGenerator) -> Program:
 
     arguments = [Buffer(_bytes(type), f"argument {i}") for i, type in enumerate(argument_types)]
     donors = _donors(source, argument_types, result_types)
-    results = [arguments[donors[i]] if i in donors else Buffer(_bytes(type), f"result {i}") for i, type in enumerate(result_types)]
+    results = [
+        arguments[donors[i]] if i in donors else Buffer(_bytes(type), f"result {i}")
+        for i, type in enumerate(result_types)
+    ]
     donated = set(donors.values())
     assign_buffers(block, arguments, [arguments[i] for i in donated], results)
 
@@ -37,7 +40,8 @@ def build_program(source: Source, generator: CodeGenerator) -> Program:
         for i, type in enumerate(argument_types)
     )
     outputs = tuple(
-        Output(array_type(type), writer.slot(results[i]), source.result_memories[i]) for i, type in enumerate(result_types)
+        Output(array_type(type), writer.slot(results[i]), source.result_memories[i])
+        for i, type in enumerate(result_types)
     )
     steps = writer.steps(block)
     return Program(source.name, generator.objects(), writer.slots(), parameters, outputs, steps)
@@ -52,7 +56,9 @@ def _donors(source: Source, arguments: list[TensorType], results: list[TensorTyp
     donors: dict[int, int] = {}
     for argument, wanted in sorted(source.donations.items(), key=lambda pair: pair[1] is None):
         candidates = range(len(results)) if wanted is None else range(len(results))[wanted : wanted + 1]
-        fitting = (i for i in candidates if i not in donors and _bytes(results[i]) == _bytes(arguments[argument]))
+        fitting = (
+            i for i in candidates if i not in donors and _bytes(results[i]) == _bytes(arguments[argument])
+        )
         if (result := next(fitting, None)) is not None:
             donors[result] = argument
     return donors

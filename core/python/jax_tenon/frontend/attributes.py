@@ -44,13 +44,19 @@ def read_elements(attribute: Any, type: TensorType) -> np.ndarray:
         raise UnsupportedError("a constant that is not dense")
     if 0 in type.shape:
         return np.zeros((), dtype.numpy)
-    shape = () if attribute.is_splat else type.shape
     if dtype is F32 or dtype is F64 or (dtype.is_integer and not dtype.is_narrow):
         array = np.asarray(attribute)
         return np.asarray(array[(0,) * array.ndim]) if attribute.is_splat else array
-    # The bindings give no buffer for the other types, but MLIR prints them exactly.
-    text = str(attribute)
-    text = text[len("dense<") : text.rindex("> :")]
+    return read_printed_elements(str(attribute), type)
+
+
+def read_printed_elements(text: str, type: TensorType) -> np.ndarray:
+    """The bindings give no buffer for most types, but MLIR prints them exactly."""
+    dtype, shape = type
+    start = text.index("dense<") + len("dense<")
+    text = text[start : text.index(">", start)]
+    if not text:
+        return np.zeros((), dtype.numpy)
     if text.startswith('"0x'):
         raw = np.frombuffer(bytes.fromhex(text[3:-1]), np.uint8)
         if dtype is BOOL:
@@ -60,7 +66,7 @@ def read_elements(attribute: Any, type: TensorType) -> np.ndarray:
             raw = raw & ((1 << dtype.bits) - 1)
         return raw.view(dtype.numpy).reshape(shape)
     numbers = [_read_number(word, dtype.real) for word in re.findall(r"[^\s,()\[\]]+", text)]
-    return np.array(numbers, dtype.real.numpy).view(dtype.numpy).reshape(shape)
+    return np.array(numbers, dtype.real.numpy).view(dtype.numpy).reshape(shape if "[" in text else ())
 
 
 def _read_number(word: str, dtype: DType) -> Any:
@@ -104,25 +110,25 @@ def choice(op: Any, name: str) -> str:
 class Location(Origin):
     """Printing a location is slow, so it waits until a message needs it."""
 
-    __slots__ = ("_op",)
+    __slots__ = ("_location",)
 
     def __init__(self, op: Any) -> None:
-        self._op = op
+        self._location = op.location
 
     @property
     def name(self) -> str:
-        location = self._op.location
+        location = self._location
         name = ""
         while _is(location, "name"):
             # A name that wraps a position in a file is a function's, not an operation's.
             if name and _is(location.child_loc, "file"):
                 break
             name, location = location.name_str, location.child_loc
-        return name or str(self._op.name)
+        return name
 
     @property
     def line(self) -> str:
-        match = re.search(r'"([^"]*)":(\d+):', str(self._op.location))
+        match = re.search(r'"([^"]*)":(\d+):', str(self._location))
         return f"{match[1]}:{match[2]}" if match else ""
 
 

@@ -11,8 +11,12 @@ from jax_tenon.graph.ir import Value
 from jax_tenon.graph.types import U32
 
 
-@reads("all_reduce", "all_gather", "all_to_all", "reduce_scatter", "cross-replica-sum", "collective_broadcast")
-@reads("sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier", "sdy.all_reduce", "sdy.all_gather")
+@reads(
+    "all_reduce", "all_gather", "all_to_all", "reduce_scatter", "cross-replica-sum", "collective_broadcast"
+)
+@reads(
+    "sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier", "sdy.all_reduce", "sdy.all_gather"
+)
 @reads("sdy.all_slice", "sdy.sharded_to_unreduced", "sdy.replicated_to_unreduced", "sdy.reduce_scatter")
 def exchange_with_self(scope: Scope, op: Any, *operands: Value) -> list[Value]:
     types = scope.results(op)

@@ -42,7 +42,9 @@ def dot(scope: Scope, op: Any, left: Value, right: Value) -> Value:
 def einsum(scope: Scope, op: Any, *operands: Value) -> Value:
     inputs, _, output = op.attributes["einsum_config"].value.partition("->")
     terms = inputs.split(",")[-len(operands) :]
-    sizes = {c: n for term, x in zip(terms, operands, strict=True) for c, n in zip(term, x.shape, strict=True)}
+    sizes = {
+        c: n for term, x in zip(terms, operands, strict=True) for c, n in zip(term, x.shape, strict=True)
+    }
     letters = [*output, *(c for c in sizes if c not in output)]
     shape, dtype = [sizes[c] for c in letters], scope.result(op).dtype
     product = a.full(shape, 1, dtype)
@@ -53,7 +55,9 @@ def einsum(scope: Scope, op: Any, *operands: Value) -> Value:
 
 def ragged_dot(left: Value, right: Value, sizes: Value, numbers: str, result: TensorType) -> Value | None:
     """A grouped product, or None for the forms that are left to their decomposition."""
-    listed = {name: re.findall(r"\d+", axes) for name, axes in re.findall(r"(\w+)_dimensions = \[(.*?)\]", numbers)}
+    listed = {
+        name: re.findall(r"\d+", axes) for name, axes in re.findall(r"(\w+)_dimensions = \[(.*?)\]", numbers)
+    }
     axes = {name: [int(d) for d in found] for name, found in listed.items()}
     contracted = axes.get("lhs_contracting", []), axes.get("rhs_contracting", [])
     if axes.get("lhs_batching") or sizes.rank != 1 or left.rank != 2 or len(contracted[0]) != 1:
@@ -61,12 +65,17 @@ def ragged_dot(left: Value, right: Value, sizes: Value, numbers: str, result: Te
     (left_k,), (right_k,), groups = *contracted, axes.get("rhs_group", [])
     splits_sum = axes["lhs_ragged"] == [left_k]
     order = [*groups, right_k, *(d for d in range(right.rank) if d != right_k and d not in groups)]
-    left, right = a.move_axis(left, left_k, 1), a.flatten(a.transpose(right, order), len(groups) + 1, right.rank)
+    left, right = (
+        a.move_axis(left, left_k, 1),
+        a.flatten(a.transpose(right, order), len(groups) + 1, right.rank),
+    )
     shape = (*sizes.shape * splits_sum, left.shape[0], right.shape[-1])
     if math.prod(shape) != math.prod(result.shape):
         return None
     bounds = a.pad_along(a.scan(Op.ADD, a.convert(sizes, I32), 0), 0, 0, 1, 0)
-    return a.reshape(emit(Op.GROUPED_DOT, (left, right, bounds), result.dtype, shape, splits_sum), result.shape)
+    return a.reshape(
+        emit(Op.GROUPED_DOT, (left, right, bounds), result.dtype, shape, splits_sum), result.shape
+    )
 
 
 @reads("convolution")
@@ -78,7 +87,9 @@ def convolution(scope: Scope, op: Any, x: Value, kernel: Value) -> Value:
     for d, reversed_ in enumerate(integers(op, "window_reversal")):
         kernel = a.along(kernel, d, slice(None, None, -1)) if reversed_ else kernel
     ones = (1,) * (x.rank - 2)
-    strides, *dilations = (integers(op, name, ones) for name in ("window_strides", "lhs_dilation", "rhs_dilation"))
+    strides, *dilations = (
+        integers(op, name, ones) for name in ("window_strides", "lhs_dilation", "rhs_dilation")
+    )
     window = Sliding(kernel.shape[:-2], strides, padding(op, len(ones)), *dilations)
     groups = op.attributes["feature_group_count"].value, op.attributes["batch_group_count"].value
     dtype, shape = scope.result(op)

@@ -47,13 +47,17 @@ def composite(scope: Scope, op: Any, *operands: Any) -> Any:
         result = known_function(scope, op, name, optional(op, "composite_attributes"), operands)
         if result is not None:
             return result
-    return as_results(op, inline(scope.module.function(op.attributes["decomposition"].value), leaves(operands)))
+    return as_results(
+        op, inline(scope.module.function(op.attributes["decomposition"].value), leaves(operands))
+    )
 
 
 @reads("while")
 def while_loop(scope: Scope, op: Any, *carries: Any) -> list[Any]:
     regions, invariants = scope.regions(list(op.regions))
-    return as_results(op, emit_tuple(Op.WHILE, (*leaves(carries), *invariants), scope.results(op), None, regions))
+    return as_results(
+        op, emit_tuple(Op.WHILE, (*leaves(carries), *invariants), scope.results(op), None, regions)
+    )
 
 
 @reads("case", "if")

@@ -44,7 +44,9 @@ def custom_call(scope: Scope, op: Any, *nested: Any) -> Any:
     result_orders = _orders(op, "result_layouts", types)
     orders, has_effect = (operand_orders, result_orders), flag(op, "has_side_effect")
     call = Call(target, _configuration(op), operand_types, tuple(types), *orders, _aliases(op), has_effect)
-    stored = [TensorType(t, tuple(s[d] for d in order)) for (t, s), order in zip(types, result_orders, strict=True)]
+    stored = [
+        TensorType(t, tuple(s[d] for d in order)) for (t, s), order in zip(types, result_orders, strict=True)
+    ]
     results = emit_tuple(Op.CUSTOM_CALL, map(_arranged, operands, operand_orders), stored, call)
     inverses = ([order.index(d) for d in range(len(order))] for order in result_orders)
     return as_results(op, list(map(_arranged, results, inverses)))
@@ -78,12 +80,17 @@ def _configuration(op: Any) -> dict[str, Any]:
         attribute = optional(op, name)
         if isinstance(attribute, ir.DictAttr):
             return dict(_ffi_attribute(attribute))
-    return {"backend_config": attribute.value_bytes} if attribute is not None and attribute.value_bytes else {}
+    return (
+        {"backend_config": attribute.value_bytes} if attribute is not None and attribute.value_bytes else {}
+    )
 
 
 def _ffi_attribute(attribute: Any) -> Any:
     if isinstance(attribute, ir.DictAttr):
-        return {entry.name: _ffi_attribute(entry.attr) for entry in map(attribute.__getitem__, range(len(attribute)))}
+        return {
+            entry.name: _ffi_attribute(entry.attr)
+            for entry in map(attribute.__getitem__, range(len(attribute)))
+        }
     if isinstance(attribute, ir.StringAttr):
         return attribute.value_bytes
     if isinstance(attribute, ir.BoolAttr):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from jax_tenon.frontend.attributes import choice, read_elements
+from jax_tenon.frontend.attributes import choice, read_elements, read_printed_elements
 from jax_tenon.frontend.reader import OpReader, Scope, reads
 from jax_tenon.graph import array as a
 from jax_tenon.graph.builder import emit
@@ -13,7 +13,9 @@ from jax_tenon.graph.ops import Op
 from jax_tenon.graph.scalars import spread
 from jax_tenon.graph.types import unsigned
 
-_SAME_NAME = "abs add and atan2 cbrt ceil complex floor fma imag is_finite log log2 logistic not or real rsqrt"
+_SAME_NAME = (
+    "abs add and atan2 cbrt ceil complex floor fma imag is_finite log log2 logistic not or real rsqrt"
+)
 _SAME_NAME += " shift_left shift_right_arithmetic shift_right_logical sign sqrt tan tanh xor"
 _OPS = {name: Op(name) for name in _SAME_NAME.split()} | {
     "cosine": Op.COS,
@@ -49,8 +51,13 @@ for _name, _op in _OPS.items():
 @reads("constant", "sdy.constant")
 def constant(scope: Scope, op: Any) -> Value:
     type = scope.result(op)
-    elements = read_elements(op.attributes["value"], type)
-    return a.constant(elements, type.dtype) if elements.ndim else emit(Op.CONSTANT, (), *type, Literal(elements))
+    if type.dtype.is_complex:  # the bindings cannot even return such an attribute
+        elements = read_printed_elements(op.get_asm(use_local_scope=True, assume_verified=True), type)
+    else:
+        elements = read_elements(op.attributes["value"], type)
+    return (
+        a.constant(elements, type.dtype) if elements.ndim else emit(Op.CONSTANT, (), *type, Literal(elements))
+    )
 
 
 @reads("iota")

@@ -37,7 +37,9 @@ class _Numbers(NamedTuple):
     vector_axis: int  # of the indices
 
 
-def _locate(array: Shape, indices: Value, slices: Shape, n: _Numbers) -> tuple[Window, list[Value], list[int]]:
+def _locate(
+    array: Shape, indices: Value, slices: Shape, n: _Numbers
+) -> tuple[Window, list[Value], list[int]]:
     """The window, its starts, and the axes of the slices that the starts vary along."""
     if n.vector_axis == indices.rank:
         indices = a.at(indices, None)
@@ -46,7 +48,9 @@ def _locate(array: Shape, indices: Value, slices: Shape, n: _Numbers) -> tuple[W
     slice_axis = dict(zip(windowed, n.window_axes, strict=True))
     for d, index_axis in zip(n.array_batch_axes, n.index_batch_axes, strict=True):
         slice_axis[d] = batch_axes[index_axis - (index_axis > n.vector_axis)]
-    terms: tuple[Pairs, ...] = tuple(((slice_axis[d], 1),) if d in slice_axis else () for d in range(len(array)))
+    terms: tuple[Pairs, ...] = tuple(
+        ((slice_axis[d], 1),) if d in slice_axis else () for d in range(len(array))
+    )
     limits = tuple((d, array[d] - (slices[slice_axis[d]] if d in slice_axis else 1)) for d in n.indexed_axes)
     starts = [a.along(indices, n.vector_axis, k) for k in range(len(n.indexed_axes))]
     return Window((0,) * len(array), terms, limits), starts, batch_axes
@@ -85,7 +89,11 @@ def scatter(scope: Scope, op: Any, *operands: Value) -> list[Value]:
     n = stablehlo.ScatterDimensionNumbers(op.attributes["scatter_dimension_numbers"])
     batches = n.input_batching_dims, n.scatter_indices_batching_dims
     numbers = _Numbers(
-        n.update_window_dims, n.inserted_window_dims, *batches, n.scattered_dims_to_operand_dims, n.index_vector_dim
+        n.update_window_dims,
+        n.inserted_window_dims,
+        *batches,
+        n.scattered_dims_to_operand_dims,
+        n.index_vector_dim,
     )
     shape = updates[0].shape
     if 0 in shape or 0 in arrays[0].shape:
@@ -97,6 +105,8 @@ def scatter(scope: Scope, op: Any, *operands: Value) -> list[Value]:
         keep = keep & (start >= 0) & (start <= min(limit, start.dtype.limits[1]))
     where = [a.broadcast_in(x, shape, axes) for x in (keep, *starts)]
     if count > 1:
-        return emit_tuple(Op.JOINT_SCATTER, (*arrays, *updates, *where), [x.type for x in arrays], window, (region,))
+        return emit_tuple(
+            Op.JOINT_SCATTER, (*arrays, *updates, *where), [x.type for x in arrays], window, (region,)
+        )
     regions = () if region.results[0] is region.parameters[1] else (region,)
     return [emit(Op.SCATTER, (*arrays, *updates, *where), *arrays[0].type, window, regions)]

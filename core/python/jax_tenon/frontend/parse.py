@@ -59,10 +59,14 @@ def parse(code: bytes) -> Any:
         module = ir.Module.parse(code, context)
         # In a portable artifact these ops come with their decompositions.
         if b"chlo." in code:
-            run_passes(module, "func.func(chlo-legalize-to-stablehlo, shape-legalize-to-stablehlo), canonicalize")
+            run_passes(
+                module, "func.func(chlo-legalize-to-stablehlo, shape-legalize-to-stablehlo), canonicalize"
+            )
         return module
     except (ValueError, ir.MLIRError) as error:
-        raise InvalidProgramError(f"the program is not valid StableHLO: {'; '.join(diagnostics) or error}") from None
+        raise InvalidProgramError(
+            f"the program is not valid StableHLO: {'; '.join(diagnostics) or error}"
+        ) from None
     finally:
         handler.detach()
 

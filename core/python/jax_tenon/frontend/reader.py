@@ -60,7 +60,9 @@ class ModuleReader:
         return known
 
     def leaf_types(self, types: Sequence[Any]) -> list[TensorType]:
-        nested = (self.leaf_types(_members(t)) if isinstance(t, ir.TupleType) else [self.type(t)] for t in types)
+        nested = (
+            self.leaf_types(_members(t)) if isinstance(t, ir.TupleType) else [self.type(t)] for t in types
+        )
         return [leaf for members in nested for leaf in members]
 
     def function(self, name: str) -> Graph:

@@ -79,7 +79,9 @@ class _Features:
 
 
 @reads("batch_norm_inference")
-def normalise(_scope: Scope, op: Any, x: Value, scale: Value, offset: Value, mean: Value, variance: Value) -> Value:
+def normalise(
+    _scope: Scope, op: Any, x: Value, scale: Value, offset: Value, mean: Value, variance: Value
+) -> Value:
     features = _Features(op, x)
     return features.standardise(x, mean, variance) * features.spread(scale) + features.spread(offset)
 
@@ -100,4 +102,8 @@ def normalise_gradient(
     f = _Features(op, x)
     standard = f.standardise(x, mean, variance)
     residual = gradient - f.spread(f.mean(gradient)) - standard * f.spread(f.mean(gradient * standard))
-    return [residual * f.spread(scale) / f.deviation(variance), f.total(gradient * standard), f.total(gradient)]
+    return [
+        residual * f.spread(scale) / f.deviation(variance),
+        f.total(gradient * standard),
+        f.total(gradient),
+    ]

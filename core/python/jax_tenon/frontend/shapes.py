@@ -39,7 +39,9 @@ def transpose(_scope: Scope, op: Any, x: Value) -> Value:
 
 @reads("slice")
 def slice_(_scope: Scope, op: Any, x: Value) -> Value:
-    return a.at(x, *map(slice, *(integers(op, name) for name in ("start_indices", "limit_indices", "strides"))))
+    return a.at(
+        x, *map(slice, *(integers(op, name) for name in ("start_indices", "limit_indices", "strides")))
+    )
 
 
 @reads("reverse")

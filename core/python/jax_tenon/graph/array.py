@@ -135,7 +135,9 @@ def _block(x: Value, starts: Sequence[Value | int], shape: Shape) -> tuple[Windo
     limits = [whole - part for whole, part in zip(x.shape, shape, strict=True)]
     moving = {d: start for d, start in enumerate(starts) if isinstance(start, Value)}
     fixed = (0 if isinstance(s, Value) else min(max(s, 0), n) for s, n in zip(starts, limits, strict=True))
-    window = Window(tuple(fixed), tuple(((d, 1),) for d in range(x.rank)), tuple((d, limits[d]) for d in moving))
+    window = Window(
+        tuple(fixed), tuple(((d, 1),) for d in range(x.rank)), tuple((d, limits[d]) for d in moving)
+    )
     return window, [broadcast_to(start, shape) for start in moving.values()]
 
 
@@ -170,11 +172,15 @@ def monoid_of(region: Graph) -> Op | None:
     return result.op if plain and result.op in MONOIDS else None
 
 
-def fold(inputs: Sequence[Value], initial: Sequence[Value], axes: Iterable[int], region: Graph) -> list[Value]:
+def fold(
+    inputs: Sequence[Value], initial: Sequence[Value], axes: Iterable[int], region: Graph
+) -> list[Value]:
     """Reduces several arrays at once by a region of scalars, which takes (*totals, *elements)."""
     axes = tuple(sorted(axis % inputs[0].rank for axis in axes))
     shape = tuple(n for d, n in enumerate(inputs[0].shape) if d not in axes)
-    return emit_tuple(Op.REDUCE, (*inputs, *initial), [TensorType(x.dtype, shape) for x in inputs], axes, (region,))
+    return emit_tuple(
+        Op.REDUCE, (*inputs, *initial), [TensorType(x.dtype, shape) for x in inputs], axes, (region,)
+    )
 
 
 def reduce(op: Op, x: Value, axes: int | Iterable[int]) -> Value:
@@ -218,7 +224,10 @@ def while_loop(
 
 
 def for_loop(
-    count: int, body: Callable[..., Sequence[Value]], carries: Sequence[Value], invariants: Sequence[Value] = ()
+    count: int,
+    body: Callable[..., Sequence[Value]],
+    carries: Sequence[Value],
+    invariants: Sequence[Value] = (),
 ) -> list[Value]:
     """Runs `carries = body(i, *carries, *invariants)` for an int32 i in range(count)."""
     counted = [full((), 0, I32), *carries]

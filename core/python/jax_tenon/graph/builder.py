@@ -157,7 +157,9 @@ def elementwise(op: Op, *operands: Operand, dtype: DType | None = None, attribut
     shape, common = values[0].shape, values[-1].dtype
     if len(values) < len(operands) or any(x.shape != shape for x in values):
         shape = np.broadcast_shapes(*[x.shape for x in values])
-        values = [broadcast_to(x, shape) if isinstance(x, Value) else full(shape, x, common) for x in operands]
+        values = [
+            broadcast_to(x, shape) if isinstance(x, Value) else full(shape, x, common) for x in operands
+        ]
     if dtype is None:
         dtype = common
         if op in COMPARISONS or op is Op.IS_FINITE:

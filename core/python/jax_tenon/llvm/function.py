@@ -35,9 +35,9 @@ _INSTRUCTIONS: dict[Op, tuple[str, str, str]] = {
     Op.LE: ("fcmp ole", "icmp sle", "icmp ule"),
 }
 _FOLDS: dict[Op, Callable[[Any, Any], Any]] = {
-    **{Op.ADD: operator.add, Op.SUB: operator.sub, Op.MUL: operator.mul},
-    **{Op.AND: operator.and_, Op.OR: operator.or_, Op.XOR: operator.xor},
-    **{Op.EQ: operator.eq, Op.NE: operator.ne, Op.LT: operator.lt, Op.LE: operator.le},
+    Op.ADD: operator.add, Op.SUB: operator.sub, Op.MUL: operator.mul,
+    Op.AND: operator.and_, Op.OR: operator.or_, Op.XOR: operator.xor,
+    Op.EQ: operator.eq, Op.NE: operator.ne, Op.LT: operator.lt, Op.LE: operator.le,
 }
 _NEUTRAL = {Op.ADD: 0, Op.SUB: 0, Op.MUL: 1, Op.DIV: 1, Op.OR: 0, Op.XOR: 0}
 
@@ -98,7 +98,12 @@ class Function:
         linkage = "hidden" if exported else "internal"
         head = f"{'void' if result is None else result.type} @{self.name}({', '.join(map(repr, self.parameters))})"
         end = f"ret {'void' if result is None else result}\n}}"
-        lines = [f"define {linkage} {head} {attributes} #0 {{", *self._allocations, *self._scopes[0].lines, end]
+        lines = [
+            f"define {linkage} {head} {attributes} #0 {{",
+            *self._allocations,
+            *self._scopes[0].lines,
+            end,
+        ]
         self.module.definitions[self.name] = "\n".join(lines)
 
     # Instructions.
@@ -132,7 +137,9 @@ class Function:
     def allocate(self, type: str, alignment: int | None = None) -> Value:
         """Stack memory for the whole call."""
         value = Value(self, POINTER, 1, "%" + self.fresh(), 0)
-        self._allocations.append(f"{value.text} = alloca {type}" + (f", align {alignment}" if alignment else ""))
+        self._allocations.append(
+            f"{value.text} = alloca {type}" + (f", align {alignment}" if alignment else "")
+        )
         return value
 
     def prepend(self, text: str) -> None:
@@ -146,7 +153,9 @@ class Function:
         elif dtype.is_integer and not dtype.is_narrow:
             number = dtype.wrap(int(number))
         text = literal_text(number, dtype)
-        return Value(self, dtype, lanes, text if lanes == 1 else f"splat ({type_text(dtype)} {text})", 0, number)
+        return Value(
+            self, dtype, lanes, text if lanes == 1 else f"splat ({type_text(dtype)} {text})", 0, number
+        )
 
     def vector(self, numbers: Sequence[int | float], dtype: DType) -> Value:
         if len(numbers) == 1:
@@ -219,7 +228,9 @@ class Function:
         name = self.fresh()
         weights = ""
         if likely is not None:
-            weights = f', !prof !{{!"branch_weights", i32 {1000 if likely else 1}, i32 {1 if likely else 1000}}}'
+            weights = (
+                f', !prof !{{!"branch_weights", i32 {1000 if likely else 1}, i32 {1 if likely else 1000}}}'
+            )
         with self._scope(hoist=False):
             self.line(f"br {condition}, label %{name}.then, label %{name}.end{weights}\n{name}.then:")
             yield

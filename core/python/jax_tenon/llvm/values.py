@@ -62,7 +62,13 @@ class Value:
     __array_ufunc__ = None
 
     def __init__(
-        self, function: Function, dtype: DType, lanes: int, text: str, depth: int, number: int | float | None = None
+        self,
+        function: Function,
+        dtype: DType,
+        lanes: int,
+        text: str,
+        depth: int,
+        number: int | float | None = None,
     ) -> None:
         self.function = function
         self.dtype = dtype
@@ -145,7 +151,9 @@ class Value:
             return self.bitcast(dtype)
         else:
             name = "trunc" if dtype.bits < source.bits else "sext" if source.is_signed else "zext"
-        return self.function.pure(f"{name} {self} to {type_text(dtype, self.lanes)}", dtype, self.lanes, self.depth)
+        return self.function.pure(
+            f"{name} {self} to {type_text(dtype, self.lanes)}", dtype, self.lanes, self.depth
+        )
 
     def splat(self, lanes: int) -> Value:
         """A scalar repeated. A vector of that many lanes is returned as it is."""

@@ -72,7 +72,9 @@ class Access(NamedTuple):
             return self
         axes = [Check(*axis) for axis in zip(self.indices, self.array.shape, self.array.strides, strict=True)]
         offset = combine((axis.index, axis.stride) for axis in axes)
-        return Access(self.array, (offset,), tuple(c for c in axes if c.index.low < 0 or c.index.high >= c.size))
+        return Access(
+            self.array, (offset,), tuple(c for c in axes if c.index.low < 0 or c.index.high >= c.size)
+        )
 
     @property
     def offset(self) -> Index:
@@ -109,7 +111,9 @@ class Expr:
 
     __slots__ = ("axes", "detail", "dtype", "indices", "inputs", "op", "operands", "reduces")
 
-    def __init__(self, op: Form | Op, dtype: DType, operands: tuple[Expr, ...] = (), detail: Any = None) -> None:
+    def __init__(
+        self, op: Form | Op, dtype: DType, operands: tuple[Expr, ...] = (), detail: Any = None
+    ) -> None:
         self.op, self.dtype, self.operands, self.detail = op, dtype, operands, detail
         self.indices: tuple[Index, ...] = ()
         self.inputs = operands  # and what its indices look up
@@ -193,7 +197,9 @@ def store(access: Access, value: Expr) -> Expr:
     return Expr(Form.STORE, access.array.dtype, (value,), access)
 
 
-def post_order(roots: Iterable[Expr], known: Container[Expr] = (), enter_reductions: bool = True) -> list[Expr]:
+def post_order(
+    roots: Iterable[Expr], known: Container[Expr] = (), enter_reductions: bool = True
+) -> list[Expr]:
     """Each expression once, after its inputs. What is `known` is left out, with all that only it needs."""
     order: list[Expr] = []
     seen: set[Expr] = set()

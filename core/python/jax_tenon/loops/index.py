@@ -208,7 +208,9 @@ class Index:
         whole, rest = self._divide(divisor)
         if rest.high < divisor:
             return whole, rest
-        for factor in sorted({abs(c) for _, c in rest.terms if divisor % c == 0 and abs(c) > 1}, reverse=True):
+        for factor in sorted(
+            {abs(c) for _, c in rest.terms if divisor % c == 0 and abs(c) > 1}, reverse=True
+        ):
             coarse, fine = rest._divide(factor)
             if fine.high < factor:
                 quotient, remainder = coarse.divmod(divisor // factor)

@@ -55,11 +55,19 @@ class _Nest:
 
     def run(self, may_repeat: bool) -> None:
         stage = self._stage
-        outer = [axis for axis in self._schedule.order if axis in stage.axes and not (stage.scan and axis is stage.scan[0])]
+        outer = [
+            axis
+            for axis in self._schedule.order
+            if axis in stage.axes and not (stage.scan and axis is stage.scan[0])
+        ]
         splits = [self._schedule.split(axis) for axis in outer]
-        self._iterate(outer, splits, list(stage.stores), self._scan if stage.scan else self._store, may_repeat)
+        self._iterate(
+            outer, splits, list(stage.stores), self._scan if stage.scan else self._store, may_repeat
+        )
 
-    def _iterate(self, axes: list[Axis], splits: list[Split], roots: list[Expr], body: Body, repeat: bool = False) -> None:
+    def _iterate(
+        self, axes: list[Axis], splits: list[Split], roots: list[Expr], body: Body, repeat: bool = False
+    ) -> None:
         evaluator, guard = self._evaluator, self._guard
         if guard is not None and guard.axes <= evaluator.bound.keys():
             self._guard = None
@@ -77,7 +85,9 @@ class _Nest:
         axis = axes[0]
         for counter, copies in _pieces(axis, splits[0], repeat):
             with evaluator.loop(counter):
-                copied = roots if counter is axis else [x for i in copies for x in Substitution({axis: i})(roots)]
+                copied = (
+                    roots if counter is axis else [x for i in copies for x in Substitution({axis: i})(roots)]
+                )
                 self._iterate(axes[1:], splits[1:], copied, body, repeat)
 
     def _store(self, stores: list[Expr]) -> None:
@@ -98,7 +108,9 @@ class _Nest:
                 if split.lanes > 1:
                     local = shuffles.scan_lanes(op, local, neutral)
                 values.append(apply(op, [before, local], dtype))
-                total.set(apply(op, [before, local.lane(local.lanes - 1)], dtype) if split.lanes > 1 else values[-1])
+                total.set(
+                    apply(op, [before, local.lane(local.lanes - 1)], dtype) if split.lanes > 1 else values[-1]
+                )
             evaluator.store(copies, values)
 
         self._iterate([axis], [split], stores, body)
@@ -130,7 +142,9 @@ class _Nest:
     def _splits(self, axes: Sequence[Axis], vectors: bool) -> tuple[list[Split], bool]:
         """The splits of a reduction's axes, and whether they leave a loop."""
         splits = [split if vectors else split._replace(lanes=1) for split in map(self._schedule.split, axes)]
-        return splits, any(axis.extent >= 2 * s.lanes * s.unroll for axis, s in zip(axes, splits, strict=True))
+        return splits, any(
+            axis.extent >= 2 * s.lanes * s.unroll for axis, s in zip(axes, splits, strict=True)
+        )
 
     def _reduce_monoids(self, axes: tuple[Axis, ...], members: list[Expr], has_lane: bool) -> None:
         evaluator = self._evaluator
@@ -145,8 +159,13 @@ class _Nest:
 
         def body(elements: list[Expr]) -> None:
             ops: list[Op] = [members[i % len(members)].detail.combiner for i in range(len(elements))]
-            fused = [op is Op.ADD and x.op is Op.MUL and x.dtype.is_float for op, x in zip(ops, elements, strict=True)]
-            evaluator.values([y for x, f in zip(elements, fused, strict=True) for y in (x.operands if f else [x])])
+            fused = [
+                op is Op.ADD and x.op is Op.MUL and x.dtype.is_float
+                for op, x in zip(ops, elements, strict=True)
+            ]
+            evaluator.values(
+                [y for x, f in zip(elements, fused, strict=True) for y in (x.operands if f else [x])]
+            )
             for i, (x, op) in enumerate(zip(elements, ops, strict=True)):
                 total = totals[i % len(totals)]
                 filled = filled_lanes[0] if width > 1 else total.lanes
@@ -166,7 +185,9 @@ class _Nest:
         filled_lanes = [1]
         elements = [x.operands[1] for x in members]
         if width > 1:
-            marker = e.position(next(axis for axis, s in zip(order, splits, strict=True) if s.lanes > 1).index)
+            marker = e.position(
+                next(axis for axis, s in zip(order, splits, strict=True) if s.lanes > 1).index
+            )
             self._iterate(order, splits, [*elements, marker], counted_body)
         else:
             self._iterate(order, splits, elements, body)

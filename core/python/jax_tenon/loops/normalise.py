@@ -24,7 +24,9 @@ def _indices(stage: Stage) -> set[Index]:
 def _split(stage: Stage) -> Stage | None:
     """Splits an axis that a reshape divides."""
     indices = (index for x in stage.nodes for index in x.indices if not index.is_affine)
-    for division in (atom for index in indices for atom in index.atoms() if isinstance(atom, Quotient | Remainder)):
+    for division in (
+        atom for index in indices for atom in index.atoms() if isinstance(atom, Quotient | Remainder)
+    ):
         for axis, coefficient in division.inner.terms:
             if not isinstance(axis, Axis) or axis not in stage.loop_axes or axis in stage.fixed_axes:
                 continue
@@ -45,9 +47,13 @@ def _merge(stage: Stage) -> Stage:
     inner_of: dict[Axis, Axis] = {}
     for group in groups:
         steps = {axis: [dict(index.terms).get(axis, 0) for index in indices] for axis in group}
-        for outer, inner in itertools.pairwise(group) if group in in_order else itertools.permutations(group, 2):
+        for outer, inner in (
+            itertools.pairwise(group) if group in in_order else itertools.permutations(group, 2)
+        ):
             free = outer not in inner_of and inner not in inner_of.values()
-            walks_as_one = any(steps[inner]) and steps[outer] == [step * inner.extent for step in steps[inner]]
+            walks_as_one = any(steps[inner]) and steps[outer] == [
+                step * inner.extent for step in steps[inner]
+            ]
             if free and walks_as_one and stage.fixed_axes.isdisjoint((outer, inner)):
                 inner_of[outer] = inner
     replaced: dict[Axis, Index] = {}
@@ -56,7 +62,7 @@ def _merge(stage: Stage) -> Stage:
         extent = axis.extent
         while axis in inner_of:
             replaced[axis], renamed[axis] = ZERO, ()
-            axis = inner_of[axis]  # noqa: PLW2901
+            axis = inner_of[axis]
             extent *= axis.extent
         merged = Axis(extent, axis.nesting)
         replaced[axis], renamed[axis] = merged.index, (merged,)

@@ -26,4 +26,6 @@ class Schedule:
     @property
     def is_straight(self) -> bool:
         """Whether no loop is left."""
-        return all(axis.extent < 2 * lanes * unroll for axis in self.order for lanes, unroll in [self.split(axis)])
+        return all(
+            axis.extent < 2 * lanes * unroll for axis in self.order for lanes, unroll in [self.split(axis)]
+        )

@@ -82,7 +82,10 @@ class Stage(Item):
         return math.prod([axis.extent for axis in axes & self.loop_axes])
 
     def substituted(
-        self, indices: Mapping[Axis, Index] | None = None, axes: Mapping[Axis, tuple[Axis, ...]] | None = None, **more: Any
+        self,
+        indices: Mapping[Axis, Index] | None = None,
+        axes: Mapping[Axis, tuple[Axis, ...]] | None = None,
+        **more: Any,
     ) -> Stage:
         """The stage with axes replaced by indices, which run over the new `axes` in their place."""
         renamed = {old: tuple(x for x in new if x.extent > 1) for old, new in (axes or {}).items()}

@@ -59,10 +59,14 @@ class Substitution:
             return Expr(op, x.dtype, operands, x.detail._replace(axes=axes))
         if operands == x.operands:
             return x
-        return e.apply(op, x.dtype, *operands) if isinstance(op, Op) else Expr(op, x.dtype, operands, x.detail)
+        return (
+            e.apply(op, x.dtype, *operands) if isinstance(op, Op) else Expr(op, x.dtype, operands, x.detail)
+        )
 
     def _access(self, access: Access) -> Access:
-        checks = access.checks and tuple(check._replace(index=self.index(check.index)) for check in access.checks)
+        checks = access.checks and tuple(
+            check._replace(index=self.index(check.index)) for check in access.checks
+        )
         access = Access(access.array, tuple(map(self.index, access.indices)), checks)
         return self._relocate(access) if self._relocate else access
 

@@ -108,7 +108,9 @@ class Evaluator:
         if isinstance(atom, Clamped):
             return _clamp(inner, (atom.inner.low, atom.inner.high), atom.number)
         natural = inner.cast(unsigned(inner.dtype.bits))  # `divmod` leaves it at zero or above
-        return (natural / atom.number if isinstance(atom, Quotient) else natural % atom.number).cast(inner.dtype)
+        return (natural / atom.number if isinstance(atom, Quotient) else natural % atom.number).cast(
+            inner.dtype
+        )
 
     def _within(self, index: Index, size: int) -> Value:
         value = self.index(index)
@@ -126,7 +128,9 @@ class Evaluator:
 
     def _addresses(self, array: Array, offset: Index, lane: Axis) -> Value:
         uniform = Index(tuple(t for t in offset.terms if lane not in t[0].axes), offset.offset)
-        return memory.advance(self.address(array, uniform), self.index(offset - uniform).splat(lane.extent), array.dtype)
+        return memory.advance(
+            self.address(array, uniform), self.index(offset - uniform).splat(lane.extent), array.dtype
+        )
 
     # Memory.
 
@@ -150,9 +154,13 @@ class Evaluator:
             return memory.load(self._addresses(array, offset, lane), dtype, mask=mask, steady=steady)
         if abs(step) <= _WIDEST_SHUFFLED_STRIDE:
             lowest = min(0, step * (lanes - 1))
-            run = memory.load(self.address(array, offset + lowest), dtype, abs(step) * (lanes - 1) + 1, steady=steady)
+            run = memory.load(
+                self.address(array, offset + lowest), dtype, abs(step) * (lanes - 1) + 1, steady=steady
+            )
             return run.shuffle([i * step - lowest for i in range(lanes)])
-        singles = (memory.load(self.address(array, offset + i * step), dtype, steady=steady) for i in range(lanes))
+        singles = (
+            memory.load(self.address(array, offset + i * step), dtype, steady=steady) for i in range(lanes)
+        )
         return shuffles.assemble(list(singles))
 
     def _load_transposed(self, loads: list[Expr]) -> None:

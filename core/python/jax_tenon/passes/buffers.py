@@ -13,7 +13,10 @@ _LEAST_OVERWRITTEN_BYTES = 64 << 10
 
 
 def assign_buffers(
-    block: Block, parameters: Sequence[Buffer], writable: Sequence[Buffer], destinations: Sequence[Buffer] | None
+    block: Block,
+    parameters: Sequence[Buffer],
+    writable: Sequence[Buffer],
+    destinations: Sequence[Buffer] | None,
 ) -> None:
     """Adds the moves that the block needs to leave its results in `destinations`, if there are any."""
     _Assignment(block, parameters, writable).run(destinations)

@@ -32,11 +32,18 @@ def resolve_branch(value: Value) -> Sequence[Value] | None:
         chosen = selector.splat or 0
         return inline(branches[chosen if 0 <= chosen < len(branches) else -1], operands)
     cheap = sum(len(branch.values) for branch in branches) <= _MOST_SPECULATED_VALUES
-    if not cheap or not all(map(is_elementwise, branches)) or any(t.shape or not t.dtype.bits for t in value.types):
+    if (
+        not cheap
+        or not all(map(is_elementwise, branches))
+        or any(t.shape or not t.dtype.bits for t in value.types)
+    ):
         return None
     results = inline(branches[-1], operands)
     for number, branch in enumerate(branches[:-1]):
-        results = [a.where(selector.eq(number), *pair) for pair in zip(inline(branch, operands), results, strict=True)]
+        results = [
+            a.where(selector.eq(number), *pair)
+            for pair in zip(inline(branch, operands), results, strict=True)
+        ]
     return results
 
 
@@ -56,7 +63,9 @@ def restructure_loop(value: Value) -> Sequence[Value] | None:
 def _worth_unrolling(count: int, body: Graph) -> bool:
     """A short chain of light steps fuses into one pass over memory once it is unrolled."""
     small = count * sum(v.op not in _FREE for v in body.values) <= _MOST_UNROLLED_VALUES
-    light = all(v.op in _LIGHT or (v.op is Op.SCATTER and v.size <= _MOST_UNROLLED_TRIPS) for v in body.values)
+    light = all(
+        v.op in _LIGHT or (v.op is Op.SCATTER and v.size <= _MOST_UNROLLED_TRIPS) for v in body.values
+    )
     return count <= 1 or (count <= _MOST_UNROLLED_TRIPS and small and light)
 
 
@@ -94,7 +103,9 @@ def _worth_hoisting(value: Value) -> bool:
         return False
     if value.size <= _SMALL or value.op is Op.RESULT:
         return True
-    sources = (x.operands[0] if x.op is Op.VIEW else x for x in value.operands if x.op not in (Op.CONSTANT, Op.IOTA))
+    sources = (
+        x.operands[0] if x.op is Op.VIEW else x for x in value.operands if x.op not in (Op.CONSTANT, Op.IOTA)
+    )
     return any(x.size * x.dtype.size >= value.size * value.dtype.size for x in sources) or value.op is Op.DOT
 
 
@@ -105,7 +116,9 @@ def _with_invariants_hoisted(loop: Value, count: int | None) -> list[Value]:
     varying = [i for i in range(len(loop.types)) if not _is_invariant(body, i)]
     regions = [_Hoister(region, loop.operands, varying) for region in (condition, body)]
     wanted = condition.results, [body.results[i] for i in varying]
-    invariants = list(dict.fromkeys(x for r, results in zip(regions, wanted, strict=True) for x in r.inputs(results)))
+    invariants = list(
+        dict.fromkeys(x for r, results in zip(regions, wanted, strict=True) for x in r.inputs(results))
+    )
     graphs = tuple(r.rebuild(results, invariants) for r, results in zip(regions, wanted, strict=True))
     carries = [loop.operands[i] for i in varying]
     finals = emit_tuple(Op.WHILE, (*carries, *invariants), [x.type for x in carries], Trips(count), graphs)
@@ -154,6 +167,8 @@ class _Hoister:
             for value in self._passed:
                 outer = self._outer[value]
                 remade = _is_remade_inside(outer)
-                copies[value] = remake(outer, [passed[x] for x in outer.operands]) if remade else passed[outer]
+                copies[value] = (
+                    remake(outer, [passed[x] for x in outer.operands]) if remade else passed[outer]
+                )
             copy_values(reversed(self._inner), copies)
             return builder.finish(copies[x] for x in results)

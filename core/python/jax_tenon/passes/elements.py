@@ -23,7 +23,9 @@ _LEAST_DENSE_WORK = 8192
 
 def product_sizes(dot: Value) -> tuple[int, int, int]:
     """Rows, columns and depth of each matrix product."""
-    rows, columns = (math.prod(x.shape[d] for d in free_axes(x, dot.attribute, i)) for i, x in enumerate(dot.operands))
+    rows, columns = (
+        math.prod(x.shape[d] for d in free_axes(x, dot.attribute, i)) for i, x in enumerate(dot.operands)
+    )
     return rows, columns, math.prod(dot.operands[0].shape[d] for d, _ in dot.attribute.contracted)
 
 
@@ -32,7 +34,11 @@ def is_dense(value: Value) -> bool:
     if value.op is not Op.DOT or value.dtype.bits < 32:
         return False
     rows, columns, depth = product_sizes(value)
-    return min(rows, columns, depth) > 4 and max(rows, columns) >= 8 and rows * columns * depth >= _LEAST_DENSE_WORK
+    return (
+        min(rows, columns, depth) > 4
+        and max(rows, columns) >= 8
+        and rows * columns * depth >= _LEAST_DENSE_WORK
+    )
 
 
 def evaluate_region(region: Graph, arguments: Sequence[Expr]) -> tuple[Expr, ...]:
@@ -40,7 +46,11 @@ def evaluate_region(region: Graph, arguments: Sequence[Expr]) -> tuple[Expr, ...
     exprs = dict(zip(region.parameters, arguments, strict=True))
     for v in region.values:
         is_constant = v.op is Op.CONSTANT
-        exprs[v] = e.literal(v.attribute.array, v.dtype) if is_constant else e.apply(v.op, v.dtype, *map(exprs.__getitem__, v.operands))
+        exprs[v] = (
+            e.literal(v.attribute.array, v.dtype)
+            if is_constant
+            else e.apply(v.op, v.dtype, *map(exprs.__getitem__, v.operands))
+        )
     return tuple(exprs[x] for x in region.results)
 
 
@@ -52,7 +62,11 @@ def combiner(region: Graph) -> Combiner:
 def sum_of_products(left: Expr, right: Expr, axes: tuple[Axis, ...], dense: bool) -> Expr:
     dtype: DType = left.dtype
     product = e.apply(Op.MUL, dtype, left, right)
-    return Expr(Form.REDUCE, dtype, (e.constant(0, dtype), product), Reduction(axes, Op.ADD, dense)) if axes else product
+    return (
+        Expr(Form.REDUCE, dtype, (e.constant(0, dtype), product), Reduction(axes, Op.ADD, dense))
+        if axes
+        else product
+    )
 
 
 class Elements:
@@ -71,7 +85,10 @@ class Elements:
         return special(self, value, at)
 
     def locate(self, window: Window, starts: Sequence[Value], at: Indices) -> Indices:
-        place = [combine([(at[d], s) for d, s in terms], o) for o, terms in zip(window.offsets, window.terms, strict=True)]
+        place = [
+            combine([(at[d], s) for d, s in terms], o)
+            for o, terms in zip(window.offsets, window.terms, strict=True)
+        ]
         for (d, limit), start in zip(window.dynamic, starts, strict=True):
             place[d] += e.lookup(self._fetch(start, at), limit)
         return tuple(place)
@@ -119,7 +136,9 @@ class Elements:
         inside, place = e.constant(True, BOOL), []
         for index, (low, _, gap), size in zip(at, value.attribute, x.shape, strict=True):
             source, phase = (index - low).divmod(gap + 1)
-            inside = e.apply(Op.AND, BOOL, inside, e.apply(Op.AND, BOOL, e.within(source, size), e.within(phase, 1)))
+            inside = e.apply(
+                Op.AND, BOOL, inside, e.apply(Op.AND, BOOL, e.within(source, size), e.within(phase, 1))
+            )
             place.append(source)
         if inside.op is Form.CONSTANT:
             return self._fetch(x, tuple(place)) if inside.detail else self._fetch(filler, ())
@@ -139,11 +158,19 @@ class Elements:
         count, shape = len(value.types), value.operands[0].shape
         axes = self._new_axes(tuple(shape[d] for d in value.attribute), at)
         inner, outer = iter(axes), iter(at)
-        place = tuple(next(outer) if d not in value.attribute else next(inner).index if n > 1 else ZERO for d, n in enumerate(shape))
+        place = tuple(
+            next(outer) if d not in value.attribute else next(inner).index if n > 1 else ZERO
+            for d, n in enumerate(shape)
+        )
         initial = [self._fetch(x, ()) for x in value.operands[count:]]
         elements = [self._fetch(x, place) for x in value.operands[:count]]
         op = monoid_of(value.regions[0])
-        return Expr(Form.REDUCE, elements[0].dtype, (*initial, *elements), Reduction(axes, op or combiner(value.regions[0])))
+        return Expr(
+            Form.REDUCE,
+            elements[0].dtype,
+            (*initial, *elements),
+            Reduction(axes, op or combiner(value.regions[0])),
+        )
 
     def _result(self, value: Value, at: Indices) -> Expr:
         whole = self._fetch(value.operands[0], at)
@@ -154,11 +181,16 @@ class Elements:
         batch, contracted = value.attribute
         axes = self._new_axes(tuple(value.operands[0].shape[d] for d, _ in contracted), at)
         inner = iter(axes)
-        shared = [*at[: len(batch)], *(next(inner).index if value.operands[0].shape[d] > 1 else ZERO for d, _ in contracted)]
+        shared = [
+            *at[: len(batch)],
+            *(next(inner).index if value.operands[0].shape[d] > 1 else ZERO for d, _ in contracted),
+        ]
         free, factors = iter(at[len(batch) :]), []
         for side, x in enumerate(value.operands):
             given = {pair[side]: index for pair, index in zip((*batch, *contracted), shared, strict=True)}
-            factors.append(self._fetch(x, tuple(given[d] if d in given else next(free) for d in range(x.rank))))
+            factors.append(
+                self._fetch(x, tuple(given[d] if d in given else next(free) for d in range(x.rank)))
+            )
         return sum_of_products(factors[0], factors[1], axes, is_dense(value))
 
 

@@ -168,7 +168,12 @@ class _Fuser:
         if value.op is Op.SCATTER:
             updates = value.operands[1]
             is_scalar = all(shape[d] <= _SHORT_AXIS for terms in value.attribute.terms for d, _ in terms)
-            if is_scalar and updates.size > _SHORT_REDUCTION and updates not in self._cheap and updates.op not in VIEWS:
+            if (
+                is_scalar
+                and updates.size > _SHORT_REDUCTION
+                and updates not in self._cheap
+                and updates.op not in VIEWS
+            ):
                 self._need(updates)  # so that it is computed with vectors
             self._pass_array(Copy(value, 0), value.operands[0])
 
@@ -177,7 +182,9 @@ class _Fuser:
         if value.op is Op.REDUCE or value.op is Op.DOT:
             dense = is_dense(value)
             site.has_product |= dense
-            self._context = demand._replace(in_reduction=True, in_small_product=value.op is Op.DOT and not dense)
+            self._context = demand._replace(
+                in_reduction=True, in_small_product=value.op is Op.DOT and not dense
+            )
         self._elements[site].define(value, at)
 
     def _store(self, value: Value, demands: dict[tuple[Site, Indices], Demand]) -> None:
@@ -207,7 +214,7 @@ class _Fuser:
         steps = self._fusion.steps
         recent = steps[max(first_use, len(steps) - _SIBLINGS_TRIED) :]
         for site in [*steps[first_use : first_use + 1], *recent]:
-            if not isinstance(site, Site) or site.special or site.shape != value.shape:
+            if not isinstance(site, Site) or site.special is not None or site.shape != value.shape:
                 continue
             if len(site.outputs) >= _MOST_OUTPUTS or site.position >= self._deadlines.get(value, math.inf):
                 continue

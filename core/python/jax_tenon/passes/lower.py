@@ -40,7 +40,9 @@ class _Lowering:
                 self._items.append(self._opaque(step))
                 self._items[-1].origin = step.origin
         results = [self._operand(None, i, x) for i, x in enumerate(self._graph.results)]
-        return Block([self._array(p) for p in self._graph.parameters], _without_unread(self._items, results), results)
+        return Block(
+            [self._array(p) for p in self._graph.parameters], _without_unread(self._items, results), results
+        )
 
     def _array(self, key: Hashable) -> Array:
         if isinstance(key, Value) and key.op is Op.RESULT and key.operands[0].op is not Op.REDUCE:
@@ -80,7 +82,9 @@ class _Lowering:
         if special is not None and special.op is Op.SCATTER:
             stage.updates = {self._array(special): self._operand(special, 0, special.operands[0])}
         elif stage.ragged is not None and stage.keep is not None:
-            stage.updates = {stage.writes[0]: self._zeros_like(stage.writes[0])}  # for rows that are in no group
+            stage.updates = {
+                stage.writes[0]: self._zeros_like(stage.writes[0])
+            }  # for rows that are in no group
         self._items.append(stage)
 
     def _zeros_like(self, array: Array) -> Array:
@@ -106,7 +110,9 @@ class _Lowering:
         reads = [x for i, x in enumerate(operands) if i not in standing]
         operands = [standing.get(i, x) for i, x in enumerate(operands)]
         if value.op is Op.CASE:
-            return Branch(operands[0], operands[1:], reads=reads, writes=results, updates=updates, blocks=blocks)
+            return Branch(
+                operands[0], operands[1:], reads=reads, writes=results, updates=updates, blocks=blocks
+            )
         return Call(value.attribute, operands, reads=reads, writes=results, updates=updates)
 
 
@@ -132,7 +138,7 @@ def _without_unread(items: list[Item], results: list[Array]) -> list[Item]:
             stores = tuple(x for x in item.stores if x.detail.array in read)
             if not stores:
                 continue
-            item = Stage(item.axes, stores, origin=item.origin)  # noqa: PLW2901
+            item = Stage(item.axes, stores, origin=item.origin)
         read.update(item.reads, item.updates.values())
         kept.append(item)
     return kept[::-1]

@@ -32,13 +32,20 @@ def decompose(graph: Graph, rules: Rules) -> Graph:
 
 def split_complex_numbers(graph: Graph, rules: Rules) -> Graph:
     values = (*graph.parameters, *graph.walk())
-    found = any(v.dtype.is_complex or v.op in (Op.REAL, Op.IMAG) or any(t.dtype.is_complex for t in v.types) for v in values)
+    found = any(
+        v.dtype.is_complex or v.op in (Op.REAL, Op.IMAG) or any(t.dtype.is_complex for t in v.types)
+        for v in values
+    )
     return split_complex(graph, rules) if found else graph
 
 
 def widen_narrow_types(graph: Graph, rules: Rules) -> Graph:
     mixed = (Op.DOT, Op.GROUPED_DOT)
-    found = any(x.dtype.is_narrow or (v.op in mixed and x.dtype is not v.dtype) for v in graph.walk() for x in (v, *v.operands[:2]))
+    found = any(
+        x.dtype.is_narrow or (v.op in mixed and x.dtype is not v.dtype)
+        for v in graph.walk()
+        for x in (v, *v.operands[:2])
+    )
     return rewrite(graph, chain(rules, WIDENING)) if found else graph
 
 

@@ -40,7 +40,10 @@ def cheap_values(graph: Graph) -> set[Value]:
         elif value.op in VIEWS:
             cones[value] = cones.get(value.operands[0], (0,))[0], frozenset([value])
         elif value.op in _QUICK or (value.op is Op.GATHER and _is_block(value)):
-            parts = [cones.get(x) or (0, frozenset([x] if x.size > 1 else [])) for x in dict.fromkeys(value.operands)]
+            parts = [
+                cones.get(x) or (0, frozenset([x] if x.size > 1 else []))
+                for x in dict.fromkeys(value.operands)
+            ]
             cost, arrays = 1 + sum(part[0] for part in parts), frozenset().union(*(part[1] for part in parts))
             if len(arrays) <= 1 and cost <= (_MOST_OPS_OVER_AN_ARRAY if arrays else _MOST_OPS):
                 cones[value] = cost, arrays
@@ -48,7 +51,10 @@ def cheap_values(graph: Graph) -> set[Value]:
 
 
 def _is_block(gather: Value) -> bool:
-    return all(start.size == 1 or (start.op is Op.VIEW and start.operands[0].size == 1) for start in gather.operands[1:])
+    return all(
+        start.size == 1 or (start.op is Op.VIEW and start.operands[0].size == 1)
+        for start in gather.operands[1:]
+    )
 
 
 def deadlines(graph: Graph) -> dict[Value, int]:
@@ -57,7 +63,9 @@ def deadlines(graph: Graph) -> dict[Value, int]:
     found: dict[Value, int] = {}
     for position, value in enumerate(graph.values if updated_at else ()):
         if can_inline(value):
-            moments = [at for x in value.operands for at in (found.get(x, 0), updated_at.get(x, 0)) if at > position]
+            moments = [
+                at for x in value.operands for at in (found.get(x, 0), updated_at.get(x, 0)) if at > position
+            ]
             if moments and value.op is not Op.CONSTANT:
                 found[value] = min(moments)
         if value.op is Op.CONSTANT:

@@ -61,7 +61,9 @@ class Site:
         moved = {axes[d] for axis, _ in window.dynamic for d, _ in window.terms[axis]} if ordered else set()
         always = kept.op is Form.CONSTANT and kept.detail
         stores = (e.store(access, new),)
-        return Stage(self.axes, stores, None if always else kept, ordered, ordered | moved, origin=self.origin)
+        return Stage(
+            self.axes, stores, None if always else kept, ordered, ordered | moved, origin=self.origin
+        )
 
     def _scan(self, value: Value, _elements: Elements, fetch: Fetch, array: Array) -> Stage:
         d, reverse, op = value.attribute
@@ -75,15 +77,23 @@ class Site:
         group, row, column = self.at
         depth = Axis(left.shape[1], 1)
         splits_sum = value.attribute
-        factors = fetch(left, (row, depth.index)), fetch(right, (group,) * (not splits_sum) + (depth.index, column))
+        factors = (
+            fetch(left, (row, depth.index)),
+            fetch(right, (group,) * (not splits_sum) + (depth.index, column)),
+        )
         operands = e.constant(0, value.dtype), e.apply(Op.MUL, value.dtype, *factors)
         total = Expr(Form.REDUCE, value.dtype, operands, Reduction((depth,), Op.ADD, dense=True))
         ragged = depth if splits_sum else self.all_axes[1]
         low, high = (e.position(e.lookup(fetch(bounds, (group + i,)), ragged.extent), I32) for i in (0, 1))
         keep = None
         if not splits_sum:
-            ends = e.apply(Op.LE, BOOL, low, e.position(row, I32)), e.apply(Op.LT, BOOL, e.position(row, I32), high)
+            ends = (
+                e.apply(Op.LE, BOOL, low, e.position(row, I32)),
+                e.apply(Op.LT, BOOL, e.position(row, I32), high),
+            )
             keep = e.apply(Op.AND, BOOL, *ends)
         stores = (e.store(Access(array, self.at if splits_sum else (row, column)), total),)
         serial = frozenset([ragged])
-        return Stage(self.axes, stores, keep, serial=serial, ragged=Ragged(ragged, low, high), origin=self.origin)
+        return Stage(
+            self.axes, stores, keep, serial=serial, ragged=Ragged(ragged, low, high), origin=self.origin
+        )

@@ -46,5 +46,9 @@ class StepWriter:
             return program.Repeat(item.trips, self.steps(body))
         return program.While(self.steps(condition), self.slot(condition.results[0].buffer), self.steps(body))
 
-    def _described(self, types: tuple[TensorType, ...], arrays: list[Array]) -> tuple[tuple[program.ArrayType, int], ...]:
-        return tuple((array_type(type), self.slot(array.buffer)) for type, array in zip(types, arrays, strict=True))
+    def _described(
+        self, types: tuple[TensorType, ...], arrays: list[Array]
+    ) -> tuple[tuple[program.ArrayType, int], ...]:
+        return tuple(
+            (array_type(type), self.slot(array.buffer)) for type, array in zip(types, arrays, strict=True)
+        )

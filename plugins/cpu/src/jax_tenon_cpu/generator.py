@@ -21,7 +21,9 @@ def parse_target(description: str) -> CpuTarget:
     cpu, vector_bytes, registers = _LEVELS[fields["isa"]]
     features = frozenset(name.removeprefix("+") for name in fields["features"].split(",") if name)
     machine = Machine(f"{fields['arch']}-unknown-linux-gnu", cpu, features, vector_bytes, registers)
-    return CpuTarget(machine, int(fields["threads"]), int(fields["l1"]), int(fields["l2"]), runtime="tenon_cpu")
+    return CpuTarget(
+        machine, int(fields["threads"]), int(fields["l1"]), int(fields["l2"]), runtime="tenon_cpu"
+    )
 
 
 class CpuGenerator(CpuCodeGenerator):

@@ -42,11 +42,15 @@ def block_sizes(extents: Sequence[int], wanted: int, multiple: int = 1) -> list[
     sizes: list[int] = []
     for extent in reversed(extents):
         is_cut = math.prod(sizes) < math.prod(extents[len(extents) - len(sizes) :])
-        sizes.append(1 if is_cut else block_size(extent, max(1, wanted // math.prod(sizes)), 1 if sizes else multiple))
+        sizes.append(
+            1 if is_cut else block_size(extent, max(1, wanted // math.prod(sizes)), 1 if sizes else multiple)
+        )
     return sizes[::-1]
 
 
-def cover(evaluator: Evaluator, spans: Sequence[Span], sizes: Sequence[int], exact: bool) -> Iterator[list[Span]]:
+def cover(
+    evaluator: Evaluator, spans: Sequence[Span], sizes: Sequence[int], exact: bool
+) -> Iterator[list[Span]]:
     """Yields blocks from inside the loops over them. Unless `exact`, a last block overlaps the one before."""
     if not spans:
         yield []

@@ -24,7 +24,12 @@ _ALIGNMENT = 64
 
 class Context:
     def __init__(
-        self, function: Function, pointers: dict[Array, Value], scratch: Value, target: CpuTarget, library: Library
+        self,
+        function: Function,
+        pointers: dict[Array, Value],
+        scratch: Value,
+        target: CpuTarget,
+        library: Library,
     ) -> None:
         self.function, self.target, self.library = function, target, library
         self.evaluator = Evaluator(function, pointers)

@@ -42,7 +42,9 @@ class CostModel:
             if axes and x.dtype is not BOOL:
                 sizes[x.dtype.size] += cost
         common = max(sizes, key=lambda size: (sizes[size], size))
-        self.lanes = target.machine.vector_bytes // max(common, min(4, max(s for s in sizes if sizes[s] or s == common)))
+        self.lanes = target.machine.vector_bytes // max(
+            common, min(4, max(s for s in sizes if sizes[s] or s == common))
+        )
         self.vector_axes = self._choose()
         self.instructions = self._cost(self.vector_axes)
 
@@ -50,13 +52,17 @@ class CostModel:
         """At most one of the stage's axes, and one for each reduction that does not depend on a chosen one."""
         stage = self.stage
         guarded = stage.keep.axes if stage.keep else frozenset()
-        candidates = [[axis] for axis in reversed(stage.axes) if axis not in stage.ordered and axis not in guarded]
+        candidates = [
+            [axis] for axis in reversed(stage.axes) if axis not in stage.ordered and axis not in guarded
+        ]
         options = []
         for first in [*candidates, []]:
             chosen = first
             for x in reversed(stage.reductions):
                 if is_monoid(x) and x.axes.isdisjoint(chosen) and set(x.detail.axes).isdisjoint(chosen):
-                    chosen = min([*([*chosen, axis] for axis in reversed(x.detail.axes)), chosen], key=self._cost)
+                    chosen = min(
+                        [*([*chosen, axis] for axis in reversed(x.detail.axes)), chosen], key=self._cost
+                    )
             options.append(chosen)
         return min(options, key=self._cost)
 
@@ -77,7 +83,11 @@ class CostModel:
             if x.axes.isdisjoint(chosen):
                 across = not set(x.detail.axes).isdisjoint(chosen)
                 # A scalar total waits for its own last step.
-                total += self.stage.trips(x.axes) * _LANE_REDUCTION if across else self.stage.trips(x.axes.union(x.detail.axes))
+                total += (
+                    self.stage.trips(x.axes) * _LANE_REDUCTION
+                    if across
+                    else self.stage.trips(x.axes.union(x.detail.axes))
+                )
         if self.stage.scan and self.stage.scan[0] in chosen:
             total += _LANE_REDUCTION * self.stage.points / self.lanes
         return total

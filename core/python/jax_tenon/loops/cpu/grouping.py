@@ -93,7 +93,9 @@ def _extended(cut: _Cut, stage: Stage, axis: Axis) -> _Cut | None:
             return None
         for store in stage.stores:
             array, indices, _ = store.detail
-            found = [d for d, index in enumerate(indices) if index.axis is axis and array.shape[d] == axis.extent]
+            found = [
+                d for d, index in enumerate(indices) if index.axis is axis and array.shape[d] == axis.extent
+            ]
             if not found or dimensions.setdefault(array, found[0]) != found[0]:
                 return None
     elif stage.product or axis not in splittable_axes(stage) or row_bytes([stage]) > _MOST_PARTIAL_BYTES:
@@ -108,7 +110,12 @@ def _joined(group: _Group, stage: Stage, target: CpuTarget) -> _Group | None:
         return None
     cuts = []
     for cut in group.cuts:
-        axes = {x.detail.indices[cut.dimensions[x.detail.array]].axis if x.detail.array in cut.dimensions else None for x in loads}
+        axes = {
+            x.detail.indices[cut.dimensions[x.detail.array]].axis
+            if x.detail.array in cut.dimensions
+            else None
+            for x in loads
+        }
         axis = axes.pop()
         is_new = axis is not None and not axes and all(other.axes[stage] is not axis for other in cuts)
         if is_new and axis is not None and (extended := _extended(cut, stage, axis)):
@@ -127,7 +134,9 @@ def _sides(stage: Stage) -> list[frozenset[Axis]]:
 def _tile_sizes(group: _Group, target: CpuTarget) -> list[int] | None:
     """Shrinks the tile, outermost cut first, until what the stages pass on fits in cache. None if it cannot."""
     cuts, products = group.cuts, [stage for stage in group.stages if stage.product]
-    passed = [x for x in dict.fromkeys(x for stage in group.stages for x in stage.reads) if x in cuts[0].dimensions]
+    passed = [
+        x for x in dict.fromkeys(x for stage in group.stages for x in stage.reads) if x in cuts[0].dimensions
+    ]
     sizes = [cut.extent for cut in cuts]
 
     def footprint() -> float:
@@ -139,7 +148,9 @@ def _tile_sizes(group: _Group, target: CpuTarget) -> list[int] | None:
 
     wanted = min(target.l2_bytes / 2 if products else target.l1_bytes / 2, footprint() / (2 * target.threads))
     on_a_side = [any(cut.axes[stage] in side for stage in products for side in _sides(stage)) for cut in cuts]
-    for i in sorted(range(len(cuts)), key=lambda i: (on_a_side[i], -passed[0].strides[cuts[i].dimensions[passed[0]]])):
+    for i in sorted(
+        range(len(cuts)), key=lambda i: (on_a_side[i], -passed[0].strides[cuts[i].dimensions[passed[0]]])
+    ):
         cut = cuts[i]
         contiguous = min(array.strides[d] for array, d in cut.dimensions.items())
         least = -(-_LEAST_CONTIGUOUS // contiguous) if contiguous < 16 else 1
@@ -155,12 +166,18 @@ def _tile_sizes(group: _Group, target: CpuTarget) -> list[int] | None:
     for stage in products:
         assert stage.product is not None
         depth = math.prod(axis.extent for axis in stage.product.detail.axes)
-        lengths = [(side_length(stage, side), math.prod(axis.extent for axis in side)) for side in _sides(stage)]
+        lengths = [
+            (side_length(stage, side), math.prod(axis.extent for axis in side)) for side in _sides(stage)
+        ]
         is_cut = any(tile < whole and tile < 4 * _LEAST_PRODUCT_SIDE for tile, whole in lengths)
         if is_cut and min(depth, *(whole for _, whole in lengths)) > _SHALLOW:
             return None
     tiles = math.prod(Tiling(cut.extent, size).count for cut, size in zip(cuts, sizes, strict=True))
-    return sizes if footprint() <= _LARGEST_TILE_BYTES and tiles >= min(target.threads, 8) and tiles > 1 else None
+    return (
+        sizes
+        if footprint() <= _LARGEST_TILE_BYTES and tiles >= min(target.threads, 8) and tiles > 1
+        else None
+    )
 
 
 def _kernels(group: _Group, readers: Counter[Array], target: CpuTarget) -> list[Kernel]:
@@ -168,9 +185,16 @@ def _kernels(group: _Group, readers: Counter[Array], target: CpuTarget) -> list[
     assert sizes is not None
     tilings = [Tiling(cut.extent, size) for cut, size in zip(group.cuts, sizes, strict=True)]
     tiles = math.prod(tiling.count for tiling in tilings)
-    cycles = sum(stage.flops / 32 if stage.product else CostModel(normalise(stage), target).cycles for stage in group.stages)
+    cycles = sum(
+        stage.flops / 32 if stage.product else CostModel(normalise(stage), target).cycles
+        for stage in group.stages
+    )
     totals = [stage for stage in group.stages if group.is_partial(stage)]
-    task = Axis(partial_count(cycles, tiles, row_bytes(totals)) if totals else min(tiles, 2 * task_count(cycles, target)))
+    task = Axis(
+        partial_count(cycles, tiles, row_bytes(totals))
+        if totals
+        else min(tiles, 2 * task_count(cycles, target))
+    )
     members, partials, finals = [], {}, []
     for stage in group.stages:
         running = stage

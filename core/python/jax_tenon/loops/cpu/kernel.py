@@ -50,7 +50,9 @@ class Kernel(Item):
         stages = [member.stage for member in self.members]
         written = dict.fromkeys(array for stage in stages for array in stage.writes)
         self.writes = [array for array in written if array not in self.transient]
-        self.reads = list(dict.fromkeys(array for stage in stages for array in stage.reads if array not in written))
+        self.reads = list(
+            dict.fromkeys(array for stage in stages for array in stage.reads if array not in written)
+        )
         self.updates = stages[0].updates
         self.origin = next((stage for stage in stages if stage.product), stages[-1]).origin
 
@@ -66,8 +68,14 @@ class Kernel(Item):
     def emit(self, context: Context, task: Value) -> None:
         evaluator, stage = context.evaluator, self.members[0].stage
         sources = {array.buffer.final for array in self.reads}
-        accumulates = any(x.op is Form.LOAD and x.detail.array in m.stage.writes for m in self.members for x in m.stage.accesses)
-        may_repeat = not accumulates and not stage.ordered and all(x.buffer.final not in sources for x in self.writes)
+        accumulates = any(
+            x.op is Form.LOAD and x.detail.array in m.stage.writes
+            for m in self.members
+            for x in m.stage.accesses
+        )
+        may_repeat = (
+            not accumulates and not stage.ordered and all(x.buffer.final not in sources for x in self.writes)
+        )
         if self.schedule is not None:
             emit_nest(evaluator, stage, self.schedule, may_repeat)
             return
@@ -100,7 +108,9 @@ class Kernel(Item):
                 bind(tile)
                 yield counters
 
-    def _variants(self, context: Context, counters: Sequence[Axis], may_repeat: bool) -> Iterator[tuple[list[Index], list[int]]]:
+    def _variants(
+        self, context: Context, counters: Sequence[Axis], may_repeat: bool
+    ) -> Iterator[tuple[list[Index], list[int]]]:
         """A last tile that is short moves back to fit if it may, and otherwise gets code of its own."""
         if not counters:
             yield [], []
@@ -108,12 +118,16 @@ class Kernel(Item):
         counter, (extent, size) = counters[0], self.tilings[-len(counters)]
         start, rest = (counter.index * size).clamp(extent - size), extent % size
         if may_repeat or not rest:
-            yield from (([start, *a], [size, *b]) for a, b in self._variants(context, counters[1:], may_repeat))
+            yield from (
+                ([start, *a], [size, *b]) for a, b in self._variants(context, counters[1:], may_repeat)
+            )
             return
         is_last = context.evaluator.bound[counter].eq(counter.extent - 1)
         for condition, first, length in ((~is_last, start, size), (is_last, ZERO + extent - rest, rest)):
             with context.function.when(condition):
-                yield from (([first, *a], [length, *b]) for a, b in self._variants(context, counters[1:], False))
+                yield from (
+                    ([first, *a], [length, *b]) for a, b in self._variants(context, counters[1:], False)
+                )
 
     def _emit_tile(self, context: Context, starts: list[Index], sizes: list[int], may_repeat: bool) -> None:
         tiles: dict[Array, Array] = {}
@@ -126,13 +140,22 @@ class Kernel(Item):
             if access.array not in tiles:
                 return access
             cut = self.transient[access.array]
-            return Access(tiles[access.array], tuple(i - starts[cut.index(d)] if d in cut else i for d, i in enumerate(access.indices)))
+            return Access(
+                tiles[access.array],
+                tuple(i - starts[cut.index(d)] if d in cut else i for d, i in enumerate(access.indices)),
+            )
 
         overlaps = may_repeat and any(tiling.extent % tiling.size for tiling in self.tilings)
         for stage, axes in self.members:
-            changed = [(old, Axis(size, old.nesting), start) for old, size, start in zip(axes, sizes, starts, strict=True) if size < old.extent]
+            changed = [
+                (old, Axis(size, old.nesting), start)
+                for old, size, start in zip(axes, sizes, starts, strict=True)
+                if size < old.extent
+            ]
             indices = {old: start + new.index for old, new, start in changed}
-            tile = stage.substituted(indices, {old: (new,) for old, new, _ in changed}, relocate=relocate if tiles else None)
+            tile = stage.substituted(
+                indices, {old: (new,) for old, new, _ in changed}, relocate=relocate if tiles else None
+            )
             tile = normalise(tile) if tile.product else tile
             if (roles := find_roles(tile)) is not None:
                 emit_product(context, tile, roles, overlaps, may_repeat)

@@ -30,7 +30,13 @@ class Entry(NamedTuple):
 
 
 def _tasks(item: Item, target: CpuTarget) -> int:
-    return item.task.extent if isinstance(item, Kernel) else sort_tasks(item, target) if isinstance(item, Sort) else 1
+    return (
+        item.task.extent
+        if isinstance(item, Kernel)
+        else sort_tasks(item, target)
+        if isinstance(item, Sort)
+        else 1
+    )
 
 
 def runs_natively(item: Item, target: CpuTarget) -> bool:
@@ -56,7 +62,9 @@ class Launcher:
 
         return self._entry([array.buffer.final for array in arrays], _tasks(item, self._target), body)
 
-    def _entry(self, buffers: Sequence[Buffer], tasks: int, body: Callable[[Function, list[Value], Value], int]) -> Entry:
+    def _entry(
+        self, buffers: Sequence[Buffer], tasks: int, body: Callable[[Function, list[Value], Value], int]
+    ) -> Entry:
         f = self._library.function([POINTER, I64, I64, POINTER])
         table, _, worker, _ = f.parameters
         arguments = [memory.load(memory.advance(table, i, POINTER), POINTER) for i in range(len(buffers))]
@@ -70,7 +78,9 @@ class Launcher:
             f.prepend("%scratch = getelementptr i8, ptr null, i64 0")
         return Entry(self._library.add(f), list(buffers), tasks, workers)
 
-    def _emit(self, item: Item, f: Function, pointers: dict[Array, Value], task: Value, scratch: Value) -> int:
+    def _emit(
+        self, item: Item, f: Function, pointers: dict[Array, Value], task: Value, scratch: Value
+    ) -> int:
         context = Context(f, pointers, scratch, self._target, self._library)
         if isinstance(item, Kernel):
             item.emit(context, task)
@@ -84,7 +94,12 @@ class Launcher:
 
         def body(f: Function, arguments: list[Value], scratch: Value) -> int:
             needs = [0]
-            native.emit(f, arguments, f.parameters[3], lambda item, pointers: needs.append(self._call(item, f, pointers, scratch)))
+            native.emit(
+                f,
+                arguments,
+                f.parameters[3],
+                lambda item, pointers: needs.append(self._call(item, f, pointers, scratch)),
+            )
             return max(needs)
 
         return self._entry(native.arguments, 1, body)

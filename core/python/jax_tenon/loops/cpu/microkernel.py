@@ -39,7 +39,9 @@ def _define(name: str, dtype: DType, rows: int, columns: int, module: Module) ->
     with f.loop(0, depth) as k:
         row = memory.load(memory.advance(right, k * right_depth, dtype), dtype, columns)
         for i, total in enumerate(totals):
-            factor = memory.load(memory.advance(memory.advance(left, left_row * i, dtype), k * left_depth, dtype), dtype)
+            factor = memory.load(
+                memory.advance(memory.advance(left, left_row * i, dtype), k * left_depth, dtype), dtype
+            )
             if dtype.is_float:
                 total.set(apply(Op.MUL_ADD, [factor, row, total.get()], dtype))
             else:

@@ -69,7 +69,9 @@ class NativeLoop:
 
     def _item(self, item: Item) -> None:
         if isinstance(item, Move):
-            memory.copy(self._pointers[item.target.final], self._pointers[item.source.final], item.target.size)
+            memory.copy(
+                self._pointers[item.target.final], self._pointers[item.source.final], item.target.size
+            )
         elif isinstance(item, Loop):
             self._repeat(item)
         elif isinstance(item, Branch):

@@ -62,12 +62,16 @@ def _stride_over(x: Expr, spans: Sequence[Span]) -> int | None:
     """The stride, if an access walks the block's points evenly in row-major order."""
     offset, moving = x.detail.offset, [span for span in spans if span.size > 1]
     step = offset.stride(moving[-1].axis) if moving else 0
-    even = step is not None and all(offset.stride(s.axis) == step * volume(moving[i + 1 :]) for i, s in enumerate(moving))
+    even = step is not None and all(
+        offset.stride(s.axis) == step * volume(moving[i + 1 :]) for i, s in enumerate(moving)
+    )
     return step if even else None
 
 
 class _Product:
-    def __init__(self, context: Context, stage: Stage, roles: Roles, overlaps: bool, may_repeat: bool) -> None:
+    def __init__(
+        self, context: Context, stage: Stage, roles: Roles, overlaps: bool, may_repeat: bool
+    ) -> None:
         assert stage.product is not None
         self._context, self._evaluator, self._stage, self._roles = context, context.evaluator, stage, roles
         self._product, self._dtype = stage.product, stage.product.dtype
@@ -80,9 +84,13 @@ class _Product:
         self._in_steps = self._ragged_depth or self._depth_sizes != [axis.extent for axis in roles.depth]
         store, initial = stage.stores[0], self._product.operands[0]
         self._from_zero = initial.op is Form.CONSTANT and initial.detail == 0
-        is_bare = len(stage.stores) == 1 and store.operands[0] is self._product and self._from_zero and not ragged
+        is_bare = (
+            len(stage.stores) == 1 and store.operands[0] is self._product and self._from_zero and not ragged
+        )
         is_bare = is_bare and _stride_over(store, whole(roles.rows)) is not None
-        self._direct = is_bare and store.detail.offset.stride(roles.column) == 1 and not (self._in_steps and overlaps)
+        self._direct = (
+            is_bare and store.detail.offset.stride(roles.column) == 1 and not (self._in_steps and overlaps)
+        )
         self._batch: dict[Axis, Index] = {}
 
     def run(self) -> None:
@@ -102,13 +110,17 @@ class _Product:
             for rows in self._row_blocks(self._schedule.rows, not self._may_repeat):
                 with self._context.frame():
                     result = self._result(rows, columns)
-                    self._multiply(self._left(rows, depth), right, result, volume(rows), columns.size, volume(depth))
+                    self._multiply(
+                        self._left(rows, depth), right, result, volume(rows), columns.size, volume(depth)
+                    )
                     self._finish(result, rows, columns)
 
     def _run_in_steps(self, columns: Span) -> None:
         """The depth does not fit the cache, so a tall block of the result collects it part by part."""
         schedule, context = self._schedule, self._context
-        tall = math.prod(axis.extent for axis in self._roles.rows) if self._direct else schedule.collected_rows
+        tall = (
+            math.prod(axis.extent for axis in self._roles.rows) if self._direct else schedule.collected_rows
+        )
         for chunk in self._row_blocks(tall, not self._may_repeat):
             with context.frame():
                 result = self._result(chunk, columns)
@@ -118,7 +130,10 @@ class _Product:
                         right = right._replace(offset=right.offset + skipped * right.inner)
                         sizes = block_sizes([span.size for span in chunk], schedule.rows, 2)
                         for rows in cover(self._evaluator, chunk, sizes, exact=True):
-                            above = row_major([r.start - c.start for r, c in zip(rows, chunk, strict=True)], [c.size for c in chunk])
+                            above = row_major(
+                                [r.start - c.start for r, c in zip(rows, chunk, strict=True)],
+                                [c.size for c in chunk],
+                            )
                             part = result._replace(offset=result.offset + above * result.outer)
                             with context.frame():
                                 left = self._left(rows, depth)
@@ -131,7 +146,9 @@ class _Product:
     def _group(self) -> list[Value]:
         assert self._stage.ragged is not None
         with self._evaluator.scope():
-            return [x.cast(I64) for x in self._evaluator.values(Substitution(self._batch)(self._stage.ragged[1:]))]
+            return [
+                x.cast(I64) for x in self._evaluator.values(Substitution(self._batch)(self._stage.ragged[1:]))
+            ]
 
     def _unless_group_is_empty(self) -> Iterator[None]:
         if self._stage.ragged is None:
@@ -153,16 +170,22 @@ class _Product:
     def _row_blocks(self, wanted: int, exact: bool) -> Iterator[list[Span]]:
         axes = self._roles.rows
         if self._ragged_rows:
-            yield from ([span] for span, _, _ in self._walk_group(axes[0], min(axes[0].extent, self._schedule.rows)))
+            yield from (
+                [span] for span, _, _ in self._walk_group(axes[0], min(axes[0].extent, self._schedule.rows))
+            )
         else:
-            yield from cover(self._evaluator, whole(axes), block_sizes([x.extent for x in axes], wanted, 2), exact)
+            yield from cover(
+                self._evaluator, whole(axes), block_sizes([x.extent for x in axes], wanted, 2), exact
+            )
 
     def _depth_steps(self, result: Matrix) -> Iterator[tuple[list[Span], Value, Index, Value | int]]:
         """Yields a block of the depth, whether to add to the result, and the block's part that counts."""
         axes, f = self._roles.depth, self._context.function
         if self._ragged_depth:
             fill = Axis(result.array.size)
-            self._context.nest(_stage([fill], [e.store(_flat(result.array, fill.index), e.constant(0, self._dtype))]), True)
+            self._context.nest(
+                _stage([fill], [e.store(_flat(result.array, fill.index), e.constant(0, self._dtype))]), True
+            )
             for span, skipped, count in self._walk_group(axes[0], self._depth_sizes[0]):
                 yield [span], f.constant(True, BOOL), skipped, count
             return
@@ -194,7 +217,9 @@ class _Product:
         by_columns = unit_stride_axis(x, self._roles.rows) is not None
         outer, inner = (1, volume(rows)) if by_columns else (volume(depth), 1)
         axes = depth_axes + row_axes if by_columns else row_axes + depth_axes
-        self._pack(x, _flat(array, row * outer + k * inner), axes, _at(rows, row_axes) | _at(depth, depth_axes))
+        self._pack(
+            x, _flat(array, row * outer + k * inner), axes, _at(rows, row_axes) | _at(depth, depth_axes)
+        )
         return Matrix(array, ZERO, outer, inner)
 
     def _right(self, depth: list[Span], columns: Span) -> Matrix:
@@ -209,7 +234,9 @@ class _Product:
         for first, count, size in ((0, panels, width), (panels, 1, rest)):
             if count and size:
                 panel, within, (depth_axes, k) = Axis(count), Axis(size), _counters(depth)
-                at = _at(depth, depth_axes) | {columns.axis: columns.start + (panel.index + first) * width + within.index}
+                at = _at(depth, depth_axes) | {
+                    columns.axis: columns.start + (panel.index + first) * width + within.index
+                }
                 place = _flat(array, (panel.index + first) * panel_size + k * width + within.index)
                 self._pack(x, place, [panel, *depth_axes, within], at)
         return Matrix(array, ZERO, panel_size, width)
@@ -219,10 +246,19 @@ class _Product:
             store = self._stage.stores[0]
             offset = Substitution(self._batch | _at([*rows, columns])).index(store.detail.offset)
             return Matrix(store.detail.array, offset, _stride_over(store, whole(self._roles.rows)) or 0, 1)
-        return Matrix(self._context.local(Array(self._dtype, (volume(rows) * columns.size,))), ZERO, columns.size, 1)
+        return Matrix(
+            self._context.local(Array(self._dtype, (volume(rows) * columns.size,))), ZERO, columns.size, 1
+        )
 
     def _multiply(
-        self, left: Matrix, right: Matrix, result: Matrix, rows: int, columns: int, depth: Value | int, adds: Value | None = None
+        self,
+        left: Matrix,
+        right: Matrix,
+        result: Matrix,
+        rows: int,
+        columns: int,
+        depth: Value | int,
+        adds: Value | None = None,
     ) -> None:
         f, evaluator, dtype = self._context.function, self._evaluator, self._dtype
 
@@ -230,7 +266,9 @@ class _Product:
             return x if isinstance(x, Value) else f.constant(x, I64)
 
         def at(matrix: Matrix, offset: Index) -> Value:
-            return memory.advance(evaluator.address(matrix.array, matrix.offset), evaluator.index(offset), dtype)
+            return memory.advance(
+                evaluator.address(matrix.array, matrix.offset), evaluator.index(offset), dtype
+            )
 
         for row, height in self._register_steps(rows, self._rows, balance=True):
             for column, width in self._register_steps(columns, self._columns, balance=False):
@@ -247,7 +285,10 @@ class _Product:
         pieces = [(count, size), (1, rest)]
         if balance and count and 0 < rest <= size // 3:  # too few rows to keep the multipliers busy
             half = (size + rest) // 2
-            pieces = [(count - 1, size), *([(2, half)] if 2 * half == size + rest else [(1, half + 1), (1, half)])]
+            pieces = [
+                (count - 1, size),
+                *([(2, half)] if 2 * half == size + rest else [(1, half + 1), (1, half)]),
+            ]
         start = 0
         for repeats, step in pieces:
             if repeats and step:

@@ -26,7 +26,11 @@ class Roles(NamedTuple):
 
     @property
     def sizes(self) -> tuple[int, int, int]:
-        return math.prod(x.extent for x in self.rows), self.column.extent, math.prod(x.extent for x in self.depth)
+        return (
+            math.prod(x.extent for x in self.rows),
+            self.column.extent,
+            math.prod(x.extent for x in self.depth),
+        )
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,9 @@ class ProductSchedule:
 
 def _stride(x: Expr, axis: Axis) -> int:
     """The stride along the axis of the largest array that the expression accesses along it, or 0."""
-    accesses = [x] if x.op is Form.STORE else [y for y in post_order([x]) if y.op is Form.LOAD and axis in y.axes]
+    accesses = (
+        [x] if x.op is Form.STORE else [y for y in post_order([x]) if y.op is Form.LOAD and axis in y.axes]
+    )
     if not accesses:
         return 0
     stride = max(accesses, key=lambda y: y.detail.array.size).detail.offset.stride(axis)
@@ -57,7 +63,9 @@ def find_roles(stage: Stage) -> Roles | None:
     if stage.product is None:
         return None
     left, right = stage.product.operands[1].operands
-    rows, columns = ([x for x in stage.axes if x in a.axes and x not in b.axes] for a, b in ((left, right), (right, left)))
+    rows, columns = (
+        [x for x in stage.axes if x in a.axes and x not in b.axes] for a, b in ((left, right), (right, left))
+    )
     depth, store = list(stage.product.detail.axes), stage.stores[0]
     if stage.ragged is not None:
         group = stage.ragged.low.axes | stage.ragged.high.axes
@@ -67,7 +75,11 @@ def find_roles(stage: Stage) -> Roles | None:
         return None
 
     def merit(axis: Axis) -> tuple[int, bool, int]:
-        return min(axis.extent, 8), _stride(store, axis) == 1 and axis.extent >= 16, min(axis.extent, 64) + (axis in columns)
+        return (
+            min(axis.extent, 8),
+            _stride(store, axis) == 1 and axis.extent >= 16,
+            min(axis.extent, 64) + (axis in columns),
+        )
 
     column = max(columns if stage.ragged else columns + rows, key=merit)
     if column in rows:
@@ -75,7 +87,9 @@ def find_roles(stage: Stage) -> Roles | None:
     by_columns = unit_stride_axis(left, rows) is not None
     rows = sorted(rows, key=lambda axis: -_stride(left if by_columns else store, axis))
     depth.sort(key=lambda axis: -_stride(right if by_columns else left, axis))
-    return Roles(left, right, [x for x in stage.axes if x is not column and x not in rows], rows, column, depth)
+    return Roles(
+        left, right, [x for x in stage.axes if x is not column and x not in rows], rows, column, depth
+    )
 
 
 def schedule_product(stage: Stage, roles: Roles, target: CpuTarget) -> ProductSchedule:
@@ -86,7 +100,9 @@ def schedule_product(stage: Stage, roles: Roles, target: CpuTarget) -> ProductSc
     room = min(target.l2_bytes // 2, 384 << 10) // dtype.size
     is_load = roles.left.op is Form.LOAD and not roles.left.detail.checks and len(roles.depth) <= 1
     reach = sum(_stride(roles.left, axis) * axis.extent for axis in roles.depth) * dtype.size
-    packs_left = not is_load or (unit_stride_axis(roles.left, roles.depth) is None and reach > target.l1_bytes)
+    packs_left = not is_load or (
+        unit_stride_axis(roles.left, roles.depth) is None and reach > target.l1_bytes
+    )
     # The left factor is packed again for each block of columns, so then the blocks must be wide.
     narrowest = min(columns, 128 if packs_left else 64)
     step = depth if depth * narrowest <= room else max(256, room // min(columns, 256))
@@ -95,9 +111,15 @@ def schedule_product(stage: Stage, roles: Roles, target: CpuTarget) -> ProductSc
     width = min(1024, max(block_columns, room // step // block_columns * block_columns))
     row_bytes = max([_stride(roles.right, axis) for axis in roles.depth[-1:]], default=0) * dtype.size
     packs_right = rows > 2 * block_rows and row_bytes > 256 and depth * row_bytes > target.l1_bytes
-    packs_right = packs_right or depth * row_bytes > target.l2_bytes and row_bytes > 256
+    packs_right = packs_right or (depth * row_bytes > target.l2_bytes and row_bytes > 256)
     by_columns = packs_left and unit_stride_axis(roles.left, roles.rows) is not None
-    height = 48 if by_columns else max(block_rows, min(48, 8192 // min(width, columns), 16384 // step if packs_left else 48))
+    height = (
+        48
+        if by_columns
+        else max(block_rows, min(48, 8192 // min(width, columns), 16384 // step if packs_left else 48))
+    )
     if stage.ragged is not None and stage.ragged.axis in roles.rows:
         height = block_rows
-    return ProductSchedule(height, width, step, max(height, room // min(width, columns)), packs_left, packs_right)
+    return ProductSchedule(
+        height, width, step, max(height, room // min(width, columns)), packs_left, packs_right
+    )

@@ -46,7 +46,14 @@ def _stride(model: CostModel, axis: Axis) -> int:
         if axis in x.axes:
             stride = x.detail.offset.stride(axis)
             size = model.stage.trips(x.axes)
-            best = max(best, (x.op is Form.LOAD and size >= model.stage.points, size, 1 << 40 if stride is None else abs(stride)))
+            best = max(
+                best,
+                (
+                    x.op is Form.LOAD and size >= model.stage.points,
+                    size,
+                    1 << 40 if stride is None else abs(stride),
+                ),
+            )
     return best[2]
 
 
@@ -58,7 +65,9 @@ class _Scheduler:
         guarded = self._stage.keep.axes if self._stage.keep else frozenset()
         self._order = loop_order(model)
         barred = self._stage.ordered.union(guarded, [self._stage.scan[0]] if self._stage.scan else [])
-        self._unrollable = [axis for axis in reversed(self._order) if axis not in barred and axis is not self._vector]
+        self._unrollable = [
+            axis for axis in reversed(self._order) if axis not in barred and axis is not self._vector
+        ]
 
     def schedule(self) -> Schedule:
         model = self._model
@@ -75,7 +84,9 @@ class _Scheduler:
         self._unroll_for_shuffles()
         for axis in reversed(reduced):
             if axis not in model.vector_axes and axis.extent <= _LONGEST_UNROLLED_REDUCTION:
-                self._unroll(axis, axis.extent, _UNROLLED_CODE * (3 if axis.extent <= _SHORT and self._is_hot else 1))
+                self._unroll(
+                    axis, axis.extent, _UNROLLED_CODE * (3 if axis.extent <= _SHORT and self._is_hot else 1)
+                )
         self._add_totals([axis for axis in reduced if self._split(axis).unroll < axis.extent])
         return Schedule(self._order + reduced, self._splits)
 
@@ -130,7 +141,10 @@ class _Scheduler:
             if axis in self._unrollable and self._split(axis).unroll == 1:
                 # With a long stride, a cache line is used whole or fetched again.
                 whole_line = self._is_hot and stride * x.dtype.size > 1024 and axis.extent > 16
-                if not (whole_line and self._unroll(axis, min(16, _CACHE_LINE // x.dtype.size), _STRAIGHT_CODE // 2)):
+                if not (
+                    whole_line
+                    and self._unroll(axis, min(16, _CACHE_LINE // x.dtype.size), _STRAIGHT_CODE // 2)
+                ):
                     self._unroll(axis, 4, _SHARING_CODE // 2)
 
     def _add_totals(self, looping: list[Axis]) -> None:
@@ -142,7 +156,11 @@ class _Scheduler:
                 self._widen(axis, 4 if light else 2 if self._is_hot else 1, _UNROLLED_CODE * 2)
         if self._vector is None or (self._stage.scan and self._stage.scan[0] is self._vector):
             return
-        carried = [x for x in self._stage.reductions if self._vector in x.axes and set(x.detail.axes).intersection(looping)]
+        carried = [
+            x
+            for x in self._stage.reductions
+            if self._vector in x.axes and set(x.detail.axes).intersection(looping)
+        ]
         if not carried:
             self._widen(self._vector, 4 if self._stage.scan else 2 if self._is_hot else 1, 3 * _UNROLLED_CODE)
             return
@@ -155,7 +173,11 @@ class _Scheduler:
         if row is not None and self._split(row).unroll == 1:
             self._widen(self._vector, 2 if totals >= 8 else 1, _UNROLLED_CODE)
             most = min(6, totals // -(-self._split(self._vector).lanes // model.lanes))
-            any(self._unroll(row, n, _UNROLLED_CODE) for n in range(most, 1, -1) if row.extent % n == 0 or row.extent > 4 * n)
+            any(
+                self._unroll(row, n, _UNROLLED_CODE)
+                for n in range(most, 1, -1)
+                if row.extent % n == 0 or row.extent > 4 * n
+            )
         else:
             totals //= self._split(row).unroll if row else 1
             self._widen(self._vector, 1 << (max(1, totals).bit_length() - 1), _UNROLLED_CODE)

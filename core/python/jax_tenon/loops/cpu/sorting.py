@@ -65,9 +65,16 @@ def _merge_sort(context: Context, sort: Sort, keys: list[Value], target: Value) 
             start = i & -(2 * width)
             middle, end = (f.intrinsic("smin", start + n * width, length) for n in (1, 2))
             a, b = i.eq(start).select(start, left.get()), i.eq(start).select(middle, right.get())
-            first, second = (memory.load(memory.advance(source, f.intrinsic("smin", x, length - 1), I32), I32) for x in (a, b))
+            first, second = (
+                memory.load(memory.advance(source, f.intrinsic("smin", x, length - 1), I32), I32)
+                for x in (a, b)
+            )
             pairs = zip(keys, sort.reads, strict=True)
-            elements = [memory.load(memory.advance(p, x, array.dtype), array.dtype) for p, array in pairs for x in (second, first)]
+            elements = [
+                memory.load(memory.advance(p, x, array.dtype), array.dtype)
+                for p, array in pairs
+                for x in (second, first)
+            ]
             (less,) = context.evaluator.combine(sort.comparator, elements)
             takes_right = (b < end) & ((a >= middle) | less.cast(BOOL))
             memory.store(memory.advance(merged, i, I32), takes_right.select(second, first))

@@ -50,13 +50,22 @@ def kernels_of(stage: Stage, target: CpuTarget) -> list[Kernel]:
         return _with_partials(stage, cuts, cycles, target)
     tasks = task_count(cycles, target)
     # An axis that a reduction does not depend on is left whole, or each task would repeat it.
-    axes = [x for x in loop_order(model) if x not in stage.serial and all(x in r.axes or not r.axes for r in stage.reductions if r.axes <= set(stage.axes))]
+    axes = [
+        x
+        for x in loop_order(model)
+        if x not in stage.serial
+        and all(x in r.axes or not r.axes for r in stage.reductions if r.axes <= set(stage.axes))
+    ]
     if stage.ordered:  # every task walks all the indices, so it needs a wide window to itself
         axes = [x for x in axes if x not in model.vector_axes or x.extent >= 512]
     if tasks == 1 or not axes:
         return [Kernel([Member(stage, ())], [], Axis(1), schedule=choose_schedule(model))]
     extents = [axis.extent for axis in axes]
-    sizes = block_sizes(extents, -(-math.prod(extents) // tasks), 64 if axes[-1] in model.vector_axes else 4 if extents[-1] > 16 * tasks else 1)
+    sizes = block_sizes(
+        extents,
+        -(-math.prod(extents) // tasks),
+        64 if axes[-1] in model.vector_axes else 4 if extents[-1] > 16 * tasks else 1,
+    )
     return [_tiled(stage, dict(zip(axes, sizes, strict=True)), tasks)]
 
 
@@ -76,7 +85,10 @@ def _tiled(stage: Stage, cuts: dict[Axis, int], tasks: int) -> Kernel:
 def _with_partials(stage: Stage, cuts: dict[Axis, int], cycles: float, target: CpuTarget) -> list[Kernel]:
     task = Axis(partial_count(cycles, _tile_count(cuts), row_bytes([stage])))
     partial, starts, final = split_totals(stage, task)
-    return [Kernel([Member(partial, tuple(cuts))], _tilings(cuts), task, partials=starts), *kernels_of(final, target)]
+    return [
+        Kernel([Member(partial, tuple(cuts))], _tilings(cuts), task, partials=starts),
+        *kernels_of(final, target),
+    ]
 
 
 def _reduction_cuts(model: CostModel, target: CpuTarget) -> dict[Axis, int]:
@@ -91,10 +103,15 @@ def _reduction_cuts(model: CostModel, target: CpuTarget) -> dict[Axis, int]:
     length = math.prod(extents)
     along_columns = any(axis in model.vector_axes for axis in stage.axes)
     reach = min(strides.values()) * length
-    if along_columns and min(strides.values()) > 256 and length > _MOST_PARTIALS and reach > 2 * target.l1_bytes:
+    if (
+        along_columns
+        and min(strides.values()) > 256
+        and length > _MOST_PARTIALS
+        and reach > 2 * target.l1_bytes
+    ):
         # Walking down columns would use a little of each row at a time. So take a few whole rows at once.
         wanted = _STREAMED_ROWS
-    elif stage.points < 16 and length >= 1024 or length > (4096 if along_columns else 32 * _LONGEST_RUN):
+    elif (stage.points < 16 and length >= 1024) or length > (4096 if along_columns else 32 * _LONGEST_RUN):
         wanted = min(max(64, length // _MOST_PARTIALS), _LONGEST_RUN // (32 if along_columns else 1))
     else:
         return {}
@@ -118,9 +135,18 @@ def _product_kernels(stage: Stage, roles: Roles, target: CpuTarget) -> list[Kern
         size = block_size(columns, min(width, max(narrowest, -(-columns // wanted))), panel)
         cuts[roles.column] = size
     tiles = _tile_count(cuts)
-    if tasks > 1 and (tiles < tasks) and (tiles % target.threads or tiles < 2) and not stage.serial.intersection(roles.rows):
+    if (
+        tasks > 1
+        and (tiles < tasks)
+        and (tiles % target.threads or tiles < 2)
+        and not stage.serial.intersection(roles.rows)
+    ):
         cuts |= _cut(roles.rows, target.threads // math.gcd(tiles, target.threads), 2)
-    return [_tiled(stage, cuts, max(tasks, min(tiles, 16 * tasks) * (tasks > 1)))] if tasks > 1 else [_tiled(stage, {}, 1)]
+    return (
+        [_tiled(stage, cuts, max(tasks, min(tiles, 16 * tasks) * (tasks > 1)))]
+        if tasks > 1
+        else [_tiled(stage, {}, 1)]
+    )
 
 
 def _cut(axes: Sequence[Axis], pieces: int, multiple: int = 1) -> dict[Axis, int]:

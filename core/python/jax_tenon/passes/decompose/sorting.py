@@ -70,7 +70,12 @@ def sort(value: Value) -> list[Value]:
         return list(value.operands)
     arrays = [a.move_axis(x, axis, -1) for x in value.operands]
     x, less = arrays[0], comparator.results[0]
-    if less.op is Op.LT and less.operands == comparator.parameters and x.dtype.is_integer and x.dtype.bits >= 32:
+    if (
+        less.op is Op.LT
+        and less.operands == comparator.parameters
+        and x.dtype.is_integer
+        and x.dtype.bits >= 32
+    ):
         bias = x.dtype.limits[0]
         keys = a.bitcast(x ^ bias, unsigned(x.dtype.bits))
         results = [a.bitcast(emit(Op.SORT_KEYS, [keys], *keys.type), x.dtype) ^ bias]

@@ -20,7 +20,9 @@ _MOST_PHASES = 16
 
 def windows(x: Value, filler: Operand, sliding: Sliding, counts: Shape) -> Value:
     """Every window of `x`, with shape (*counts, *sliding.sizes)."""
-    config = [(low, high, gap - 1) for (low, high), gap in zip(sliding.padding, sliding.base_dilation, strict=True)]
+    config = [
+        (low, high, gap - 1) for (low, high), gap in zip(sliding.padding, sliding.base_dilation, strict=True)
+    ]
     terms = tuple(((d, sliding.strides[d]), (x.rank + d, sliding.window_dilation[d])) for d in range(x.rank))
     return a.view(a.pad(x, filler, config), (*counts, *sliding.sizes), Window((0,) * x.rank, terms))
 
@@ -38,7 +40,9 @@ def convolve_by_phase(value: Value) -> Value | None:
     """Outputs that are a dilation apart meet the same taps, so each such phase skips the holes."""
     x, kernel = value.operands
     w = value.attribute.window
-    dilated = [d for d, gap in enumerate(w.base_dilation) if gap > 1 and w.strides[d] == w.window_dilation[d] == 1]
+    dilated = [
+        d for d, gap in enumerate(w.base_dilation) if gap > 1 and w.strides[d] == w.window_dilation[d] == 1
+    ]
     if not dilated or math.prod(w.base_dilation) > _MOST_PHASES or 0 in (x.size, kernel.size):
         return None
     d = dilated[0]
@@ -55,7 +59,9 @@ def convolve_by_phase(value: Value) -> Value | None:
             padding=_replace(w.padding, d, (before, after)),
             base_dilation=_replace(w.base_dilation, d, 1),
         )
-        phases.append(emit(Op.CONVOLUTION, (x, taps), value.dtype, shape, value.attribute._replace(window=sliding)))
+        phases.append(
+            emit(Op.CONVOLUTION, (x, taps), value.dtype, shape, value.attribute._replace(window=sliding))
+        )
     return _interleave(phases, d + 1, value.shape[d + 1])
 
 
@@ -109,7 +115,9 @@ def reduce_windows(value: Value) -> list[Value]:
 
 def _selected_taps(x: Value, sliding: Sliding, counts: Shape, select: Graph) -> Value:
     """For each window the row-major number of the tap that wins, or -1 if all are padding."""
-    tap = a.broadcast_to(a.reshape(a.iota([math.prod(sliding.sizes)], 0), sliding.sizes), (*counts, *sliding.sizes))
+    tap = a.broadcast_to(
+        a.reshape(a.iota([math.prod(sliding.sizes)], 0), sliding.sizes), (*counts, *sliding.sizes)
+    )
     inside = windows(a.full(x.shape, True, BOOL), False, sliding, counts)
 
     def better(best: Value, best_tap: Value, new: Value, new_tap: Value) -> list[Value]:
@@ -135,7 +143,10 @@ def select_and_scatter(value: Value) -> Value:
     if math.prod(overlaps) > _MOST_PHASES:
         return _scatter_to_taps(result, source, chosen, w, combine)
     # A padded position is cell * stride + phase, and window `cell - back` has it at tap back * stride + phase.
-    cells = [-(-(n + max(low, 0) - min(low, 0)) // s) for n, (low, _), s in zip(x.shape, w.padding, w.strides, strict=True)]
+    cells = [
+        -(-(n + max(low, 0) - min(low, 0)) // s)
+        for n, (low, _), s in zip(x.shape, w.padding, w.strides, strict=True)
+    ]
     shape = tuple(n for pair in zip(cells, w.strides, strict=True) for n in pair)
     total = a.broadcast_to(initial, shape)
     for back in itertools.product(*(reversed(range(n)) for n in overlaps)):
@@ -149,16 +160,24 @@ def select_and_scatter(value: Value) -> Value:
             offset = a.iota(shape, 2 * d + 1) + back[d] * w.strides[d]
             tap = tap * size + offset
             covered = covered & (offset < size) if (back[d] + 1) * w.strides[d] > size else covered
-        total = a.where(covered & winner.eq(tap), spread(combine, [total, share], shape)[combine.results[0]], total)
+        total = a.where(
+            covered & winner.eq(tap), spread(combine, [total, share], shape)[combine.results[0]], total
+        )
     total = a.reshape(total, [cell * stride for cell, stride in zip(cells, w.strides, strict=True)])
-    crop = [(-low, n + low - have, 0) for n, (low, _), have in zip(x.shape, w.padding, total.shape, strict=True)]
+    crop = [
+        (-low, n + low - have, 0) for n, (low, _), have in zip(x.shape, w.padding, total.shape, strict=True)
+    ]
     return a.pad(total, initial, crop)
 
 
 def _scatter_to_taps(result: Value, source: Value, chosen: Value, w: Sliding, combine: Graph) -> Value:
     starts = [
-        a.iota(source.shape, d) * w.strides[d] - w.padding[d][0] + chosen / math.prod(w.sizes[d + 1 :]) % w.sizes[d]
+        a.iota(source.shape, d) * w.strides[d]
+        - w.padding[d][0]
+        + chosen / math.prod(w.sizes[d + 1 :]) % w.sizes[d]
         for d in range(source.rank)
     ]
-    window = Window((0,) * source.rank, ((),) * source.rank, tuple((d, n - 1) for d, n in enumerate(result.shape)))
+    window = Window(
+        (0,) * source.rank, ((),) * source.rank, tuple((d, n - 1) for d, n in enumerate(result.shape))
+    )
     return emit(Op.SCATTER, (result, source, chosen >= 0, *starts), *result.type, window, (combine,))

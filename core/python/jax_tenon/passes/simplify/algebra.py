@@ -17,9 +17,9 @@ from jax_tenon.graph.types import BOOL, F32, F64
 RULES = RuleTable()
 
 _INTEGER_FOLDS: dict[Op, Callable[..., Any]] = {
-    **{Op.ADD: operator.add, Op.SUB: operator.sub, Op.MUL: operator.mul, Op.NEG: operator.neg},
-    **{Op.AND: operator.and_, Op.OR: operator.or_, Op.XOR: operator.xor, Op.MAX: max, Op.MIN: min},
-    **{Op.EQ: operator.eq, Op.NE: operator.ne, Op.LT: operator.lt, Op.LE: operator.le},
+    Op.ADD: operator.add, Op.SUB: operator.sub, Op.MUL: operator.mul, Op.NEG: operator.neg,
+    Op.AND: operator.and_, Op.OR: operator.or_, Op.XOR: operator.xor, Op.MAX: max, Op.MIN: min,
+    Op.EQ: operator.eq, Op.NE: operator.ne, Op.LT: operator.lt, Op.LE: operator.le,
 }
 
 
@@ -118,7 +118,10 @@ def before_broadcast(value: Value) -> Value | None:
     view = None
     for x in value.operands:
         if x.op is Op.VIEW and x.operands[0].size < x.size:
-            if view is not None and (x.attribute, x.operands[0].shape) != (view.attribute, view.operands[0].shape):
+            if view is not None and (x.attribute, x.operands[0].shape) != (
+                view.attribute,
+                view.operands[0].shape,
+            ):
                 return None
             view = x
         elif x.op is not Op.CONSTANT or x.splat is None:
@@ -126,7 +129,12 @@ def before_broadcast(value: Value) -> Value | None:
     if view is None or any(len(terms) > 1 for terms in view.attribute.terms):
         return None
     shape = view.operands[0].shape
-    if math.prod(shape) != math.prod(value.shape[axis] for terms in view.attribute.terms for axis, _ in terms):
+    if math.prod(shape) != math.prod(
+        value.shape[axis] for terms in view.attribute.terms for axis, _ in terms
+    ):
         return None
-    small = [x.operands[0] if x.op is Op.VIEW else emit(x.op, (), x.dtype, shape, x.attribute) for x in value.operands]
+    small = [
+        x.operands[0] if x.op is Op.VIEW else emit(x.op, (), x.dtype, shape, x.attribute)
+        for x in value.operands
+    ]
     return a.view(emit(value.op, small, value.dtype, shape, value.attribute), value.shape, view.attribute)

@@ -35,14 +35,21 @@ def _extreme_sought(region: Graph) -> Op | None:
         return {term for y in x.operands for term in terms(y, op)} if x.op is op else {x}
 
     def forms(x: Value, op: Op) -> set[tuple[object, ...]]:
-        return {(t.op, frozenset(forms(t, Op.AND))) if t.op is Op.AND else (t.op, *t.operands) for t in terms(x, op)}
+        return {
+            (t.op, frozenset(forms(t, Op.AND))) if t.op is Op.AND else (t.op, *t.operands)
+            for t in terms(x, op)
+        }
 
     value, position = region.results
     tie = (Op.AND, frozenset({(Op.EQ, best, new), (Op.LT, best_at, new_at)}))
     for op, wins in ((Op.MAX, (Op.LT, new, best)), (Op.MIN, (Op.LT, best, new))):
         stays = {wins, (Op.NE, best, best)}
         chooses = value.operands[1:] == (best, new) and position.operands[1:] == (best_at, new_at)
-        if chooses and forms(value.operands[0], Op.OR) == stays and forms(position.operands[0], Op.OR) == {*stays, tie}:
+        if (
+            chooses
+            and forms(value.operands[0], Op.OR) == stays
+            and forms(position.operands[0], Op.OR) == {*stays, tie}
+        ):
             return op
     return None
 
@@ -56,7 +63,9 @@ def position_of_extreme(value: Value) -> list[Value] | None:
     (axis,), op = value.attribute, _extreme_sought(value.regions[0])
     if op is None or x.shape[axis] < _SHORTEST_SEARCH or x.dtype.is_complex or not positions.dtype.is_integer:
         return None
-    counts_up = positions.op is Op.IOTA and positions.attribute == axis and x.shape[axis] <= positions.dtype.limits[1]
+    counts_up = (
+        positions.op is Op.IOTA and positions.attribute == axis and x.shape[axis] <= positions.dtype.limits[1]
+    )
     if not counts_up or initial_position.splat != 0 or initial.splat != identity(op, x.dtype):
         return None
     kept = [d for d in range(x.rank) if d != axis]

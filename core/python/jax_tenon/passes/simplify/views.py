@@ -30,7 +30,9 @@ def _is_identity(window: Window, shape: Shape, source: Shape) -> bool:
 
 def _span(window: Window, d: int, shape: Shape) -> tuple[int, int]:
     reach = [step * (shape[axis] - 1) for axis, step in window.terms[d]]
-    return window.offsets[d] + sum(min(r, 0) for r in reach), window.offsets[d] + sum(max(r, 0) for r in reach)
+    return window.offsets[d] + sum(min(r, 0) for r in reach), window.offsets[d] + sum(
+        max(r, 0) for r in reach
+    )
 
 
 @RULES.on(Op.VIEW, Op.RESHAPE, Op.GATHER)
@@ -46,9 +48,14 @@ def canonical_view(value: Value) -> Value | None:
         return x
     if x.op is Op.VIEW:
         inner: Window = x.attribute
-        offsets = [o + sum(s * window.offsets[d] for d, s in t) for o, t in zip(inner.offsets, inner.terms, strict=True)]
+        offsets = [
+            o + sum(s * window.offsets[d] for d, s in t)
+            for o, t in zip(inner.offsets, inner.terms, strict=True)
+        ]
         nested = ([(axis, step * s) for d, s in t for axis, step in window.terms[d]] for t in inner.terms)
-        return a.view(x.operands[0], value.shape, Window(tuple(offsets), tuple(_tidy(t, value.shape) for t in nested)))
+        return a.view(
+            x.operands[0], value.shape, Window(tuple(offsets), tuple(_tidy(t, value.shape) for t in nested))
+        )
     terms = tuple(_tidy(t, value.shape) for t in window.terms)
     return None if terms == window.terms else a.view(x, value.shape, window._replace(terms=terms))
 
@@ -58,7 +65,9 @@ def view_of_known(value: Value) -> Value | None:
     (x,), window = value.operands, value.attribute
     if x.op is Op.CONSTANT and (value.size <= min(x.size, _LARGEST_FOLDED) or not any(window.terms)):
         grid = np.indices(value.shape, sparse=True) if any(window.terms) else ()
-        keys = tuple(o + sum(grid[d] * s for d, s in t) for o, t in zip(window.offsets, window.terms, strict=True))
+        keys = tuple(
+            o + sum(grid[d] * s for d, s in t) for o, t in zip(window.offsets, window.terms, strict=True)
+        )
         picked = x.attribute.array[keys]
         return a.broadcast_to(a.constant(picked, x.dtype), value.shape)
     if x.op is Op.CONCATENATE:
