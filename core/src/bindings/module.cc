@@ -22,12 +22,30 @@ std::string_view View(nb::handle bytes) {
   return {checked.c_str(), checked.size()};
 }
 
+// Holds the GIL. JAX compiles on threads that Python has not seen, whose state ends with this.
+class GilScope {
+ public:
+  GilScope() = default;
+  GilScope(const GilScope&) = delete;
+  GilScope& operator=(const GilScope&) = delete;
+  ~GilScope() {
+    // Python 3.11 frees the state twice if it destroys a thread-local object that takes the GIL,
+    // as an MLIR context does.
+    if (PY_VERSION_HEX < 0x030C0000 && foreign_thread_) PyThreadState_Clear(PyThreadState_Get());
+    PyGILState_Release(state_);
+  }
+
+ private:
+  bool foreign_thread_ = PyGILState_GetThisThreadState() == nullptr;
+  PyGILState_STATE state_ = PyGILState_Ensure();
+};
+
 // Calls `use` with `jax_tenon.jax_bridge.host` under the GIL, and turns what Python raises into an
 // `Error`. The module is looked up each time, so no Python object outlives the interpreter.
 template <typename Use>
 auto WithPython(const Use& use) {
   if (Py_IsInitialized() == 0) Fail(Code::kCancelled, "Python is shutting down.");
-  const nb::gil_scoped_acquire gil;
+  const GilScope gil;
   try {
     const nb::module_ host = nb::module_::import_("jax_tenon.jax_bridge.host");
     try {

@@ -52,98 +52,106 @@ class Describer {
       : program_(executable.program), plan_(executable.plan) {}
 
   std::string Run() && {
-    Append(text_, "{\n    \"arena_bytes\": ", plan_.arena_bytes,
-           ",\n    \"peak_live_bytes\": ", plan_.peak_live_bytes, ",\n    \"steps\": ");
-    WriteSteps(program_.steps, 3);
+    Append(text_, "{\n    arena of ", plan_.arena_bytes, " bytes, with at most ",
+           plan_.peak_live_bytes, " live\n    steps ");
+    WriteSteps(program_.steps, 2);
     return std::move(text_) + "\n  }";
   }
 
  private:
-  // Labels come from the user's program, so only plain ASCII gets through.
-  void WriteField(std::string_view name, std::string_view value) {
-    Append(text_, "\"", name, "\": \"");
-    for (const char c : value) text_ += c < ' ' || c > '~' || c == '"' || c == '\\' ? '?' : c;
+  // Names come from the user's program, so only plain ASCII gets through.
+  void WriteQuoted(std::string_view name) {
     text_ += '"';
+    for (const char c : name) text_ += c < ' ' || c > '~' || c == '"' || c == '\\' ? '?' : c;
+    text_ += '"';
+  }
+
+  void WriteLabel(std::string_view label) {
+    if (label.empty()) return;
+    text_ += " for ";
+    WriteQuoted(label);
   }
 
   void WriteSlot(SlotIndex slot) {
     const Place& place = plan_.places[slot];
     switch (place.kind) {
       case Place::Kind::kArena:
-        return Append(text_, "\"arena+", place.offset, ":", program_.slots[slot].size, "\"");
+        return Append(text_, "arena[", place.offset, ":", place.offset + program_.slots[slot].size,
+                      "]");
       case Place::Kind::kConstant:
-        return Append(text_, "\"constant", slot, "\"");
+        return Append(text_, "constant", slot);
       case Place::Kind::kParameter:
-        return Append(text_, "\"parameter", place.index, "\"");
+        return Append(text_, "parameter", place.index);
       case Place::Kind::kOutput:
-        return Append(text_, "\"output", place.index, "\"");
+        return Append(text_, "output", place.index);
     }
   }
 
   template <typename Items, typename SlotOf = std::identity>
-  void WriteSlots(std::string_view name, const Items& items, SlotOf slot_of = {}) {
-    Append(text_, ", \"", name, "\": [");
+  void WriteSlots(const Items& items, SlotOf slot_of = {}) {
+    text_ += '(';
     for (const char* separator = ""; const auto& item : items) {
       text_ += std::exchange(separator, ", ");
       WriteSlot(std::invoke(slot_of, item));
     }
-    text_ += ']';
+    text_ += ')';
   }
 
   void WriteSteps(const Steps& steps, size_t depth) {
-    text_ += '[';
-    for (const char* separator = "\n"; const Step& step : steps) {
-      Append(text_, std::exchange(separator, ",\n"), std::string(2 * depth, ' '), "{");
+    text_ += "{\n";
+    for (const Step& step : steps) {
+      text_.append(2 * (depth + 1), ' ');
       std::visit([&](const auto& what) { Write(what, depth + 1); }, step.what);
-      text_ += '}';
+      text_ += '\n';
     }
-    text_ += ']';
+    text_.append(2 * depth, ' ') += '}';
   }
 
   void Write(const Launch& launch, size_t /*depth*/) {
-    WriteField("launch", program_.kernels[launch.kernel]);
-    text_ += ", ";
-    WriteField("label", launch.label);
-    Append(text_, ", \"grid\": [", launch.grid[0], ", ", launch.grid[1], ", ", launch.grid[2], "]");
-    WriteSlots("arguments", launch.arguments);
+    text_ += "launch ";
+    WriteQuoted(program_.kernels[launch.kernel]);
+    WriteSlots(launch.arguments);
+    Append(text_, " grid[", launch.grid[0], ",", launch.grid[1], ",", launch.grid[2], "]");
+    WriteLabel(launch.label);
   }
 
   void Write(const Copy& copy, size_t /*depth*/) {
-    text_ += "\"copy\": ";
+    text_ += "copy ";
     WriteSlot(copy.source);
-    text_ += ", \"to\": ";
+    text_ += " to ";
     WriteSlot(copy.target);
   }
 
   void Write(const Repeat& loop, size_t depth) {
-    Append(text_, "\"repeat\": ", loop.count, ", \"body\": ");
+    Append(text_, "repeat ", loop.count, " ");
     WriteSteps(loop.body, depth);
   }
 
   void Write(const While& loop, size_t depth) {
-    text_ += "\"while\": ";
-    WriteSlot(loop.predicate);
-    text_ += ", \"condition\": ";
+    text_ += "while ";
     WriteSteps(loop.condition, depth);
-    text_ += ", \"body\": ";
+    text_ += " sets ";
+    WriteSlot(loop.predicate);
+    text_ += ' ';
     WriteSteps(loop.body, depth);
   }
 
   void Write(const Branch& branch, size_t depth) {
-    text_ += "\"branch\": ";
+    text_ += "branch on ";
     WriteSlot(branch.selector);
-    for (size_t i = 0; i < branch.branches.size(); ++i) {
-      Append(text_, ", \"", i, "\": ");
-      WriteSteps(branch.branches[i], depth);
+    for (const Steps& arm : branch.branches) {
+      text_ += ' ';
+      WriteSteps(arm, depth);
     }
   }
 
   void Write(const CustomCall& call, size_t /*depth*/) {
-    WriteField("custom_call", call.target);
-    text_ += ", ";
-    WriteField("label", call.label);
-    WriteSlots("operands", call.operands, &Operand::slot);
-    WriteSlots("results", call.results, &Operand::slot);
+    text_ += "call ";
+    WriteQuoted(call.target);
+    WriteSlots(call.operands, &Operand::slot);
+    text_ += " -> ";
+    WriteSlots(call.results, &Operand::slot);
+    WriteLabel(call.label);
   }
 
   const Program& program_;

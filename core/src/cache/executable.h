@@ -34,7 +34,7 @@ struct Cost {
 // A `While` counts as one iteration, and a `Branch` as its dearest branch.
 Cost EstimateCost(const Program& program);
 
-// The plan and the steps, one to a line, as a JSON object.
+// The plan and the steps, one to a line. It is in braces, which HLO's printer leaves as they are.
 std::string Describe(const Executable& executable);
 
 }  // namespace tenon

@@ -110,7 +110,7 @@ void Execute(PJRT_LoadedExecutable_Execute_Args& args) {
   const PJRT_Device& device = ChooseDevice(self, args.execute_device);
   const std::vector<Output>& outputs = self.executable->program.outputs;
 
-  std::array<std::byte, 1024> stack;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+  std::array<std::byte, 1024> stack;
   std::pmr::monotonic_buffer_resource scratch(stack.data(), stack.size());
   std::pmr::vector<Buffer*> arguments(args.num_args, &scratch);
   for (size_t i = 0; i < arguments.size(); ++i) {

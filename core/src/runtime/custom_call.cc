@@ -168,7 +168,7 @@ void BoundCall::RunOnCopies(Stream& stream, std::span<void* const> addresses,
 void BoundCall::Invoke(ffi::HandlerFunction function, std::span<void* const> addresses,
                        ffi::Context context) const {
   // Threads share this object, so each call has its own descriptors.
-  std::array<std::byte, 1024> stack;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+  std::array<std::byte, 1024> stack;
   std::pmr::monotonic_buffer_resource scratch(stack.data(), stack.size());
   std::pmr::vector<ffi::Buffer> buffers(buffers_.begin(), buffers_.end(), &scratch);
   std::pmr::vector<ffi::Buffer*> items(buffers.size(), &scratch);

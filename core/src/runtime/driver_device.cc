@@ -22,7 +22,6 @@ std::byte* Nowhere() {
 
 const TenonDriver& LoadDriver(const std::string& path) {
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message for each thread.
   if (library == nullptr) Fail(Code::kUnavailable, "Cannot load the driver: ", dlerror());
   const auto get = reinterpret_cast<TenonGetDriverFunction>(dlsym(library, "TenonGetDriver"));
   const TenonDriver* driver = get != nullptr ? get() : nullptr;

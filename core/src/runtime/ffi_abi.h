@@ -66,7 +66,6 @@ struct Attributes {
   const void* const* values;
 };
 
-// NOLINTNEXTLINE(performance-enum-size): the width is part of the layout.
 enum class Stage : int32_t { kInstantiate = 0, kExecute = 3 };
 
 struct Api;

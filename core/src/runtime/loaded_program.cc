@@ -205,7 +205,7 @@ void LoadedProgram::CheckArguments(std::span<Buffer* const> arguments,
 
 void LoadedProgram::CheckDonations(std::span<Buffer* const> arguments,
                                    const RunOptions& options) const {
-  std::array<std::byte, 1024> stack;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+  std::array<std::byte, 1024> stack;
   std::pmr::monotonic_buffer_resource scratch(stack.data(), stack.size());
   std::pmr::vector<std::pair<const Buffer*, size_t>> sorted(arguments.size(), &scratch);
   for (size_t i = 0; i < arguments.size(); ++i) sorted[i] = {arguments[i], i};
@@ -231,7 +231,7 @@ EventPtr LoadedProgram::Run(std::span<Buffer* const> arguments, const RunOptions
   const Plan& plan = executable_->plan;
   CheckArguments(arguments, options);
 
-  std::array<std::byte, 2048> stack;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+  std::array<std::byte, 2048> stack;
   std::pmr::monotonic_buffer_resource scratch(stack.data(), stack.size());
   std::pmr::vector<ReadHold> holds(&scratch);
   holds.reserve(arguments.size());

@@ -26,6 +26,7 @@ def _is_for_tenon(ctx: Any) -> bool:
 
 
 def _lower_ragged_dot(ctx: Any, *operands: Any, **params: Any) -> Any:
-    # JAX's rule expands into masked dense products on the platform "default", and on no other.
-    platform = "tenon" if _is_for_tenon(ctx) else "default"
-    return lax._ragged_dot_general_lower(ctx, *operands, platform=platform, **params)
+    if not _is_for_tenon(ctx):
+        return mlir._lowerings[lax.ragged_dot_general_p].rule(ctx, *operands, **params)
+    # The rule that JAX uses for TPUs. Its common rule expands into masked dense products.
+    return lax._ragged_dot_general_lower(ctx, *operands, platform="tenon", **params)

@@ -1,0 +1,16 @@
+add_library(fake_driver SHARED fake_driver.cc)
+target_include_directories(fake_driver PUBLIC ../include)
+target_link_libraries(fake_driver PRIVATE Threads::Threads)
+
+set(suites base format planner runtime pjrt)
+list(TRANSFORM suites APPEND _test.cc OUTPUT_VARIABLE sources)
+add_executable(core_tests main.cc ${sources})
+set_target_properties(core_tests PROPERTIES UNITY_BUILD ON)
+target_compile_definitions(core_tests PRIVATE FAKE_DRIVER="$<TARGET_FILE:fake_driver>")
+target_compile_options(core_tests PRIVATE -O0 -Wall -Wextra -Wno-missing-field-initializers)
+target_link_libraries(core_tests PRIVATE tenon_core fake_driver)
+
+foreach(suite ${suites})
+  add_test(NAME ${suite} COMMAND core_tests ${suite})
+  set_tests_properties(${suite} PROPERTIES TIMEOUT 300)
+endforeach()

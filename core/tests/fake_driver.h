@@ -1,0 +1,26 @@
+// A driver that behaves like a GPU's. Work runs later, on another thread, and the host faults if it
+// reads a device pointer. It aborts if work touches memory that is not allocated, or if two threads
+// use a stream at once.
+//
+// Kernels work on `grid[0]` int32s:
+//   add(a, b, sum)    less(a, b, byte)    fail(), which makes the next event report an error
+#ifndef TENON_TESTS_FAKE_DRIVER_H_
+#define TENON_TESTS_FAKE_DRIVER_H_
+
+#include "tenon/driver.h"
+
+inline constexpr size_t kFakeMemoryBytes = size_t{1} << 20U;
+
+#pragma GCC visibility push(default)
+extern "C" {
+const TenonDriver* TenonGetDriver();
+// While paused, no stream starts any work.
+void FakePause(bool paused);
+// The allocations, modules, streams, events and devices that exist.
+int FakeLiveObjects();
+// Sets the flags of devices opened later. With host memory, device pointers are readable.
+void FakeSetFlags(uint32_t flags);
+}
+#pragma GCC visibility pop
+
+#endif  // TENON_TESTS_FAKE_DRIVER_H_

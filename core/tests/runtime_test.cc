@@ -1,0 +1,328 @@
+// Runs programs on the fake driver, as each kind of device that a driver can describe.
+#include <functional>
+#include <thread>
+
+#include "check.h"
+#include "fake_driver.h"
+#include "programs.h"
+#include "runtime/client.h"
+#include "runtime/loaded_program.h"
+#include "runtime/transfer.h"
+
+namespace tenon::testing {
+namespace {
+
+using BufferPtr = std::unique_ptr<Buffer>;
+
+std::shared_ptr<const ArrayType> VectorType(size_t count) {
+  return std::make_shared<ArrayType>(ElementType::Named("int32"),
+                                     std::vector{static_cast<int64_t>(count)});
+}
+
+struct Loaded {
+  BufferPtr operator()(std::vector<Buffer*> arguments, const RunOptions& options = {}) const {
+    std::vector<std::shared_ptr<Storage>> outputs(1);
+    const EventPtr done = program->Run(arguments, options, outputs);
+    return std::make_unique<Buffer>(*device, type, Contents{outputs[0], done});
+  }
+
+  Device* device;
+  std::shared_ptr<const ArrayType> type;
+  std::shared_ptr<LoadedProgram> program;
+};
+
+struct Machine {
+  Device& device(size_t i = 0) const { return *client.devices()[i]; }
+
+  BufferPtr Put(const Integers& values, size_t i = 0) const {
+    const auto type = VectorType(values.size());
+    return std::make_unique<Buffer>(
+        device(i), type,
+        CopyFromHost(device(i), *type, values.data(), {}, HostLifetime::kCall).contents);
+  }
+
+  Loaded Load(const Bytes& bytes) {
+    const auto executable = client.Compile(bytes, "target");
+    return {&device(), executable->program.outputs[0].type,
+            std::make_shared<LoadedProgram>(executable, device(), host)};
+  }
+
+  EchoHost host;
+  Client client{"fake", *TenonGetDriver(), 2, host};
+};
+
+Integers Get(const BufferPtr& buffer) {
+  Integers values(buffer->type().bytes() / 4);
+  Await(CopyToHost(*buffer, values.data(), {}));
+  return values;
+}
+
+void On(uint32_t flags, const std::function<void(Machine&)>& test) {
+  FakeSetFlags(flags);
+  {
+    Machine machine;
+    test(machine);
+  }
+  FakeSetFlags(0);
+  CHECK(FakeLiveObjects() == 0);
+}
+
+void OnGpu(const std::function<void(Machine&)>& test) { On(0, test); }
+
+void OnEveryKind(const std::function<void(Machine&)>& test) {
+  for (uint32_t flags = 0; flags < 4; ++flags) On(flags, test);
+}
+
+Bytes DoubleInPlace() {
+  ProgramWriter writer;
+  const size_t x = writer.Return(writer.Parameter(2, /*donated=*/true));
+  return writer.Write({Add(2, x, x, x)});
+}
+
+// Doubles its argument into the arena, passes that through the handler "f", and adds the two.
+Bytes CallsHandler() {
+  ProgramWriter writer;
+  const size_t x = writer.Parameter(1);
+  const size_t twice = writer.Temporary(1);
+  const size_t result = writer.Temporary(1);
+  return writer.Write({Add(1, x, x, twice), CallStep("f", 1, twice, result),
+                       Add(1, twice, result, writer.Output(1))});
+}
+
+int32_t& Element(const ffi::Buffers& buffers) {
+  return *static_cast<int32_t*>(buffers.items[0]->data);
+}
+
+TEST(runtime, LoopsBranchesAndConstants) {
+  OnEveryKind([](Machine& machine) {
+    ProgramWriter writer;
+    const size_t limit = writer.Parameter(1);
+    const size_t selector = writer.Parameter(1);
+    const size_t one = writer.Constant({1});
+    const size_t thousand = writer.Constant({1000});
+    const size_t x = writer.Temporary(1);
+    const size_t more = writer.Temporary(1);
+    const size_t out = writer.Output(1);
+    const Loaded run = machine.Load(writer.Write({
+        CopyStep(one, x),
+        WhileStep(Less(x, limit, more), more, {Add(1, x, x, x)}),
+        RepeatStep(3, {Add(1, x, one, x)}),
+        RepeatStep(0, {FailStep()}),
+        BranchStep(selector, CopyStep(x, out), Add(1, x, thousand, out)),
+    }));
+    const auto answer = [&](int32_t a, int32_t b) {
+      return Get(run({machine.Put({a}).get(), machine.Put({b}).get()}))[0];
+    };
+    CHECK(answer(100, 0) == 131 && answer(0, 0) == 4);
+    CHECK(answer(100, 1) == 1131 && answer(100, 7) == 1131 && answer(100, -1) == 1131);
+  });
+}
+
+TEST(runtime, SubmittingDoesNotWaitAndWorkKeepsWhatItUses) {
+  OnGpu([](Machine& machine) {
+    BufferPtr x;
+    {
+      const Loaded quadruple = machine.Load(Quadruple(2));
+      const Loaded twice = machine.Load(DoubleInPlace());
+      FakePause(true);
+      x = quadruple({quadruple({machine.Put({1, 2}).get()}).get()});
+      std::byte* const address = x->Address();
+      x = twice({x.get()});
+      CHECK(x->Address() == address);
+    }
+    CHECK(!x->ready()->IsComplete());
+    FakePause(false);
+    CHECK(Get(x) == Integers{32, 64});
+  });
+}
+
+TEST(runtime, DonationReusesMemoryOnlyIfNoOneElseSeesIt) {
+  OnEveryKind([](Machine& machine) {
+    const Loaded twice = machine.Load(DoubleInPlace());
+    BufferPtr x = machine.Put({1, 2});
+    std::byte* const address = x->Address();
+
+    const std::vector<int64_t> keep = {0};
+    CHECK(Get(twice({x.get()}, {.keep_arguments = keep})) == Integers{2, 4});
+    x->AddExternalReference();
+    CHECK(Get(twice({x.get()})) == Integers{2, 4});
+    x->DropExternalReference();
+    CHECK(Get(x) == Integers{1, 2});
+
+    const BufferPtr y = twice({x.get()});
+    CHECK(y->Address() == address && x->IsDeleted());
+    CHECK_FAILS(kInvalidArgument, "deleted or donated", twice({x.get()}));
+
+    const ReadHold reader = y->Read();
+    const BufferPtr z = twice({y.get()});
+    CHECK(z->Address() != address && Get(z) == Integers{4, 8});
+
+    bool released = false;
+    Buffer view(
+        machine.device(), VectorType(2),
+        ViewDeviceMemory(machine.device(), z->type(), z->Address(), {}, [&] { released = true; }));
+    CHECK(Get(twice({&view})) == Integers{8, 16});
+    CHECK(released && Get(z) == Integers{4, 8});
+  });
+}
+
+TEST(runtime, WrongArgumentsDonateNothing) {
+  OnGpu([](Machine& machine) {
+    ProgramWriter writer;
+    const size_t a = writer.Return(writer.Parameter(1, /*donated=*/true));
+    const size_t b = writer.Parameter(1, /*donated=*/true);
+    const Loaded run = machine.Load(writer.Write({Add(1, b, writer.Parameter(1), a)}));
+    const BufferPtr x = machine.Put({1});
+    const BufferPtr y = machine.Put({2});
+    const BufferPtr deleted = machine.Put({3});
+    deleted->Delete();
+    const auto with = [&](Buffer* last) { run({x.get(), y.get(), last}); };
+    CHECK_FAILS(kInvalidArgument, "supplied 1 arguments", run({x.get()}));
+    CHECK_FAILS(kInvalidArgument, "twice", run({x.get(), x.get(), y.get()}));
+    CHECK_FAILS(kInvalidArgument, "use and donate", with(x.get()));
+    CHECK_FAILS(kInvalidArgument, "int32[2], but", with(machine.Put({1, 2}).get()));
+    CHECK_FAILS(kInvalidArgument, "not on device 0", with(machine.Put({1}, 1).get()));
+    CHECK_FAILS(kInvalidArgument, "deleted", with(deleted.get()));
+    CHECK_FAILS(kInvalidArgument, "null", with(nullptr));
+    CHECK(Get(x)[0] == 1 && Get(y)[0] == 2);
+  });
+}
+
+TEST(runtime, AFailureReachesOnlyWhatDependsOnIt) {
+  OnGpu([](Machine& machine) {
+    ProgramWriter writer;
+    writer.Output(1);
+    const Loaded quadruple = machine.Load(Quadruple(1));
+    const BufferPtr bad = machine.Load(writer.Write({FailStep()}))({});
+    CHECK_FAILS(kInternal, "fake kernel failed", Get(quadruple({bad.get()})));
+    CHECK(Get(quadruple({machine.Put({1}).get()}))[0] == 4);
+  });
+}
+
+TEST(runtime, CopiesBetweenDevices) {
+  OnEveryKind([](Machine& machine) {
+    const BufferPtr x = machine.Load(Quadruple(2))({machine.Put({1, 2}).get()});
+    for (size_t i = 0; i < 2; ++i) {
+      Device& device = machine.device(i);
+      const auto copy = std::make_unique<Buffer>(device, VectorType(2), CopyToDevice(*x, device));
+      CHECK(copy->Address() != x->Address() && Get(copy) == Integers{4, 8});
+    }
+    int32_t second = 0;
+    Await(CopyBytesToHost(*x, &second, 4, 4));
+    CHECK(second == 8);
+    CHECK_FAILS(kInvalidArgument, "offset 5", CopyBytesToHost(*x, &second, 5, 4));
+  });
+}
+
+TEST(runtime, HostMemoryIsHeldUntilTheTransferEnds) {
+  OnGpu([](Machine& machine) {
+    const Integers values = {1, 2};
+    const auto type = VectorType(2);
+    FakePause(true);
+    const Upload upload =
+        CopyFromHost(machine.device(), *type, values.data(), {}, HostLifetime::kTransfer);
+    const Upload reversed = CopyFromHost(machine.device(), *type, &values[1],
+                                         std::vector<int64_t>{-4}, HostLifetime::kTransfer);
+    CHECK(!upload.host_released->IsComplete());
+    FakePause(false);
+    CHECK(Get(std::make_unique<Buffer>(machine.device(), type, upload.contents)) == values);
+    CHECK(Get(std::make_unique<Buffer>(machine.device(), type, reversed.contents)) ==
+          Integers{2, 1});
+  });
+}
+
+TEST(runtime, ARunAllocatesOnlyItsOutputs) {
+  OnEveryKind([](Machine& machine) {
+    const Loaded run = machine.Load(Quadruple(100));
+    const BufferPtr x = machine.Put(Integers(100, 1));
+    run({x.get()});
+    const size_t before = machine.device().hardware()->stats().allocations;
+    for (int i = 0; i < 10; ++i) run({x.get()});
+    CHECK(machine.device().hardware()->stats().allocations == before + 10);
+    machine.Load(Quadruple(100));
+    CHECK(machine.host.compiles == 1);
+  });
+}
+
+TEST(runtime, IdleArenasAreBoundedAndGiveWayToBuffers) {
+  OnEveryKind([](Machine& machine) {
+    Device& device = machine.device();
+    {
+      std::vector<std::unique_ptr<Device::Lease>> leases;
+      for (size_t i = 0; i < device.max_idle_arenas() + 3; ++i) {
+        leases.push_back(std::make_unique<Device::Lease>(device, 64));
+      }
+    }
+    CHECK(device.hardware()->stats().bytes_in_use == 64 * device.max_idle_arenas());
+    const auto all = device.Allocate(kFakeMemoryBytes);
+    CHECK_FAILS(kResourceExhausted, "full", device.Allocate(1));
+    CHECK_FAILS(kResourceExhausted, "Out of memory", device.Allocate(kFakeMemoryBytes + 1));
+  });
+}
+
+TEST(runtime, ThreadsNeverShareAnArena) {
+  OnEveryKind([](Machine& machine) {
+    const Loaded run = machine.Load(Quadruple(64));
+    std::vector<std::jthread> threads;
+    for (int32_t id = 0; id < 8; ++id) {
+      threads.emplace_back([&, id] {
+        for (int32_t i = 0; i < 50; ++i) {
+          const int32_t value = (100 * i) + id;
+          CHECK(Get(run({machine.Put(Integers(64, value)).get()})) == Integers(64, 4 * value));
+        }
+      });
+    }
+  });
+}
+
+TEST(runtime, AHandlerMayRunTheProgramThatCalledIt) {
+  OnEveryKind([](Machine& machine) {
+    static std::function<int32_t(int32_t)> call;
+    machine.host.handlers["f"].execute = [](ffi::CallFrame* frame) -> ffi::Status {
+      const int32_t x = Element(frame->operands) / 2;
+      if (x < 0) return new Error(Code::kNotFound, "negative");
+      Element(frame->results) = x == 0 ? 0 : call(x - 1);
+      return nullptr;
+    };
+    const Loaded run = machine.Load(CallsHandler());
+    call = [&](int32_t x) { return Get(run({machine.Put({x}).get()}))[0]; };
+    CHECK_FAILS(kNotFound, "negative", call(-1));
+    const auto depth = static_cast<int32_t>(machine.device().max_idle_arenas()) + 3;
+    CHECK(call(depth) == depth * (depth + 1));
+  });
+}
+
+TEST(runtime, AHandlerMayFinishOnThePool) {
+  OnEveryKind([](Machine& machine) {
+    CHECK_FAILS(kNotFound, "No handler f", machine.Load(CallsHandler()));
+    machine.host.handlers["f"].execute = [](ffi::CallFrame* frame) -> ffi::Status {
+      ffi::FutureArgs created{};
+      frame->api->future_create(&created);
+      frame->future = created.future;
+      ffi::ScheduleArgs task{.data = frame};
+      task.task = [](void* data) {
+        const auto& pending = *static_cast<ffi::CallFrame*>(data);
+        Element(pending.results) = 5;
+        ffi::FutureArgs done{.future = pending.future};
+        pending.api->future_set_available(&done);
+      };
+      return frame->api->pool_schedule(&task);
+    };
+    CHECK(Get(machine.Load(CallsHandler())({machine.Put({1}).get()}))[0] == 7);
+  });
+}
+
+TEST(runtime, TheStopFlagEndsAnEndlessLoop) {
+  OnEveryKind([](Machine& machine) {
+    ProgramWriter writer;
+    const size_t more = writer.Output(1);
+    const Loaded run = machine.Load(writer.Write(
+        {WhileStep(Less(writer.Constant({0}), writer.Constant({1}), more), more, {})}));
+    int32_t stop = 0;
+    const std::jthread user([&] { __atomic_store_n(&stop, 1, __ATOMIC_RELAXED); });
+    CHECK_FAILS(kCancelled, "interrupted", run({}, {.stop = &stop}));
+  });
+}
+
+}  // namespace
+}  // namespace tenon::testing
