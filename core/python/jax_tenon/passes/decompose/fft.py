@@ -1,12 +1,13 @@
 """Fourier transforms as a few small matrix products.
 
-The work is done on *planes*: a real array [part, position, column], whose first axis holds the real
+The work is done on *planes*: a real array [part, position, *columns], whose first axis holds the real
 part and, if there is one, the imaginary part. Every column is transformed. Each stage of Stockham's
 algorithm multiplies by one small real matrix, and leaves the columns longer for the next.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
@@ -18,7 +19,8 @@ from jax_tenon.passes.decompose.table import decomposes
 
 _RADIX = 16  # a stage costs its radix in multiplications for each element
 _LARGEST_PRIME_RADIX = 61
-_LARGEST_TWIDDLE_TABLE = 1 << 16
+_LARGEST_TABLE = 1 << 16
+_VECTOR = 8  # the shortest axis that a product runs along well
 
 
 @decomposes(Op.FFT)
@@ -36,10 +38,9 @@ def fft(value: Value) -> Value:
         gives_real = kind == "IRFFT" and axis == last
         if gives_real:
             planes = _one_sided(planes, lengths[-1])
-        moved = xp.move_axis(planes, axis, 1)
-        count = value.shape[axis - 1]
-        done = _transform(xp.flatten(moved, 2, moved.rank), sign, 1 if gives_real else 2, count)
-        planes = xp.move_axis(xp.reshape(done, (*done.shape[:2], *moved.shape[2:])), 1, axis)
+        parts, count = 1 if gives_real else 2, value.shape[axis - 1]
+        done = _transform(xp.move_axis(planes, axis, 1), axis - 1, sign, parts, count)
+        planes = xp.move_axis(done, 1, axis)
     if sign > 0:
         planes /= math.prod(lengths)
     real = xp.along(planes, 0, 0)
@@ -54,22 +55,54 @@ def _one_sided(half: Value, length: int) -> Value:
     return xp.pad_along(weighted, 0, -1, 0, length - half.shape[-1])
 
 
-def _transform(planes: Value, sign: int, parts: int, count: int) -> Value:
-    """The first `parts` parts of the first `count` frequencies."""
-    _, length, columns = planes.shape
+def _transform(planes: Value, outer: int, sign: int, parts: int, count: int) -> Value:
+    """The first `parts` parts of the first `count` frequencies.
+
+    In memory, `outer` of the column axes lie outside the position. Each stage puts one digit of the
+    frequency just inside those, so that the array is never transposed as a whole.
+    """
+    _, length, *columns = planes.shape
     radices = _radices(length)
     if radices is None:
-        return xp.along(_bluestein(planes, sign, count), 0, slice(parts))
-    finished = length // radices[-1]
+        return xp.along(_bluestein(planes, outer, sign, count), 0, slice(parts))
     for stage, radix in enumerate(radices[:-1]):
-        _, length, width = planes.shape
-        rest = length // radix
-        mixed = _mix(xp.reshape(planes, (planes.shape[0], radix, rest * width)), sign, 2, radix)
-        turned = _twiddle(xp.reshape(mixed, (2, radix, rest, width)), sign, radices[stage + 1 :])
-        planes = xp.reshape(xp.transpose(turned, (0, 2, 1, 3)), (2, rest, radix * width))
+        planes = _stage(planes, outer, sign, radix, radices[stage + 1 :])
+    finished = length // radices[-1]
     rows = -(-count // finished)
-    result = xp.reshape(_mix(planes, sign, parts, rows), (parts, rows * finished, columns))
-    return xp.along(result, 1, slice(count))
+    roots = _roots(sign * np.outer(np.arange(rows), np.arange(radices[-1])), radices[-1])
+    digits = xp.along(_mix(xp.along(planes, 2, None), outer, roots, parts), 1, 0)
+    whole = xp.reshape(digits, (parts, *columns[:outer], rows * finished, *columns[outer:]))
+    return xp.along(xp.move_axis(whole, 1 + outer, 1), 1, slice(count))
+
+
+def _stage(planes: Value, outer: int, sign: int, radix: int, later_radices: list[int]) -> Value:
+    given, length, *columns = planes.shape
+    rest, digits = length // radix, np.arange(radix)
+    planes = xp.reshape(planes, (given, radix, rest, *columns))
+    if math.prod(columns) >= _VECTOR and 4 * radix * length <= _LARGEST_TABLE:
+        # A matrix for each position, with the twiddle factors in it, saves a pass.
+        positions = np.arange(length).reshape(radix, rest).T
+        return _mix(planes, outer, _roots(sign * digits[:, None] * positions[:, None, :], length), 2)
+    mixed = _mix(planes, outer, _roots(sign * np.outer(digits, digits), radix), 2)
+    return _twiddle(mixed, outer, sign, later_radices)
+
+
+def _mix(planes: Value, outer: int, matrices: np.ndarray, parts: int) -> Value:
+    """[part, digit, rest, *outer, *inner] to [part, rest, *outer, row, *inner].
+
+    `matrices` is one complex [row, digit], or one for each position in `rest`.
+    """
+    blocks = [(matrices.real, -matrices.imag), (matrices.imag, matrices.real)][:parts]
+    real = np.stack([np.stack(pair[: planes.shape[0]]) for pair in blocks], -3)
+    # Now [part, (rest), part, row, digit]. The product's last axis should be a long one.
+    batch = ((2, 0),) * (matrices.ndim - 2)
+    weights = xp.constant(np.moveaxis(real, (0, -1), (-4, -3)), planes.dtype)
+    axes = DotAxes(batch, ((0, len(batch)), (1, len(batch) + 1)))
+    if math.prod(planes.shape[3 + outer :]) < _VECTOR:
+        return xp.move_axis(xp.move_axis(xp.dot(planes, weights, axes), -2, 0), -1, 2 + outer)
+    product = xp.dot(weights, planes, DotAxes(*(tuple(pair[::-1] for pair in pairs) for pairs in axes)))
+    product = xp.move_axis(product, 0, 2) if batch else product
+    return xp.move_axis(product, 1, 2 + outer)
 
 
 def _radices(length: int) -> list[int] | None:
@@ -100,32 +133,25 @@ def _roots(steps: np.ndarray, length: int) -> np.ndarray:
     return roots
 
 
-def _mix(planes: Value, sign: int, parts: int, rows: int) -> Value:
-    """A direct transform: the product with the first rows of the Fourier matrix, in real form."""
-    given, radix, width = planes.shape
-    roots = _roots(sign * np.outer(np.arange(rows), np.arange(radix)), radix)
-    matrix = np.block([[roots.real, -roots.imag], [roots.imag, roots.real]])[: parts * rows, : given * radix]
-    product = xp.dot(xp.constant(matrix, planes.dtype), xp.flatten(planes, 0, 2), DotAxes((), ((1, 0),)))
-    return xp.reshape(product, (parts, rows, width))
-
-
-def _twiddle(planes: Value, sign: int, later_radices: list[int]) -> Value:
-    _, radix, rest, width = planes.shape
+def _twiddle(planes: Value, outer: int, sign: int, later_radices: list[int]) -> Value:
+    rest, radix = planes.shape[1], planes.shape[2 + outer]
 
     def table(positions: np.ndarray) -> np.ndarray:
-        return _roots(sign * np.outer(np.arange(radix), positions), radix * rest)
+        roots = _roots(sign * np.outer(positions, np.arange(radix)), radix * rest)
+        return roots.reshape(-1, *[1] * outer, radix)
 
-    if radix * rest <= _LARGEST_TWIDDLE_TABLE:
-        return _times(planes, table(np.arange(rest))[..., None])
+    if radix * rest <= _LARGEST_TABLE:
+        return _times(planes, table(np.arange(rest)))
     # Two tables of about the square root of the size, for the high and the low digits of a position.
     low = math.prod(later_radices[len(later_radices) // 2 :])
-    digits = xp.reshape(planes, (2, radix, rest // low, low, width))
-    digits = _times(digits, table(np.arange(0, rest, low))[:, :, None, None])
-    return xp.reshape(_times(digits, table(np.arange(low))[:, None, :, None]), planes.shape)
+    factors = table(np.arange(0, rest, low))[:, None], table(np.arange(low))[None]
+    digits = xp.reshape(planes, (2, rest // low, low, *planes.shape[2:]))
+    return xp.reshape(functools.reduce(_times, factors, digits), planes.shape)
 
 
 def _times(planes: Value, factors: np.ndarray) -> Value:
-    """Multiplies by complex constants, which broadcast against one part."""
+    """Multiplies by complex constants, which line up with the first axes of a part."""
+    factors = factors.reshape(factors.shape + (1,) * (planes.rank - 1 - factors.ndim))
     if planes.shape[0] == 1:
         return planes * xp.constant(np.stack([factors.real, factors.imag]), planes.dtype)
     swapped = xp.along(planes, 0, slice(None, None, -1))
@@ -133,7 +159,7 @@ def _times(planes: Value, factors: np.ndarray) -> Value:
     return xp.elementwise(Op.MUL_ADD, planes, xp.constant(factors.real, planes.dtype), crossed)
 
 
-def _bluestein(planes: Value, sign: int, count: int) -> Value:
+def _bluestein(planes: Value, outer: int, sign: int, count: int) -> Value:
     """The transform as a convolution with a chirp, which may be padded to a convenient length."""
     length = planes.shape[1]
     needed = length + count - 1
@@ -142,6 +168,6 @@ def _bluestein(planes: Value, sign: int, count: int) -> Value:
     lags = np.arange(1 - length, count)
     kernel = np.zeros(padded, complex)
     kernel[lags] = chirp[abs(lags)].conj()
-    signal = xp.pad_along(_times(planes, chirp[:, None]), 0, 1, 0, padded - length)
-    spectrum = _times(_transform(signal, -1, 2, padded), np.fft.fft(kernel)[:, None] / padded)
-    return _times(_transform(spectrum, 1, 2, count), chirp[:count, None])
+    signal = xp.pad_along(_times(planes, chirp), 0, 1, 0, padded - length)
+    spectrum = _times(_transform(signal, outer, -1, 2, padded), np.fft.fft(kernel) / padded)
+    return _times(_transform(spectrum, outer, 1, 2, count), chirp[:count])
