@@ -33,7 +33,8 @@ class Pair:
         return Pair(self.re - other.re, self.im - other.im)
 
     def __mul__(self, other: Pair) -> Pair:
-        return Pair(self.re * other.re - self.im * other.im, self.re * other.im + self.im * other.re)
+        # A difference of products is never fused, so a number times its conjugate stays real.
+        return Pair(self.re * other.re - self.im * other.im, self.re * other.im - -self.im * other.re)
 
     def __truediv__(self, other: Pair) -> Pair:
         """Smith's method, on operands moved away from the ends of the exponent range."""
