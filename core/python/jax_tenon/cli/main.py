@@ -1,0 +1,36 @@
+"""Finds the subcommands and runs one.
+
+A subcommand's `add_parser(subparsers)` adds its parser and sets the default `run`, a function from the parsed
+arguments to the exit status. All subcommands are imported at every start, so they import JAX only in `run`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import pkgutil
+import sys
+from collections.abc import Sequence
+
+from jax_tenon import cli
+from jax_tenon.errors import TenonError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="tenon", description="Tools for Tenon's JAX backends.")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in pkgutil.iter_modules(cli.__path__):
+        if module.name != "main" and not module.name.startswith("_"):
+            importlib.import_module(f"{cli.__name__}.{module.name}").add_parser(subparsers)
+    arguments = parser.parse_args(argv)
+    try:
+        return int(arguments.run(arguments) or 0)
+    except TenonError as error:
+        print(f"tenon: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Checks a JAX platform against the StableHLO reference interpreter and NumPy."""

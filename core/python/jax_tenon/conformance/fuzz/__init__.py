@@ -1,0 +1,1 @@
+"""Seeded random JAX programs, checked against the oracles and shrunk on failure."""

@@ -1,0 +1,112 @@
+"""Runs programs for a time, and reports each failure as a short script."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from jax_tenon.conformance.fuzz.generator import generate
+from jax_tenon.conformance.fuzz.program import Program
+from jax_tenon.conformance.fuzz.shrink import shrink
+from jax_tenon.conformance.fuzz.trial import IMPORTS, Failure, attempt
+from jax_tenon.conformance.worker import Worker, describe_platform
+from jax_tenon.errors import TenonError
+
+_PROGRAMS_PER_WORKER = 50
+_SHRINKING_SECONDS = 90
+_THREADS = ("2", "8", "1", "3")
+
+
+def fuzz(platform: str, seconds: float, first_seed: int, most: int | None, folder: Path | None) -> int:
+    """Returns the number of failures."""
+    if folder is not None:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise TenonError(f"cannot save failures in {folder}: {error.strerror}") from None
+    programs = failures = 0
+    deadline = None
+    for settings, seeds in _shifts(first_seed, most):
+        with Worker.on(platform, settings) as worker:
+            if deadline is None:
+                print(f"Fuzzing {describe_platform(worker, platform)}, from seed {first_seed}", flush=True)
+                deadline = time.monotonic() + seconds
+            for seed in seeds:
+                program = generate(seed)
+                programs += 1
+                if (first := attempt(worker, program)) is not None:
+                    failures += _report(worker, platform, settings, seed, program, first, folder)
+                if time.monotonic() > deadline:
+                    break
+        print(f"{programs} programs so far, {failures} failed", file=sys.stderr, flush=True)
+        if time.monotonic() > deadline:
+            break
+    print(f"{programs} programs, {failures} failures", flush=True)
+    return failures
+
+
+def _shifts(first_seed: int, most: int | None) -> Iterator[tuple[dict[str, str], range]]:
+    """The settings and seeds of each worker. A seed always gets the same settings, unless the user set them."""
+    for shift in itertools.count(first_seed // _PROGRAMS_PER_WORKER):
+        start, stop = max(first_seed, shift * _PROGRAMS_PER_WORKER), (shift + 1) * _PROGRAMS_PER_WORKER
+        seeds = range(start, stop if most is None else min(stop, first_seed + most))
+        if not seeds:
+            return
+        settings = {"TENON_CPU_THREADS": _THREADS[shift % len(_THREADS)]}
+        if shift % 3 == 2:
+            settings["TENON_CPU_ISA"] = "baseline"
+        yield (
+            settings | {x: os.environ[x] for x in ("TENON_CPU_THREADS", "TENON_CPU_ISA") if x in os.environ},
+            seeds,
+        )
+
+
+def _report(
+    worker: Worker,
+    platform: str,
+    settings: Mapping[str, str],
+    seed: int,
+    program: Program,
+    first: Failure,
+    folder: Path | None,
+) -> int:
+    worker.stop()  # an earlier program may have damaged the process
+    failure = attempt(worker, program)
+    if failure is None:
+        # A race looks like this, so a wrong answer or a crash counts even if it does not come again.
+        failure = Failure(first.kind, f"{first.detail}\nIt passed when tried again in a fresh process.")
+        if first.kind in ("raised", "hung"):
+            print(f"Seed {seed} is not counted. It {failure.kind} once: {failure.detail}", flush=True)
+            return 0
+    elif failure.kind != "hung":
+        program, failure = _shrunk(worker, program, failure)
+    script = _script(program, failure, seed, {"JAX_PLATFORMS": platform, "JAX_ENABLE_X64": "1", **settings})
+    if folder is None:
+        print(script, flush=True)
+    else:
+        (path := folder / f"seed_{seed}.py").write_text(script)
+        print(f"{path}: {failure.kind}: {failure.detail.splitlines()[0][:200]}", flush=True)
+    return 1
+
+
+def _shrunk(worker: Worker, program: Program, failure: Failure) -> tuple[Program, Failure]:
+    deadline, seen = time.monotonic() + _SHRINKING_SECONDS, [failure]
+
+    def still_fails(candidate: Program) -> bool:
+        found = attempt(worker, candidate) if time.monotonic() < deadline else None
+        if found is None or found.kind != failure.kind:
+            return False
+        seen.append(found)
+        return True
+
+    return shrink(program, still_fails), seen[-1]
+
+
+def _script(program: Program, failure: Failure, seed: int, environment: Mapping[str, str]) -> str:
+    comment = "".join(f"# {line}\n" for line in f"Seed {seed}, {failure.kind}: {failure.detail}".splitlines())
+    setup = f"import os\n\nos.environ.update({dict(environment)})\n\n"
+    return f"{comment}{setup}{IMPORTS}{program.source()}check(program, arguments, donated)\n"
