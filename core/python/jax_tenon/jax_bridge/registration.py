@@ -17,7 +17,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from jax_tenon.backend import Backend
 from jax_tenon.errors import TenonError
-from jax_tenon.jax_bridge import ffi, host, lowerings
+from jax_tenon.jax_bridge import dlpack, ffi, host, lowerings
 
 _logger = logging.getLogger("jax_tenon")
 
@@ -95,6 +95,7 @@ class _Platform:
         }
         client = xla_client.make_c_api_client(backend.platform, options)
         ffi.watch_registrations()
+        dlpack.allow_copying_imports()
         lowerings.install(backend.reported_platform)
         return client
 
