@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from jax_tenon.backend import Backend
 from jax_tenon.frontend.module import Source, read_program
@@ -17,7 +20,20 @@ from jax_tenon.program_format import encode
 
 
 def compile_program(backend: Backend, code: bytes, target: str) -> bytes:
-    return encode(build_program(read_program(code), backend.code_generator(target)))
+    with _without_collection():
+        return encode(build_program(read_program(code), backend.code_generator(target)))
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """The compiler makes many objects, and each full collection that they set off walks all of JAX's."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def build_program(source: Source, generator: CodeGenerator) -> Program:

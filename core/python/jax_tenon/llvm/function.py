@@ -35,9 +35,16 @@ _INSTRUCTIONS: dict[Op, tuple[str, str, str]] = {
     Op.LE: ("fcmp ole", "icmp sle", "icmp ule"),
 }
 _FOLDS: dict[Op, Callable[[Any, Any], Any]] = {
-    Op.ADD: operator.add, Op.SUB: operator.sub, Op.MUL: operator.mul,
-    Op.AND: operator.and_, Op.OR: operator.or_, Op.XOR: operator.xor,
-    Op.EQ: operator.eq, Op.NE: operator.ne, Op.LT: operator.lt, Op.LE: operator.le,
+    Op.ADD: operator.add,
+    Op.SUB: operator.sub,
+    Op.MUL: operator.mul,
+    Op.AND: operator.and_,
+    Op.OR: operator.or_,
+    Op.XOR: operator.xor,
+    Op.EQ: operator.eq,
+    Op.NE: operator.ne,
+    Op.LT: operator.lt,
+    Op.LE: operator.le,
 }
 _NEUTRAL = {Op.ADD: 0, Op.SUB: 0, Op.MUL: 1, Op.DIV: 1, Op.OR: 0, Op.XOR: 0}
 

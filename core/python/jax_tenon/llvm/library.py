@@ -6,17 +6,16 @@ import hashlib
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 
 from jax_tenon.dump import dump
 from jax_tenon.graph.types import DType
 from jax_tenon.llvm.function import Function, Module
 from jax_tenon.llvm.machine import Machine
-from jax_tenon.llvm.objects import compile_later, compile_object
+from jax_tenon.llvm.objects import compile_object
 
 _UNNAMED = "tenon.unnamed"
-# Each object costs LLVM a few milliseconds, but is compiled while Python writes the next.
-_TEXT_PER_OBJECT = 24_000
+# Each object costs LLVM a few milliseconds, but a program that reuses one kernel carries its whole object.
+_TEXT_PER_OBJECT = 60_000
 _REMEMBERED_SYMBOLS = 4096
 
 
@@ -25,7 +24,7 @@ class _Object:
         self.module: Module | None = Module(machine)
         self.text_size = 0
         self.needs: set[_Object] = set()
-        self.code: Future[bytes] | bytes = b""
+        self.code = b""
 
 
 _compiled: OrderedDict[tuple[Machine, str], _Object] = OrderedDict()
@@ -61,19 +60,17 @@ class Library:
             self._include(symbol, module)
 
     def objects(self) -> tuple[bytes, ...]:
-        self._close(compile_object)
+        self._close()
         needed = list(dict.fromkeys(self._homes.values()))
         for home in needed:
             needed += [other for other in home.needs if other not in needed]
-            if isinstance(home.code, Future):
-                home.code = home.code.result()
         with _lock:
             for symbol, home in self._homes.items():
                 _compiled[self._machine, symbol] = home
                 _compiled.move_to_end((self._machine, symbol))
             while len(_compiled) > _REMEMBERED_SYMBOLS:
                 _compiled.popitem(last=False)
-        return tuple(home.code for home in needed if isinstance(home.code, bytes))
+        return tuple(home.code for home in needed)
 
     def _has(self, symbol: str) -> bool:
         if symbol not in self._homes and (home := _compiled.get((self._machine, symbol))) is not None:
@@ -89,11 +86,11 @@ class Library:
         home.needs.discard(home)
         home.text_size += len(module.definitions[symbol])
         if home.text_size >= _TEXT_PER_OBJECT:
-            self._close(compile_later)
+            self._close()
 
-    def _close(self, compile: Callable[[str, Machine], Future[bytes] | bytes]) -> None:
+    def _close(self) -> None:
         home, self._open = self._open, _Object(self._machine)
         if home.module is not None and home.text_size:
             text, home.module = home.module.text(), None
             dump("kernels.ll", lambda: text)
-            home.code = compile(text, self._machine)
+            home.code = compile_object(text, self._machine)

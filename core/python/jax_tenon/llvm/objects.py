@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 
 import llvmlite.binding as llvm
@@ -32,16 +30,3 @@ def compile_object(text: str, machine: Machine) -> bytes:
             passes.add_sroa_pass()
             passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options(2)))
         return bytes(target.emit_object(module))
-
-
-@cache
-def _background(_process: int) -> ThreadPoolExecutor:
-    """A forked child has none of its parent's threads, so each process gets its own."""
-    return ThreadPoolExecutor(1, "tenon-llvm")
-
-
-def compile_later(text: str, machine: Machine) -> Future[bytes] | bytes:
-    try:
-        return _background(os.getpid()).submit(compile_object, text, machine)
-    except RuntimeError:  # the interpreter is shutting down
-        return compile_object(text, machine)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from jax_tenon.graph import ops
 from jax_tenon.graph.ir import Origin
-from jax_tenon.loops.expr import Array, Buffer, Combiner
+from jax_tenon.loops.expr import Array, Buffer
 
 
 @dataclass(eq=False, kw_only=True)
@@ -59,14 +59,6 @@ class Branch(Item):
 class Call(Item):
     call: ops.Call
     operands: list[Array]  # an aliased one stands as its result
-
-
-@dataclass(eq=False)
-class Sort(Item):
-    """Sorts along the last axis, and writes the sorted keys or the start of the permutation."""
-
-    writes_keys: bool
-    comparator: Combiner | None
 
 
 @dataclass(eq=False)

@@ -92,6 +92,12 @@ class Reduction(NamedTuple):
     dense: bool = False  # a matrix product that is worth blocking and packing
 
 
+class Sorting(NamedTuple):
+    along: Axis
+    writes_keys: bool  # rather than the start of the permutation
+    comparator: Combiner | None  # None for unsigned keys
+
+
 class Form(StrEnum):
     CONSTANT = auto()  # detail: the number, or the bits of a narrow type
     POSITION = auto()  # detail: Index
@@ -100,10 +106,12 @@ class Form(StrEnum):
     STORE = auto()  # (value); detail: Access
     REDUCE = auto()  # (*initial, *elements); detail: Reduction
     PICK = auto()  # (a REDUCE by a Combiner); detail: which total
+    SORT = auto()  # (*loads) along one row; detail: Sorting. Its store stands for the whole row.
     ARGUMENT = auto()  # of a Combiner
 
 
 _NO_AXES: frozenset[Axis] = frozenset()
+_LARGEST_POSITION = 1 << 60
 
 
 class Expr:
@@ -161,7 +169,37 @@ def apply(op: Op, dtype: DType, *operands: Expr) -> Expr:
         for x, other in (operands, operands[::-1]):
             if x.op is Form.CONSTANT:
                 return other if x.detail else x
+    if first.op is Form.POSITION or operands[-1].op is Form.POSITION:
+        return _on_positions(op, dtype, operands) or Expr(op, dtype, operands)
     return Expr(op, dtype, operands)
+
+
+def _on_positions(op: Op, dtype: DType, operands: tuple[Expr, ...]) -> Expr | None:
+    """Arithmetic on iotas stays an index, whose range and strides are known, unless it could overflow."""
+    if any(x.op is not Form.POSITION and x.op is not Form.CONSTANT for x in operands) or dtype.is_narrow:
+        return None
+    indices = [x.detail if x.op is Form.POSITION else Index((), x.detail) for x in operands]
+    x, y = indices[0], indices[-1]
+    result = None
+    if op in (Op.LT, Op.LE, Op.EQ) and max(x.high, y.high, -x.low, -y.low) < _LARGEST_POSITION:
+        gap = y - x - (op is Op.LT)
+        return within(gap, 1 if op is Op.EQ else max(gap.high, 0) + 1)
+    if op is Op.ADD or op is Op.SUB:
+        result = x + y if op is Op.ADD else x - y
+    elif op is Op.MUL and not (x.terms and y.terms):
+        result = x * y.offset if x.terms else y * x.offset
+    elif op is Op.CONVERT and dtype.is_integer:
+        result = x
+    elif not y.terms and x.low >= 0 and y.offset > 0:
+        if op is Op.DIV or op is Op.REM:
+            result = x.divmod(y.offset)[op is Op.REM]
+        elif op is Op.SHIFT_RIGHT_LOGICAL and y.offset >= x.high.bit_length():
+            result = Index((), 0)
+    if result is None or max(result.high, -result.low) >= _LARGEST_POSITION:
+        return None
+    return (
+        position(result, dtype) if dtype.limits[0] <= result.low <= result.high <= dtype.limits[1] else None
+    )
 
 
 def position(index: Index, dtype: DType | None = None) -> Expr:

@@ -12,7 +12,7 @@ from jax_tenon.llvm.function import Variable
 from jax_tenon.llvm.values import Value
 from jax_tenon.loops import expr as e
 from jax_tenon.loops.expr import Expr, Form, post_order
-from jax_tenon.loops.index import Axis, Index, lane_axis, lane_in
+from jax_tenon.loops.index import ZERO, Axis, Index, lane_axis, lane_in
 from jax_tenon.loops.schedule import Schedule, Split
 from jax_tenon.loops.stage import Stage
 from jax_tenon.loops.substitution import Substitution
@@ -32,12 +32,11 @@ def emit_nest(evaluator: Evaluator, stage: Stage, schedule: Schedule, may_repeat
 class _Total:
     """A running total. It needs a variable only if a loop carries it."""
 
-    def __init__(self, initial: Value | None, carried: bool) -> None:
-        self.lanes = 1 if initial is None else initial.lanes
+    def __init__(self, initial: Value, carried: bool) -> None:
         self._value = initial
-        self._variable = Variable(initial) if carried and initial is not None else None
+        self._variable = Variable(initial) if carried else None
 
-    def get(self) -> Value | None:
+    def get(self) -> Value:
         return self._variable.get() if self._variable else self._value
 
     def set(self, value: Value) -> None:
@@ -151,54 +150,49 @@ class _Nest:
         order = sorted(axes, key=self._schedule.order.index)
         splits, loops = self._splits(order, not has_lane)
         width = max([split.lanes for split in splits], default=1)
-        totals = []
-        for x in members:
+        ways = splits[-1].unroll if loops and splits[-1].apart else 1
+        from_neutral = loops or width > 1
+
+        def start(x: Expr) -> Value:
+            if not from_neutral:
+                return evaluator.values(x.operands[:1])[0]
             lanes = _lanes(x) if has_lane else width
-            start = evaluator.function.constant(identity(x.detail.combiner, x.dtype), x.dtype, lanes)
-            totals.append(_Total(start if loops or width > 1 else evaluator.values(x.operands[:1])[0], loops))
+            return evaluator.function.constant(identity(x.detail.combiner, x.dtype), x.dtype, lanes)
 
-        def body(elements: list[Expr]) -> None:
-            ops: list[Op] = [members[i % len(members)].detail.combiner for i in range(len(elements))]
-            fused = [
-                op is Op.ADD and x.op is Op.MUL and x.dtype.is_float
-                for op, x in zip(ops, elements, strict=True)
-            ]
-            evaluator.values(
-                [y for x, f in zip(elements, fused, strict=True) for y in (x.operands if f else [x])]
-            )
-            for i, (x, op) in enumerate(zip(elements, ops, strict=True)):
-                total = totals[i % len(totals)]
-                filled = filled_lanes[0] if width > 1 else total.lanes
-                if fused[i] and filled == total.lanes:
-                    total.set(apply(Op.MUL_ADD, [*evaluator.values(x.operands), total.get()], x.dtype))
-                    continue
-                value = evaluator.values([x])[0]
-                if width > 1:
-                    value = shuffles.widen(value.splat(filled), width, identity(op, x.dtype))
-                total.set(apply(op, [total.get(), value], x.dtype))
+        totals = [[_Total(start(x), loops) for x in members] for _ in range(ways)]
+        # Rides along with the elements to tell how many lanes an iteration fills, which they may not show.
+        vector = next((axis.index for axis, split in zip(order, splits) if split.lanes > 1), ZERO)
+        roots = [e.position(vector), *(x.operands[1] for x in members)]
 
-        def counted_body(roots: list[Expr]) -> None:
-            # An element that does not vary along the lanes still counts once for each of them.
-            filled_lanes[0] = _lanes(roots[len(members)])
-            body([x for i, x in enumerate(roots) if i % (len(members) + 1) < len(members)])
+        def body(copies: list[Expr]) -> None:
+            rows = [copies[i : i + len(roots)] for i in range(0, len(copies), len(roots))]
+            pairs = (pair for row in rows for pair in zip(members, row[1:], strict=True))
+            evaluator.values([y for x, element in pairs for y in _factors(x, element)])
+            for number, (marker, *elements) in enumerate(rows):
+                for x, element, total in zip(members, elements, totals[number % ways], strict=True):
+                    self._accumulate(x, element, total, _lanes(marker) if width > 1 else None)
 
-        filled_lanes = [1]
-        elements = [x.operands[1] for x in members]
-        if width > 1:
-            marker = e.position(
-                next(axis for axis, s in zip(order, splits, strict=True) if s.lanes > 1).index
-            )
-            self._iterate(order, splits, [*elements, marker], counted_body)
-        else:
-            self._iterate(order, splits, elements, body)
-        for x, total in zip(members, totals, strict=True):
-            op, result, initial = x.detail.combiner, total.get(), x.operands[0]
-            neutral = identity(op, x.dtype)
+        self._iterate(order, splits, roots, body)
+        for x, *parts in zip(members, *totals, strict=True):
+            op, result = x.detail.combiner, parts[0].get()
+            for part in parts[1:]:
+                result = apply(op, [result, part.get()], x.dtype)
             if width > 1:
-                result = shuffles.reduce_lanes(op, result, neutral)
-            if loops or width > 1:
-                result = apply(op, [evaluator.values([initial])[0], result], x.dtype)
+                result = shuffles.reduce_lanes(op, result, identity(op, x.dtype))
+            if from_neutral:
+                result = apply(op, [evaluator.values(x.operands[:1])[0], result], x.dtype)
             evaluator.known[x] = result
+
+    def _accumulate(self, reduction: Expr, element: Expr, total: _Total, filled_lanes: int | None) -> None:
+        op, dtype, before = reduction.detail.combiner, reduction.dtype, total.get()
+        factors = _factors(reduction, element)
+        if len(factors) == 2 and filled_lanes in (None, before.lanes):
+            total.set(apply(Op.MUL_ADD, [*self._evaluator.values(factors), before], dtype))
+            return
+        (value,) = self._evaluator.values([element])
+        if filled_lanes is not None:
+            value = shuffles.widen(value.splat(filled_lanes), before.lanes, identity(op, dtype))
+        total.set(apply(op, [before, value], dtype))
 
     def _fold(self, reduction: Expr) -> list[Value]:
         evaluator, count = self._evaluator, len(reduction.operands) // 2
@@ -229,6 +223,12 @@ class _Settled:
         return not x.reduces or x in self._known  # type: ignore[attr-defined]
 
 
+def _factors(reduction: Expr, element: Expr) -> Sequence[Expr]:
+    """The two factors, if the element is a product that can be fused with its sum, or else the element."""
+    fused = reduction.detail.combiner is Op.ADD and element.op is Op.MUL and element.dtype.is_float
+    return element.operands if fused else [element]
+
+
 def _lanes(x: Expr) -> int:
     lane = lane_in(x.axes)
     return lane.extent if lane else 1
@@ -236,7 +236,7 @@ def _lanes(x: Expr) -> int:
 
 def _pieces(axis: Axis, split: Split, may_repeat: bool) -> Iterator[tuple[Axis, list[Index]]]:
     """Loops that cover the axis: a counter, and what the axis is in each unrolled copy of the body."""
-    lanes, unroll = split
+    lanes, unroll, _ = split
     step = lanes * unroll
     if step == 1:
         yield axis, [axis.index]

@@ -13,6 +13,7 @@ class Split(NamedTuple):
 
     lanes: int = 1
     unroll: int = 1
+    apart: bool = False  # whether each unrolled copy of a reduction has a total of its own
 
 
 @dataclass
@@ -26,6 +27,4 @@ class Schedule:
     @property
     def is_straight(self) -> bool:
         """Whether no loop is left."""
-        return all(
-            axis.extent < 2 * lanes * unroll for axis in self.order for lanes, unroll in [self.split(axis)]
-        )
+        return all(axis.extent < 2 * self.split(axis).lanes * self.split(axis).unroll for axis in self.order)

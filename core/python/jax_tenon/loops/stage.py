@@ -34,6 +34,7 @@ class Stage(Item):
     serial: frozenset[Axis] = frozenset()  # must not be shared out between threads
     scan: tuple[Axis, Op] | None = None  # stores the running fold of the value along this axis
     ragged: Ragged | None = None
+    repeats: int = 1  # how often the loops around it are expected to run it
     nodes: list[Expr] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -58,6 +59,11 @@ class Stage(Item):
     @cached_property
     def product(self) -> Expr | None:
         return next((x for x in self.reductions if x.detail.dense), None)
+
+    @property
+    def sort(self) -> Expr | None:
+        value = self.stores[0].operands[0]
+        return value if value.op is Form.SORT else None
 
     @cached_property
     def loop_axes(self) -> frozenset[Axis]:
@@ -107,7 +113,12 @@ class Stage(Item):
     def may_overwrite(self, written: Array, read: Array) -> bool:
         """True if each element is read only by the iteration that then writes over it."""
         places = [x.detail for x in self.stores if x.detail.array is written]
-        if len(places) > 1 or written.dtype.size != read.dtype.size or self.points != written.size:
+        if (
+            len(places) > 1
+            or written.dtype.size != read.dtype.size
+            or self.points != written.size
+            or self.sort
+        ):
             return False
         loads: list[Access] = [x.detail for x in self.accesses if x.detail.array is read]
         return all(x.offset == places[0].offset and not x.flattened().checks for x in loads)

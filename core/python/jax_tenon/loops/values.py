@@ -15,6 +15,7 @@ from jax_tenon.loops.expr import Access, Array, Combiner, Expr, Form, post_order
 from jax_tenon.loops.index import Atom, Axis, Clamped, Compound, Index, Lookup, Quotient, lane_in
 
 _WIDEST_SHUFFLED_STRIDE = 4
+_CACHE_LINE = 64
 
 
 class Evaluator:
@@ -25,6 +26,7 @@ class Evaluator:
         self.pointers = pointers
         self.bound: dict[Axis, Value] = {}
         self.known: dict[Expr, Value] = {}
+        self.lookahead: dict[Array, int] = {}  # bytes to prefetch ahead of each vector load
         self.changing: Sequence[Array] = ()  # arrays whose loads must stay where they are
 
     @contextmanager
@@ -149,6 +151,8 @@ class Evaluator:
             return memory.load(self.address(array, offset), dtype, steady=steady)
         lanes = lane.extent
         if step == 1:
+            for line in range(0, lanes * dtype.size, _CACHE_LINE) if self.lookahead.get(array) else ():
+                memory.prefetch(self.address(array, offset + (self.lookahead[array] + line) // dtype.size))
             return memory.load(self.address(array, offset), dtype, lanes, mask=mask, steady=steady)
         if step is None or mask is not None:
             return memory.load(self._addresses(array, offset, lane), dtype, mask=mask, steady=steady)

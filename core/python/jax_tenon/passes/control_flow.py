@@ -3,22 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax_tenon.graph import array as a
-from jax_tenon.graph.builder import Builder, emit_tuple, trace
+from jax_tenon.graph.builder import Builder, emit, emit_tuple, trace
 from jax_tenon.graph.ir import Graph, Value
-from jax_tenon.graph.ops import ELEMENTWISE, Op, Trips
+from jax_tenon.graph.ops import ELEMENTWISE, DotAxes, Op, Pairs
 from jax_tenon.graph.rewrite import RuleTable, copy_values, inline, remake
 from jax_tenon.graph.scalars import is_elementwise
 from jax_tenon.graph.types import BOOL
 
 RULES = RuleTable()
 
+
+class Trips(NamedTuple):
+    """The attribute of a loop that has been analysed."""
+
+    known: int | None  # if this is given, the condition is ignored
+    overwritten: tuple[int, ...]  # carries whose first contents are never read
+
+
 _MOST_UNROLLED_TRIPS = 8
 _MOST_UNROLLED_VALUES = 480
 _MOST_SPECULATED_VALUES = 32
 _SMALL = 4096
+_LARGEST_TRANSPOSED_BYTES = 1 << 20
+_LAID_OUT = "laid out"  # marks a reshape that keeps a transposed matrix in memory
 _FREE = frozenset({Op.CONSTANT, Op.IOTA, Op.VIEW, Op.RESHAPE})
 _LIGHT = ELEMENTWISE | _FREE | {Op.GATHER, Op.CONCATENATE}
 _OPAQUE = frozenset({Op.WHILE, Op.CASE, Op.CUSTOM_CALL})
@@ -100,7 +110,7 @@ def _is_invariant(body: Graph, position: int) -> bool:
 def _worth_hoisting(value: Value) -> bool:
     """Whether to keep an invariant in memory: not if it is larger than what it is made from."""
     if value.op in _FREE:
-        return False
+        return value.attribute == _LAID_OUT
     if value.size <= _SMALL or value.op is Op.RESULT:
         return True
     sources = (
@@ -114,6 +124,7 @@ def _with_invariants_hoisted(loop: Value, count: int | None) -> list[Value]:
     if count is not None:
         condition = trace(lambda *_: a.full((), True, BOOL), [p.type for p in body.parameters])
     varying = [i for i in range(len(loop.types)) if not _is_invariant(body, i)]
+    body = _with_factors_laid_out(body)
     regions = [_Hoister(region, loop.operands, varying) for region in (condition, body)]
     wanted = condition.results, [body.results[i] for i in varying]
     invariants = list(
@@ -121,9 +132,101 @@ def _with_invariants_hoisted(loop: Value, count: int | None) -> list[Value]:
     )
     graphs = tuple(r.rebuild(results, invariants) for r, results in zip(regions, wanted, strict=True))
     carries = [loop.operands[i] for i in varying]
-    finals = emit_tuple(Op.WHILE, (*carries, *invariants), [x.type for x in carries], Trips(count), graphs)
+    trips = Trips(count, _overwritten(graphs[1], carries, count))
+    finals = emit_tuple(Op.WHILE, (*carries, *invariants), [x.type for x in carries], trips, graphs)
     by_position = dict(zip(varying, finals, strict=True))
     return [by_position.get(i, loop.operands[i]) for i in range(len(loop.types))]
+
+
+def _with_factors_laid_out(body: Graph) -> Graph:
+    """Transposes a product's invariant matrix, once, if its vectors would otherwise be strided."""
+    if not any(value.op is Op.DOT for value in body.values):
+        return body
+    fixed = {p for i, p in enumerate(body.parameters) if _is_invariant(body, i)}
+    with Builder() as builder:
+        copies: dict[Value, Any] = {p: builder.parameter(p.type) for p in body.parameters}
+        for value in body.values:
+            if value.op not in _OPAQUE and fixed.issuperset(value.operands):
+                fixed.add(value)
+            elif (
+                value.op is Op.DOT
+                and (side := _vector_side(value)) is not None
+                and value.operands[side] in fixed
+            ):
+                builder.origin = value.origin
+                copies[value] = _product_by_rows(value, [copies[x] for x in value.operands], side)
+                continue
+            copy_values([value], copies)
+        return builder.finish(copies[x] for x in body.results)
+
+
+def _vector_side(dot: Value) -> int | None:
+    """The operand that has the result's last axis, if that is long and the operand small."""
+    for side in (1, 0):
+        x = dot.operands[side]
+        if sizes := [x.shape[d] for d in a.free_axes(x, dot.attribute, side) if x.shape[d] > 1]:
+            is_small = x.size * x.dtype.size <= _LARGEST_TRANSPOSED_BYTES and x.op is not Op.CONVERT
+            return side if sizes[-1] >= 8 and is_small else None
+    return None
+
+
+def _product_by_rows(dot: Value, operands: list[Value], side: int) -> Value:
+    batch, contracted = dot.attribute
+    order = [pair[side] for pair in (*batch, *contracted)] + a.free_axes(operands[side], dot.attribute, side)
+    moved = a.transpose(operands[side], order)
+    if moved.op is Op.VIEW:
+        moved = emit(Op.RESHAPE, [moved], *moved.type, _LAID_OUT)
+    operands[side] = moved
+
+    def renumbered(pairs: Pairs) -> Pairs:
+        return tuple((x, order.index(y)) if side else (order.index(x), y) for x, y in pairs)
+
+    return a.dot(operands[0], operands[1], DotAxes(renumbered(batch), renumbered(contracted)), dot.dtype)
+
+
+def _overwritten(body: Graph, carries: list[Value], count: int | None) -> tuple[int, ...]:
+    """The carries that the loop fills, one slice a trip, and never reads. Their first contents are unused."""
+    users, found = body.users(), []
+    for position, (old, new) in enumerate(zip(body.parameters, body.results)):
+        if (
+            new.op is not Op.SCATTER
+            or new.regions
+            or users[old] != [new]
+            or users[new]
+            or len(new.operands) != 4
+        ):
+            continue
+        x, updates, keep, start = new.operands
+        ((axis, limit),) = new.attribute.dynamic
+        is_slice = (
+            x is old and keep.splat is True and limit + 1 == count == x.shape[axis] == x.size // updates.size
+        )
+        is_unread = body.results.count(new) == 1 and old not in body.results and old is not updates
+        plain = (
+            all(t in ((), ((d, 1),)) for d, t in enumerate(new.attribute.terms)) and updates.rank == x.rank
+        )
+        if is_slice and is_unread and plain and _progression(start, body, carries) in ((0, 1), (limit, -1)):
+            found.append(position)
+    return tuple(found)
+
+
+def _progression(x: Value, body: Graph, carries: list[Value]) -> tuple[int, int] | None:
+    """The first value and the step, if every element of an int32 or int64 goes up evenly with each trip."""
+    if not x.dtype.is_signed or x.dtype.bits < 32:
+        return None
+    if x.splat is not None:
+        return x.splat, 0
+    if x.op is Op.VIEW:
+        return _progression(x.operands[0], body, carries)
+    if x.op is Op.PARAMETER and x.attribute < len(carries):
+        first, after = carries[x.attribute].splat, body.results[x.attribute]
+        steps = after.op is Op.ADD and after.operands[0] is x and after.operands[1].splat is not None
+        return (first, after.operands[1].splat) if steps and first is not None else None
+    if x.op in (Op.ADD, Op.SUB) and x.operands[0] is not x.operands[1]:
+        left, right = (_progression(y, body, carries) for y in x.operands)
+        sign = 1 if x.op is Op.ADD else -1
+        return (left[0] + sign * right[0], left[1] + sign * right[1]) if left and right else None
+    return None
 
 
 def _is_remade_inside(outer: Value) -> bool:

@@ -34,11 +34,8 @@ def is_dense(value: Value) -> bool:
     if value.op is not Op.DOT or value.dtype.bits < 32:
         return False
     rows, columns, depth = product_sizes(value)
-    return (
-        min(rows, columns, depth) > 4
-        and max(rows, columns) >= 8
-        and rows * columns * depth >= _LEAST_DENSE_WORK
-    )
+    reuses = min(rows, columns) > 4 and max(rows, columns) >= 8 and depth > 8
+    return reuses and rows * columns * depth >= _LEAST_DENSE_WORK
 
 
 def evaluate_region(region: Graph, arguments: Sequence[Expr]) -> tuple[Expr, ...]:

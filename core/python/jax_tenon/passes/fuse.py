@@ -77,13 +77,12 @@ class _Fuser:
         self._context = Demand((), 0, False, False)
 
     def run(self) -> Fusion:
-        seen: set[Value] = set()
         for position, result in enumerate(self._graph.results):
             from_loop = result.op is Op.RESULT and result.operands[0].op is Op.WHILE
             self._pass_array(Copy(None, position), result, from_loop and self._changes_layout(result))
-            seen.add(result)
-        for self._position in reversed(range(len(self._graph.values))):
-            self._visit(self._graph.values[self._position])
+        for position, value in reversed(list(enumerate(self._graph.values))):
+            self._position = position
+            self._visit(value)
         self._fusion.steps.reverse()
         return self._fusion
 
@@ -153,7 +152,10 @@ class _Fuser:
             self._visit_special(value)
         elif value.op not in (Op.CONSTANT, Op.RESULT, Op.AFTER_ALL):
             self._fusion.steps.append(value)
+            unset = value.attribute.overwritten if value.op is Op.WHILE and value.attribute else ()
             for position, x in enumerate(value.operands):
+                if position in unset:
+                    continue
                 is_carry = value.op is Op.WHILE and position < len(value.types)
                 is_given = x.op in (Op.PARAMETER, Op.CONSTANT)
                 self._pass_array(Copy(value, position), x, is_carry and is_given and self._changes_layout(x))
@@ -165,17 +167,17 @@ class _Fuser:
         site = self._new_site(value, shape, value)
         self._enter(site)
         site.build(self._elements[site], self._record, lambda _: Array(value.dtype, value.shape))
+        if value.op is Op.SCAN and value.size > _SMALL and self._is_costly(value.operands[0]):
+            self._need(value.operands[0])  # a scan waits for each step before the next
         if value.op is Op.SCATTER:
             updates = value.operands[1]
             is_scalar = all(shape[d] <= _SHORT_AXIS for terms in value.attribute.terms for d, _ in terms)
-            if (
-                is_scalar
-                and updates.size > _SHORT_REDUCTION
-                and updates not in self._cheap
-                and updates.op not in VIEWS
-            ):
+            if is_scalar and updates.size > _SHORT_REDUCTION and self._is_costly(updates):
                 self._need(updates)  # so that it is computed with vectors
             self._pass_array(Copy(value, 0), value.operands[0])
+
+    def _is_costly(self, value: Value) -> bool:
+        return can_inline(value) and value not in self._cheap and value.op not in VIEWS
 
     def _inline(self, value: Value, site: Site, at: Indices, demand: Demand) -> None:
         self._site, self._context = site, demand

@@ -51,6 +51,7 @@ class CpuCodeGenerator(CodeGenerator):
     def launch(self, item: Item, slot_of: Callable[[Buffer], int]) -> Launch | None:
         if isinstance(item, Loop | Branch) and not runs_natively(item, self._target):
             return None
+        assert isinstance(item, Kernel | Loop | Branch)
         symbol, buffers, tasks, workers = self._launcher.entry(item)
         trips = (item.trips or 1) if isinstance(item, Loop) else 1
         flops = trips * sum(x.flops for x in (item, *inner_items(item)) if isinstance(x, Kernel))

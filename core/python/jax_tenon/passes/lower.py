@@ -9,9 +9,9 @@ import numpy as np
 from jax_tenon.graph.ir import Graph, Value
 from jax_tenon.graph.ops import Op
 from jax_tenon.loops import expr as e
-from jax_tenon.loops.block import Alias, Block, Branch, Call, Item, Loop, Sort
-from jax_tenon.loops.expr import Access, Array, Expr
-from jax_tenon.loops.index import Axis
+from jax_tenon.loops.block import Alias, Block, Branch, Call, Item, Loop
+from jax_tenon.loops.expr import Access, Array, Expr, Form, Sorting
+from jax_tenon.loops.index import ZERO, Axis
 from jax_tenon.loops.stage import Stage
 from jax_tenon.passes.elements import Elements, Indices, combiner
 from jax_tenon.passes.fuse import Copy, Reshaped, fuse
@@ -37,7 +37,8 @@ class _Lowering:
             elif isinstance(step, Reshaped):
                 self._items.append(Alias(reads=[self._array(step.source)], writes=[self._array(step.target)]))
             else:
-                self._items.append(self._opaque(step))
+                is_sort = step.op in (Op.SORT_KEYS, Op.SORT_ORDER)
+                self._items.append(self._sort(step) if is_sort else self._opaque(step))
                 self._items[-1].origin = step.origin
         results = [self._operand(None, i, x) for i, x in enumerate(self._graph.results)]
         return Block(
@@ -57,9 +58,10 @@ class _Lowering:
         return self._arrays[key]
 
     def _result(self, whole: Value, position: int) -> Array:
-        if (whole, position) not in self._arrays:
-            self._arrays[whole, position] = Array(*whole.types[position])
-        return self._arrays[whole, position]
+        key = Op.RESULT, whole, position  # a bare pair would equal the `Copy` of that operand
+        if key not in self._arrays:
+            self._arrays[key] = Array(*whole.types[position])
+        return self._arrays[key]
 
     def _operand(self, consumer: Value | None, position: int, value: Value) -> Array:
         use = Copy(consumer, position)
@@ -93,15 +95,24 @@ class _Lowering:
         self._items.append(Stage(tuple(axis for axis in axes if axis.extent > 1), (fill,)))
         return zeros
 
+    def _sort(self, value: Value) -> Stage:
+        *rows, along = map(Axis, value.operands[0].shape)
+        at = tuple(axis.index for axis in rows)
+        arrays = (self._operand(value, i, x) for i, x in enumerate(value.operands))
+        keys = tuple(Expr(Form.LOAD, x.dtype, (), Access(x, (*at, along.index))) for x in arrays)
+        sorting = Sorting(
+            along, value.op is Op.SORT_KEYS, combiner(value.regions[0]) if value.regions else None
+        )
+        row = e.store(Access(self._array(value), (*at, ZERO)), Expr(Form.SORT, value.dtype, keys, sorting))
+        return Stage(tuple(axis for axis in rows if axis.extent > 1), (row,))
+
     def _opaque(self, value: Value) -> Item:
+        unset = value.attribute.overwritten if value.op is Op.WHILE and value.attribute else ()
         operands = [self._operand(value, i, x) for i, x in enumerate(value.operands)]
-        if value.op in (Op.SORT_KEYS, Op.SORT_ORDER):
-            comparator = combiner(value.regions[0]) if value.regions else None
-            return Sort(value.op is Op.SORT_KEYS, comparator, reads=operands, writes=[self._array(value)])
         results = [self._result(value, i) for i in range(len(value.types))]
         blocks = [lower(region, self._lanes) for region in value.regions]
         if value.op is Op.WHILE:
-            carries = dict(zip(results, operands, strict=False))
+            carries = {result: operands[i] for i, result in enumerate(results) if i not in unset}
             trips = value.attribute and value.attribute.known
             return Loop(trips, reads=operands[len(results) :], writes=results, updates=carries, blocks=blocks)
         pairs = _passed_through(blocks) if value.op is Op.CASE else value.attribute.aliases

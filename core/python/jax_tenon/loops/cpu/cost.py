@@ -15,6 +15,8 @@ from jax_tenon.loops.stage import Stage
 _WEIGHTS: dict[object, int] = dict.fromkeys(TRANSCENDENTAL, 20) | {Op.DIV: 4, Op.SQRT: 4, Op.REM: 8}
 _WEIGHTS |= {Form.CONSTANT: 0, Form.PICK: 0, Form.ARGUMENT: 0, Op.BITCAST: 0}
 _LANE_REDUCTION = 10
+_CYCLES_PER_SORTED_KEY = 20
+_MOST_SCALARS = 3  # moving so few values between lanes takes longer than computing each alone
 
 
 def weight(nodes: Iterable[Expr]) -> int:
@@ -55,6 +57,8 @@ class CostModel:
         candidates = [
             [axis] for axis in reversed(stage.axes) if axis not in stage.ordered and axis not in guarded
         ]
+        if stage.points <= _MOST_SCALARS:
+            candidates = []
         options = []
         for first in [*candidates, []]:
             chosen = first
@@ -108,7 +112,7 @@ class CostModel:
     def neighbours(self, access: Expr, vector_axis: Axis) -> Axis | None:
         """An axis that, once unrolled, turns a strided access into whole vectors and shuffles."""
         offset, stage = access.detail.offset, self.stage
-        for axis in stage.axes:
+        for axis in sorted(access.axes & stage.loop_axes, key=lambda axis: axis.serial):
             if offset.stride(axis) == 1 and axis not in stage.fixed_axes and stage.keep is None:
                 return axis if axis.extent >= 4 or axis.extent == offset.stride(vector_axis) else None
         return None
@@ -120,5 +124,7 @@ class CostModel:
     @property
     def cycles(self) -> float:
         """Two instructions, or sixteen bytes that are not already in the nearest cache, take one."""
+        if self.stage.sort:
+            return _CYCLES_PER_SORTED_KEY * self.stage.points * int(self.stage.sort.detail.along.extent)
         touched = {x.detail.array: self.stage.trips(x.axes) * x.dtype.size for x in self.stage.accesses}
         return self.instructions / 2 + sum(min(size, array.bytes) for array, size in touched.items()) / 16

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from jax_tenon.loops.block import Block, Item
+from jax_tenon.loops.block import Block, Item, Loop
 from jax_tenon.loops.cpu.blocking import block_size
 from jax_tenon.loops.cpu.cost import CostModel
 from jax_tenon.loops.cpu.kernel import Kernel, Member, Tiling
@@ -20,6 +20,7 @@ from jax_tenon.loops.stage import Stage
 
 _LEAST_SHARED_BYTES = 192 << 10
 _MOST_STAGES = 16
+_GUESSED_TRIPS = 100
 _LARGEST_TILE_BYTES = 640 << 10
 _LEAST_PRODUCT_SIDE = 48  # a product packs its other factor again for each tile
 _LEAST_CONTIGUOUS = 256
@@ -45,16 +46,21 @@ class _Group:
         return any(cut.axes[stage] not in stage.axes for cut in self.cuts)
 
 
-def make_kernels(block: Block, target: CpuTarget) -> None:
+def make_kernels(block: Block, target: CpuTarget, repeats: int = 1) -> None:
     """Replaces the stages of the block, and of those inside it, with kernels."""
     readers = Counter(array for item in block.items for array in (*item.reads, *item.updates.values()))
     readers.update(block.results)
+    for stage in block.items:
+        if isinstance(stage, Stage):
+            stage.repeats = repeats
     items: list[Item] = []
     for entry in _group(block.items, target):
         if isinstance(entry, Item):
             items.append(entry)
             for inner in entry.blocks:
-                make_kernels(inner, target)
+                make_kernels(
+                    inner, target, repeats * (entry.trips or _GUESSED_TRIPS if isinstance(entry, Loop) else 1)
+                )
         elif len(entry.stages) == 1:
             items += kernels_of(entry.stages[0], target)
         else:
@@ -121,7 +127,6 @@ def _joined(group: _Group, stage: Stage, target: CpuTarget) -> _Group | None:
         if is_new and axis is not None and (extended := _extended(cut, stage, axis)):
             cuts.append(extended)
     joined = _Group([*group.stages, stage], cuts)
-    # A stage's totals are whole again once no cut runs along its reduction, but no reader has joined on them.
     return joined if cuts and _tile_sizes(joined, target) is not None else None
 
 
@@ -173,11 +178,9 @@ def _tile_sizes(group: _Group, target: CpuTarget) -> list[int] | None:
         if is_cut and min(depth, *(whole for _, whole in lengths)) > _SHALLOW:
             return None
     tiles = math.prod(Tiling(cut.extent, size).count for cut, size in zip(cuts, sizes, strict=True))
-    return (
-        sizes
-        if footprint() <= _LARGEST_TILE_BYTES and tiles >= min(target.threads, 8) and tiles > 1
-        else None
-    )
+    # Even a tile too large for the cache saves memory, if there are many.
+    fits = footprint() <= _LARGEST_TILE_BYTES or (not products and tiles >= 4 * target.threads)
+    return sizes if fits and tiles >= max(2, min(target.threads, 8)) else None
 
 
 def _kernels(group: _Group, readers: Counter[Array], target: CpuTarget) -> list[Kernel]:

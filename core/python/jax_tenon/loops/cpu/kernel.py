@@ -13,6 +13,7 @@ from jax_tenon.loops.block import Item
 from jax_tenon.loops.cpu.context import Context
 from jax_tenon.loops.cpu.product import emit_product
 from jax_tenon.loops.cpu.roles import find_roles
+from jax_tenon.loops.cpu.sorting import emit_sort
 from jax_tenon.loops.expr import Access, Array, Expr, Form
 from jax_tenon.loops.index import ZERO, Axis, Index
 from jax_tenon.loops.nest import emit_nest
@@ -44,6 +45,7 @@ class Kernel(Item):
     transient: dict[Array, tuple[int, ...]] = field(default_factory=dict)
     # Arrays with a row of partial totals for each task, and what those start as.
     partials: dict[Array, Expr] = field(default_factory=dict)
+    lookahead: dict[Array, int] = field(default_factory=dict)  # bytes to prefetch ahead of each load
     schedule: Schedule | None = None  # of a lone stage that is not tiled
 
     def __post_init__(self) -> None:
@@ -65,17 +67,23 @@ class Kernel(Item):
             return False
         return self.members[0].stage.may_overwrite(written, read)
 
-    def emit(self, context: Context, task: Value) -> None:
-        evaluator, stage = context.evaluator, self.members[0].stage
+    @property
+    def arrays(self) -> list[Array]:
+        return [*self.reads, *self.writes]
+
+    @property
+    def may_repeat(self) -> bool:
+        """Whether running a point twice does no harm. Known only once arrays have buffers."""
         sources = {array.buffer.final for array in self.reads}
-        accumulates = any(
-            x.op is Form.LOAD and x.detail.array in m.stage.writes
-            for m in self.members
-            for x in m.stage.accesses
-        )
-        may_repeat = (
-            not accumulates and not stage.ordered and all(x.buffer.final not in sources for x in self.writes)
-        )
+        if any(array.buffer.final in sources for array in self.writes):
+            return False
+        stages = [member.stage for member in self.members]
+        loaded = ((stage, x.detail.array) for stage in stages for x in stage.accesses if x.op is Form.LOAD)
+        return not stages[0].ordered and not any(array in stage.writes for stage, array in loaded)
+
+    def emit(self, context: Context, task: Value) -> None:
+        evaluator, stage, may_repeat = context.evaluator, self.members[0].stage, self.may_repeat
+        evaluator.lookahead = self.lookahead
         if self.schedule is not None:
             emit_nest(evaluator, stage, self.schedule, may_repeat)
             return
@@ -156,8 +164,11 @@ class Kernel(Item):
             tile = stage.substituted(
                 indices, {old: (new,) for old, new, _ in changed}, relocate=relocate if tiles else None
             )
+            tile.repeats *= math.prod(tiling.count for tiling in self.tilings)
             tile = normalise(tile) if tile.product else tile
-            if (roles := find_roles(tile)) is not None:
+            if tile.sort:
+                emit_sort(context, tile)
+            elif (roles := find_roles(tile)) is not None:
                 emit_product(context, tile, roles, overlaps, may_repeat)
             else:
                 context.nest(tile, may_repeat)

@@ -9,11 +9,12 @@ from jax_tenon.graph.types import BOOL, I32, I64
 from jax_tenon.llvm import memory
 from jax_tenon.llvm.function import Function, Variable
 from jax_tenon.llvm.values import Value
-from jax_tenon.loops.block import Alias, Block, Branch, Item, Loop, Move
+from jax_tenon.loops.block import Block, Branch, Item, Loop, Move
+from jax_tenon.loops.cpu.kernel import Kernel
 from jax_tenon.loops.expr import Array, Buffer
 
-# Emits a kernel or a sort, given the address of each of its arrays.
-EmitLeaf: TypeAlias = Callable[[Item, dict[Array, Value]], None]
+# Emits a kernel, given the address of each of its arrays.
+EmitLeaf: TypeAlias = Callable[[Kernel, list[Value]], None]
 
 _LARGEST_COPIED_BYTES = 256  # of an array from outside that is copied in, to be kept in registers
 _LARGEST_STACK_BYTES = 4096
@@ -80,8 +81,8 @@ class NativeLoop:
             for number, block in enumerate(item.blocks):
                 with self._f.when(chosen.eq(number)):
                     self._block(block)
-        elif not isinstance(item, Alias):
-            self._emit_leaf(item, {array: self._pointer(array) for array in (*item.reads, *item.writes)})
+        elif isinstance(item, Kernel):
+            self._emit_leaf(item, [self._pointer(array) for array in item.arrays])
 
     def _repeat(self, loop: Loop) -> None:
         f, (condition, body) = self._f, loop.blocks

@@ -44,4 +44,8 @@ def split_totals(stage: Stage, task: Axis) -> tuple[Stage, dict[Array, Expr], St
         starts[array] = e.constant(identity(op, x.dtype), x.dtype)
         rows = (initial, e.load(Access(array, (row.index, *at))))
         totals[x] = Expr(Form.REDUCE, x.dtype, rows, Reduction((row,) * (row.extent > 1), op))
-    return Stage(stage.axes, tuple(stores), origin=stage.origin), starts, stage.substituted(replace=totals)
+    return (
+        Stage(stage.axes, tuple(stores), origin=stage.origin, repeats=stage.repeats),
+        starts,
+        stage.substituted(replace=totals),
+    )

@@ -16,6 +16,7 @@ _SHARING_CODE = 1200
 _LIGHT = 8  # a loop body this small is bound by the latency of its running total
 _HOT = 50_000  # instructions run, past which a wider body pays for its compile time
 _CACHE_LINE = 64
+MOST_STRAIGHT_POINTS = 64
 
 
 def choose_schedule(model: CostModel) -> Schedule:
@@ -29,14 +30,25 @@ def loop_order(model: CostModel) -> list[Axis]:
     shared = [(x.axes & everything, 8) for x in stage.reductions]
     shared += [(axes, cost) for axes, cost in model.weights.items() if cost > 3 and axes < everything]
 
+    short = _short_axis(model)
+
     def key(axis: Axis) -> tuple[object, ...]:
         sharing = sum(cost for axes, cost in shared if axis in axes)
         if axis in stage.ordered:
             return 0, stage.axes.index(axis)
-        is_last = axis.extent <= _SHORT and axis is stage.axes[-1]
-        return 1, is_last, -sharing, axis in model.vector_axes, -_stride(model, axis)
+        return 1, axis is short, -sharing, axis in model.vector_axes, -_stride(model, axis)
 
     return sorted(stage.axes, key=key)
+
+
+def _short_axis(model: CostModel) -> Axis | None:
+    """An axis to run innermost and unrolled: the last, or one that would stream the largest array again."""
+    stage = model.stage
+    short = [axis for axis in stage.axes if axis.extent <= _SHORT]
+    if not short or short[-1] is stage.axes[-1]:
+        return short[-1] if short else None
+    largest = max(stage.accesses, key=lambda x: stage.trips(x.axes))
+    return next((axis for axis in short if axis not in largest.axes), None)
 
 
 def _stride(model: CostModel, axis: Axis) -> int:
@@ -75,13 +87,14 @@ class _Scheduler:
         reduced = sorted(inner, key=lambda axis: (axis in model.vector_axes, -_stride(model, axis)))
         for axis in model.vector_axes:
             self._splits[axis] = Split(axis.extent if axis.extent < 2 * model.lanes else model.lanes)
-        if model.instructions <= _STRAIGHT_CODE and not self._stage.fixed_axes and self._stage.keep is None:
+        is_tiny = model.instructions <= _STRAIGHT_CODE and self._stage.points <= MOST_STRAIGHT_POINTS
+        if is_tiny and not self._stage.fixed_axes and self._stage.keep is None:
             for axis in (*self._order, *reduced):
                 lanes = self._split(axis).lanes
                 self._splits[axis] = Split(lanes, axis.extent // lanes)
             return Schedule(self._order + reduced, self._splits)
         self._unroll_short_axes()
-        self._unroll_for_shuffles()
+        self._unroll_for_shuffles(reduced)
         for axis in reversed(reduced):
             if axis not in model.vector_axes and axis.extent <= _LONGEST_UNROLLED_REDUCTION:
                 self._unroll(
@@ -92,7 +105,7 @@ class _Scheduler:
 
     @property
     def _is_hot(self) -> bool:
-        return self._model.instructions > _HOT
+        return self._model.instructions * self._stage.repeats > _HOT
 
     def _split(self, axis: Axis) -> Split:
         return self._splits.get(axis, Split())
@@ -102,7 +115,7 @@ class _Scheduler:
         for axes, cost in self._model.weights.items():
             copies = 1
             for axis in axes:
-                lanes, unroll = self._split(axis)
+                lanes, unroll, _ = self._split(axis)
                 copies *= unroll * -(-lanes // self._model.lanes)
             total += cost * copies
         return total
@@ -128,17 +141,17 @@ class _Scheduler:
 
     def _unroll_short_axes(self) -> None:
         """Fusion counts on this for the last axis: what does not depend on it is then computed once."""
-        for axis in self._unrollable[:1]:
-            if axis.extent <= _SHORT:
-                shares = weight(self._stage.nodes) - self._model.weight_along(axis) > _LIGHT
-                self._unroll(axis, _SHORT, _SHARING_CODE if shares else _UNROLLED_CODE)
+        axis = _short_axis(self._model)
+        if axis is not None and axis in self._unrollable:
+            shares = weight(self._stage.nodes) - self._model.weight_along(axis) > _LIGHT
+            self._unroll(axis, _SHORT, _SHARING_CODE if shares else _UNROLLED_CODE)
 
-    def _unroll_for_shuffles(self) -> None:
+    def _unroll_for_shuffles(self, reduced: list[Axis]) -> None:
         for x in self._stage.accesses if self._vector else ():
             assert self._vector is not None
             stride = x.detail.offset.stride(self._vector)
             axis = self._model.neighbours(x, self._vector) if stride and abs(stride) > 1 else None
-            if axis in self._unrollable and self._split(axis).unroll == 1:
+            if axis is not None and axis in (*self._unrollable, *reduced) and self._split(axis).unroll == 1:
                 # With a long stride, a cache line is used whole or fetched again.
                 whole_line = self._is_hot and stride * x.dtype.size > 1024 and axis.extent > 16
                 if not (
@@ -168,16 +181,27 @@ class _Scheduler:
         if not light:
             self._widen(self._vector, 2 if self._is_hot else 1, _UNROLLED_CODE)
             return
+        # Unrolling also copies the work after the reduction, which may be long but runs seldom.
+        budget = _UNROLLED_CODE + (self._code_size() if self._is_hot else 0)
         row = next(iter(self._unrollable), None)
         totals = max(1, 12 // len(carried))
         if row is not None and self._split(row).unroll == 1:
-            self._widen(self._vector, 2 if totals >= 8 else 1, _UNROLLED_CODE)
-            most = min(6, totals // -(-self._split(self._vector).lanes // model.lanes))
-            any(
-                self._unroll(row, n, _UNROLLED_CODE)
-                for n in range(most, 1, -1)
-                if row.extent % n == 0 or row.extent > 4 * n
-            )
+            self._widen(self._vector, 2 if totals >= 8 else 1, budget)
+            most = min(6, totals // self._registers(self._vector))
+            fitting = (n for n in range(most, 1, -1) if row.extent % n == 0 or row.extent > 4 * n)
+            any(self._unroll(row, n, budget) for n in fitting)
         else:
             totals //= self._split(row).unroll if row else 1
-            self._widen(self._vector, 1 << (max(1, totals).bit_length() - 1), _UNROLLED_CODE)
+            shuffles = self._split(looping[-1]).unroll > 1
+            self._widen(self._vector, 2 if shuffles else 1 << (max(1, totals).bit_length() - 1), budget)
+        in_flight = len(carried) * self._registers(self._vector) * (self._split(row).unroll if row else 1)
+        if (
+            in_flight <= 4
+            and self._is_hot
+            and looping[-1].extent >= 16
+            and self._split(looping[-1]).unroll == 1
+        ):
+            self._splits[looping[-1]] = Split(1, 8 // max(2, in_flight), apart=True)
+
+    def _registers(self, axis: Axis) -> int:
+        return -(-self._split(axis).lanes // self._model.lanes)

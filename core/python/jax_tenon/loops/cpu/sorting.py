@@ -6,39 +6,36 @@ from jax_tenon.graph.types import BOOL, I32, I64
 from jax_tenon.llvm import memory
 from jax_tenon.llvm.function import Variable
 from jax_tenon.llvm.values import Value
-from jax_tenon.loops.block import Sort
+from jax_tenon.loops.cpu.blocking import cover, whole
 from jax_tenon.loops.cpu.context import Context
-from jax_tenon.loops.cpu.target import CpuTarget
-from jax_tenon.loops.cpu.tiling import task_count
+from jax_tenon.loops.expr import Expr
+from jax_tenon.loops.index import ZERO
+from jax_tenon.loops.stage import Stage
+from jax_tenon.loops.substitution import Substitution
 
-_CYCLES_PER_KEY = 20
 _SORTED_WITHOUT_SCRATCH = 64
 _COUNTER_BYTES = 65536
 
 
-def sort_tasks(sort: Sort, target: CpuTarget) -> int:
-    keys = sort.reads[0]
-    return min(keys.size // keys.shape[-1], task_count(keys.size * _CYCLES_PER_KEY, target))
+def emit_sort(context: Context, stage: Stage) -> None:
+    (store,), sort, evaluator = stage.stores, stage.sort, context.evaluator
+    assert sort is not None
+    for rows in cover(evaluator, whole(stage.axes), [1] * len(stage.axes), exact=True):
+        row = Substitution({sort.detail.along: ZERO} | {span.axis: span.start for span in rows})
+        target, *keys = (
+            evaluator.address(x.detail.array, row.index(x.detail.offset)) for x in (store, *sort.operands)
+        )
+        with context.frame():
+            if sort.detail.comparator is not None:
+                _merge_sort(context, sort, keys, target)
+            else:
+                _call_driver(context, sort, keys[0], target, store.detail.array.shape[-1])
 
 
-def emit_sort(context: Context, sort: Sort, task: Value) -> None:
-    f, pointers, (result,) = context.function, context.evaluator.pointers, sort.writes
-    length, wanted = sort.reads[0].shape[-1], result.shape[-1]
-    rows, tasks = result.size // wanted, sort_tasks(sort, context.target)
-    with f.loop(task * rows / tasks, (task + 1) * rows / tasks) as row:
-        keys = [memory.advance(pointers[array], row * length, array.dtype) for array in sort.reads]
-        target = memory.advance(pointers[result], row * wanted, result.dtype)
-        if sort.comparator is not None:
-            _merge_sort(context, sort, keys, target)
-        else:
-            _call_driver(context, sort, keys[0], target)
-
-
-def _call_driver(context: Context, sort: Sort, keys: Value, target: Value) -> None:
-    f, dtype = context.function, sort.reads[0].dtype
-    length, wanted = sort.reads[0].shape[-1], sort.writes[0].shape[-1]
+def _call_driver(context: Context, sort: Expr, keys: Value, target: Value, wanted: int) -> None:
+    f, dtype, length = context.function, sort.operands[0].dtype, sort.detail.along.extent
     routine, counts, room = "argsort", [length], 2 * length * (dtype.size + 4) + _COUNTER_BYTES
-    if sort.writes_keys:
+    if sort.detail.writes_keys:
         routine, room = "sort", length * dtype.size + _COUNTER_BYTES
     if wanted < length:
         routine, counts = "smallest", [length, wanted]
@@ -49,10 +46,9 @@ def _call_driver(context: Context, sort: Sort, keys: Value, target: Value) -> No
     f.call(f"{context.target.runtime}_{routine}_u{dtype.bits}", keys, target, *sizes, context.take(room))
 
 
-def _merge_sort(context: Context, sort: Sort, keys: list[Value], target: Value) -> None:
+def _merge_sort(context: Context, sort: Expr, keys: list[Value], target: Value) -> None:
     """Stable, and safe even if the comparator is not an order."""
-    assert sort.comparator is not None
-    f, length = context.function, sort.reads[0].shape[-1]
+    f, length = context.function, sort.detail.along.extent
     passes = (length - 1).bit_length()
     places = [target, context.take(4 * length)][:: -1 if passes % 2 else 1]
     with f.loop(0, length) as i:
@@ -69,13 +65,13 @@ def _merge_sort(context: Context, sort: Sort, keys: list[Value], target: Value) 
                 memory.load(memory.advance(source, f.intrinsic("smin", x, length - 1), I32), I32)
                 for x in (a, b)
             )
-            pairs = zip(keys, sort.reads, strict=True)
+            pairs = zip(keys, sort.operands, strict=True)
             elements = [
-                memory.load(memory.advance(p, x, array.dtype), array.dtype)
-                for p, array in pairs
+                memory.load(memory.advance(p, x, key.dtype), key.dtype)
+                for p, key in pairs
                 for x in (second, first)
             ]
-            (less,) = context.evaluator.combine(sort.comparator, elements)
+            (less,) = context.evaluator.combine(sort.detail.comparator, elements)
             takes_right = (b < end) & ((a >= middle) | less.cast(BOOL))
             memory.store(memory.advance(merged, i, I32), takes_right.select(second, first))
             left.set(a + (~takes_right).cast(I64))

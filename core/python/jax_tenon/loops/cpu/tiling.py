@@ -13,7 +13,7 @@ from jax_tenon.loops.cpu.partials import row_bytes, split_totals, splittable_axe
 from jax_tenon.loops.cpu.roles import Roles, find_roles, schedule_product
 from jax_tenon.loops.cpu.scheduler import choose_schedule, loop_order
 from jax_tenon.loops.cpu.target import CpuTarget
-from jax_tenon.loops.expr import Form
+from jax_tenon.loops.expr import Array, Form
 from jax_tenon.loops.index import Axis
 from jax_tenon.loops.normalise import normalise
 from jax_tenon.loops.stage import Stage
@@ -25,7 +25,8 @@ _TASKS_PER_THREAD = 4
 _MOST_PARTIALS = 64
 _PARTIAL_BYTES = 256 << 10
 _LONGEST_RUN = 32_768  # elements added one after another, which bounds the rounding error
-_STREAMED_ROWS = 8
+_STREAMED_ROWS = int(__import__("os").environ.get("SR", 8))
+_LOOKAHEAD_BYTES = int(__import__("os").environ.get("LA", 2048))
 
 
 def task_count(cycles: float, target: CpuTarget) -> int:
@@ -58,6 +59,8 @@ def kernels_of(stage: Stage, target: CpuTarget) -> list[Kernel]:
     ]
     if stage.ordered:  # every task walks all the indices, so it needs a wide window to itself
         axes = [x for x in axes if x not in model.vector_axes or x.extent >= 512]
+    if stage.sort:
+        return [_tiled(stage, _cut(stage.axes, tasks), tasks)]
     if tasks == 1 or not axes:
         return [Kernel([Member(stage, ())], [], Axis(1), schedule=choose_schedule(model))]
     extents = [axis.extent for axis in axes]
@@ -66,7 +69,17 @@ def kernels_of(stage: Stage, target: CpuTarget) -> list[Kernel]:
         -(-math.prod(extents) // tasks),
         64 if axes[-1] in model.vector_axes else 4 if extents[-1] > 16 * tasks else 1,
     )
-    return [_tiled(stage, dict(zip(axes, sizes, strict=True)), tasks)]
+    kernel = _tiled(stage, dict(zip(axes, sizes, strict=True)), tasks)
+    kernel.lookahead = dict.fromkeys(_streamed(stage, target), _LOOKAHEAD_BYTES)
+    return [kernel]
+
+
+def _streamed(stage: Stage, target: CpuTarget) -> list[Array]:
+    """Large arrays that a reduction reads once. The processor's own prefetcher stops at each page's end."""
+    loads = (
+        x for x in stage.accesses if stage.reductions and x.op is Form.LOAD and x.axes >= stage.loop_axes
+    )
+    return [x.detail.array for x in loads if x.detail.array.bytes >= target.l2_bytes // 4]
 
 
 def _tilings(cuts: dict[Axis, int]) -> list[Tiling]:
@@ -85,10 +98,12 @@ def _tiled(stage: Stage, cuts: dict[Axis, int], tasks: int) -> Kernel:
 def _with_partials(stage: Stage, cuts: dict[Axis, int], cycles: float, target: CpuTarget) -> list[Kernel]:
     task = Axis(partial_count(cycles, _tile_count(cuts), row_bytes([stage])))
     partial, starts, final = split_totals(stage, task)
-    return [
-        Kernel([Member(partial, tuple(cuts))], _tilings(cuts), task, partials=starts),
-        *kernels_of(final, target),
-    ]
+    kernel = Kernel([Member(partial, tuple(cuts))], _tilings(cuts), task, partials=starts)
+    # Rows that are read side by side fetch the next tile's. Otherwise memory is read in order.
+    rows, tile = math.prod(cuts.values()), stage.points * math.prod(cuts.values())
+    for array in _streamed(stage, target) if stage.product is None else ():
+        kernel.lookahead[array] = tile * array.dtype.size if rows <= _STREAMED_ROWS else _LOOKAHEAD_BYTES
+    return [kernel, *kernels_of(final, target)]
 
 
 def _reduction_cuts(model: CostModel, target: CpuTarget) -> dict[Axis, int]:

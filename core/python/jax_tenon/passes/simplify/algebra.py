@@ -17,9 +17,19 @@ from jax_tenon.graph.types import BOOL, F32, F64
 RULES = RuleTable()
 
 _INTEGER_FOLDS: dict[Op, Callable[..., Any]] = {
-    Op.ADD: operator.add, Op.SUB: operator.sub, Op.MUL: operator.mul, Op.NEG: operator.neg,
-    Op.AND: operator.and_, Op.OR: operator.or_, Op.XOR: operator.xor, Op.MAX: max, Op.MIN: min,
-    Op.EQ: operator.eq, Op.NE: operator.ne, Op.LT: operator.lt, Op.LE: operator.le,
+    Op.ADD: operator.add,
+    Op.SUB: operator.sub,
+    Op.MUL: operator.mul,
+    Op.NEG: operator.neg,
+    Op.AND: operator.and_,
+    Op.OR: operator.or_,
+    Op.XOR: operator.xor,
+    Op.MAX: max,
+    Op.MIN: min,
+    Op.EQ: operator.eq,
+    Op.NE: operator.ne,
+    Op.LT: operator.lt,
+    Op.LE: operator.le,
 }
 
 

@@ -85,7 +85,9 @@ def view_of_known(value: Value) -> Value | None:
 def reshape_as_view(value: Value) -> Value | None:
     """A reshape that merges no axes is affine."""
     (x,) = value.operands
-    if x.op is Op.RESHAPE:
+    if value.attribute is not None:  # a barrier
+        return None
+    if x.op is Op.RESHAPE and x.attribute is None:
         return a.reshape(x.operands[0], value.shape)
     if x.op is Op.CONSTANT:
         return a.constant(x.attribute.array.reshape(value.shape), x.dtype)

@@ -1,0 +1,68 @@
+"""Tells kernels that would be emitted alike, without emitting them."""
+
+from __future__ import annotations
+
+import dataclasses
+import struct
+from collections.abc import Hashable
+from typing import Any
+
+from jax_tenon.loops.cpu.kernel import Kernel
+from jax_tenon.loops.expr import Array, Expr, post_order
+from jax_tenon.loops.index import Axis, Compound, Index, Lookup
+from jax_tenon.loops.schedule import Schedule
+from jax_tenon.loops.stage import Stage
+
+# Fields that are derived from others, or that only describe.
+_IGNORED = frozenset({"origin", "nodes", "blocks", "updates"})
+
+
+def fingerprint(kernel: Kernel) -> Hashable:
+    """Walks every field, so that one added later cannot be forgotten."""
+    walk = _Walk()
+    return walk.describe(kernel), kernel.may_repeat, tuple(walk.definitions)
+
+
+class _Walk:
+    """Arrays, axes and expressions are numbered in the order in which they are met."""
+
+    def __init__(self) -> None:
+        self.definitions: list[Hashable] = []
+        self._numbers: dict[object, tuple[int]] = {}
+
+    def _define(self, x: object, definition: Hashable) -> tuple[int]:
+        self.definitions.append(definition)
+        self._numbers[x] = (len(self.definitions),)
+        return self._numbers[x]
+
+    def describe(self, x: Any) -> Hashable:
+        kind = type(x)
+        if kind is Expr:
+            for y in post_order([x], self._numbers):
+                operands = tuple([self._numbers[operand] for operand in y.operands])
+                self._define(y, (y.op, y.dtype, operands, y.detail is None or self.describe(y.detail)))
+            return self._numbers[x]
+        if kind is Index:
+            return x.offset, *[(self.describe(atom), coefficient) for atom, coefficient in x.terms]
+        if kind is Axis:
+            return self._numbers.get(x) or self._define(x, (x.extent, x.is_lane))
+        if kind is Array:
+            # Loads from a constant may be folded, so its contents count.
+            return self._numbers.get(x) or self._define(x, (x.dtype, x.shape, x.strides, id(x.elements)))
+        if isinstance(x, tuple | list):
+            return tuple([self.describe(y) for y in x])
+        if kind is float:
+            return struct.pack("d", x)  # 0.0 == -0.0
+        if kind is dict:
+            return self.describe(list(x.items()))
+        if kind is frozenset:
+            return frozenset(map(self.describe, sorted(x, key=lambda axis: axis.serial)))
+        if isinstance(x, Compound):
+            return kind, self.describe(x.inner), x.number
+        if kind is Lookup:
+            return kind, self.describe(x.expr), x.high
+        if kind in (Kernel, Stage, Schedule):
+            names = [field.name for field in dataclasses.fields(x) if field.name not in _IGNORED]
+            return self.describe([getattr(x, name) for name in names])
+        assert x is None or isinstance(x, int | str), kind
+        return x
