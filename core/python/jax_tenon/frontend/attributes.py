@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 from jaxlib.mlir import ir
 
-from jax_tenon.errors import UnsupportedError
+from jax_tenon.errors import InvalidProgramError, UnsupportedError
 from jax_tenon.graph.ir import Origin
 from jax_tenon.graph.ops import Pairs, Shape, TensorType
 from jax_tenon.graph.types import BF16, BOOL, BY_NAME, C64, C128, F32, F64, I64, TOKEN, DType
 
 _SPECIAL = {"i1": BOOL, "bf16": BF16, "index": I64, "complex<f32>": C64, "complex<f64>": C128}
+_LARGEST_ARRAY = 1 << 56
+_HIGHEST_RANK = 64
 
 
 def read_dtype(type: Any) -> DType:
@@ -34,14 +36,15 @@ def read_type(type: Any) -> TensorType:
         return TensorType(TOKEN, ())
     if not isinstance(type, ir.RankedTensorType) or not type.has_static_shape:
         raise UnsupportedError(f"the type {type}, which is not an array of static shape")
-    return TensorType(read_dtype(type.element_type), tuple(type.shape))
+    dtype, shape = read_dtype(type.element_type), tuple(type.shape)
+    if math.prod(n for n in shape if n) * dtype.size > _LARGEST_ARRAY or len(shape) > _HIGHEST_RANK:
+        raise UnsupportedError(f"the type {type}, which has over 2^56 bytes or {_HIGHEST_RANK} axes")
+    return TensorType(dtype, shape)
 
 
 def read_elements(attribute: Any, type: TensorType) -> np.ndarray:
     """The elements of a dense attribute, or just one of them, with rank 0, if all are equal."""
     dtype = type.dtype
-    if not isinstance(attribute, ir.DenseElementsAttr):
-        raise UnsupportedError("a constant that is not dense")
     if 0 in type.shape:
         return np.zeros((), dtype.numpy)
     if dtype is F32 or dtype is F64 or (dtype.is_integer and not dtype.is_narrow):
@@ -58,15 +61,22 @@ def read_printed_elements(text: str, type: TensorType) -> np.ndarray:
     if not text:
         return np.zeros((), dtype.numpy)
     if text.startswith('"0x'):
-        raw = np.frombuffer(bytes.fromhex(text[3:-1]), np.uint8)
-        if dtype is BOOL:
-            packed = raw.size < math.prod(shape)
-            raw = np.unpackbits(raw, count=math.prod(shape), bitorder="little") if packed else raw & 1
-        elif dtype.bits < 8:
-            raw = raw & ((1 << dtype.bits) - 1)
-        return raw.view(dtype.numpy).reshape(shape)
+        return read_raw_elements(bytes.fromhex(text[3:-1]), type)
     numbers = [_read_number(word, dtype.real) for word in re.findall(r"[^\s,()\[\]]+", text)]
     return np.array(numbers, dtype.real.numpy).view(dtype.numpy).reshape(shape if "[" in text else ())
+
+
+def read_raw_elements(data: bytes, type: TensorType) -> np.ndarray:
+    dtype, shape = type
+    raw, size = np.frombuffer(data, np.uint8), math.prod(shape)
+    if dtype is BOOL:
+        packed = raw.size == -(-size // 8) < size
+        raw = np.unpackbits(raw, count=size, bitorder="little") if packed else raw & 1
+    elif dtype.bits < 8:
+        raw = raw & ((1 << dtype.bits) - 1)
+    if raw.size != size * dtype.size:
+        raise InvalidProgramError(f"it has {len(data)} bytes of data")
+    return raw.view(dtype.numpy).reshape(shape)
 
 
 def _read_number(word: str, dtype: DType) -> Any:

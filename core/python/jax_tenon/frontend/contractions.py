@@ -5,20 +5,19 @@ Every product is computed in at least its operands' type, which satisfies any `p
 
 from __future__ import annotations
 
-import math
-import re
 from typing import Any
 
 from jaxlib.mlir.dialects import stablehlo
 
-from jax_tenon.errors import UnsupportedError
+from jax_tenon.errors import InvalidProgramError
 from jax_tenon.frontend.attributes import choice, flag, integers, padding
+from jax_tenon.frontend.indexing import entries, pad_to
 from jax_tenon.frontend.reader import Scope, reads
 from jax_tenon.graph import array as a
-from jax_tenon.graph.builder import emit, emit_tuple
+from jax_tenon.graph.builder import emit
 from jax_tenon.graph.ir import Value
-from jax_tenon.graph.ops import Convolution, DotAxes, Op, Pairs, Sliding, Solve, TensorType
-from jax_tenon.graph.types import I32
+from jax_tenon.graph.ops import Convolution, DotAxes, Op, Pairs, Sliding, Solve
+from jax_tenon.graph.types import I64
 
 
 def _pairs(left: Any, right: Any) -> Pairs:
@@ -45,6 +44,8 @@ def einsum(scope: Scope, op: Any, *operands: Value) -> Value:
     sizes = {
         c: n for term, x in zip(terms, operands, strict=True) for c, n in zip(term, x.shape, strict=True)
     }
+    if any(x.shape != tuple(sizes[c] for c in term) for term, x in zip(terms, operands, strict=True)):
+        raise InvalidProgramError("a letter stands for two sizes")
     letters = [*output, *(c for c in sizes if c not in output)]
     shape, dtype = [sizes[c] for c in letters], scope.result(op).dtype
     product = a.full(shape, 1, dtype)
@@ -53,33 +54,8 @@ def einsum(scope: Scope, op: Any, *operands: Value) -> Value:
     return a.reduce(Op.ADD, product, range(len(output), len(letters)))
 
 
-def ragged_dot(left: Value, right: Value, sizes: Value, numbers: str, result: TensorType) -> Value | None:
-    """A grouped product, or None for the forms that are left to their decomposition."""
-    listed = {
-        name: re.findall(r"\d+", axes) for name, axes in re.findall(r"(\w+)_dimensions = \[(.*?)\]", numbers)
-    }
-    axes = {name: [int(d) for d in found] for name, found in listed.items()}
-    contracted = axes.get("lhs_contracting", []), axes.get("rhs_contracting", [])
-    if axes.get("lhs_batching") or sizes.rank != 1 or left.rank != 2 or len(contracted[0]) != 1:
-        return None
-    (left_k,), (right_k,), groups = *contracted, axes.get("rhs_group", [])
-    splits_sum = axes["lhs_ragged"] == [left_k]
-    order = [*groups, right_k, *(d for d in range(right.rank) if d != right_k and d not in groups)]
-    left, right = (
-        a.move_axis(left, left_k, 1),
-        a.flatten(a.transpose(right, order), len(groups) + 1, right.rank),
-    )
-    shape = (*sizes.shape * splits_sum, left.shape[0], right.shape[-1])
-    if math.prod(shape) != math.prod(result.shape):
-        return None
-    bounds = a.pad_along(a.scan(Op.ADD, a.convert(sizes, I32), 0), 0, 0, 1, 0)
-    return a.reshape(
-        emit(Op.GROUPED_DOT, (left, right, bounds), result.dtype, shape, splits_sum), result.shape
-    )
-
-
-@reads("convolution")
-def convolution(scope: Scope, op: Any, x: Value, kernel: Value) -> Value:
+@reads("convolution", "dynamic_conv")
+def convolution(scope: Scope, op: Any, x: Value, kernel: Value, amounts: Value | None = None) -> Value:
     n = stablehlo.ConvDimensionNumbers(op.attributes["dimension_numbers"])
     x = a.transpose(x, [n.input_batch_dimension, *n.input_spatial_dimensions, n.input_feature_dimension])
     features = n.kernel_input_feature_dimension, n.kernel_output_feature_dimension
@@ -94,8 +70,22 @@ def convolution(scope: Scope, op: Any, x: Value, kernel: Value) -> Value:
     groups = op.attributes["feature_group_count"].value, op.attributes["batch_group_count"].value
     dtype, shape = scope.result(op)
     order = [n.output_batch_dimension, *n.output_spatial_dimensions, n.output_feature_dimension]
-    result = emit(Op.CONVOLUTION, (x, kernel), dtype, [shape[d] for d in order], Convolution(window, *groups))
+    arranged = [shape[d] for d in order]
+    if amounts is not None:
+        x = _padded_for(x, window, amounts, arranged[1:-1])
+        window = window._replace(padding=((0, 0),) * len(ones), base_dilation=ones)
+    result = emit(Op.CONVOLUTION, (x, kernel), dtype, arranged, Convolution(window, *groups))
     return a.broadcast_in(result, shape, order)
+
+
+def _padded_for(x: Value, window: Sliding, amounts: Value, counts: list[int]) -> Value:
+    """Dilates and pads a convolution's input, by amounts known at run time, to hold `counts` windows."""
+    axes = zip(counts, window.strides, window.sizes, window.window_dilation, strict=True)
+    spans = [max(0, (count - 1) * stride + (size - 1) * gap + 1) for count, stride, size, gap in axes]
+    none = a.full((), 0, I64)
+    lows = [none, *entries(a.at(amounts, 0)), none]
+    gaps = [a.full((), gap - 1, I64) for gap in (1, *window.base_dilation, 1)]
+    return pad_to(x, a.full((), 0, x.dtype), lows, gaps, (x.shape[0], *spans, x.shape[-1]))
 
 
 @reads("fft")
@@ -114,13 +104,3 @@ def triangular_solve(_scope: Scope, op: Any, matrix: Value, target: Value) -> Va
     flags = flag(op, "left_side"), flag(op, "lower"), flag(op, "unit_diagonal")
     solve = Solve(*flags, transpose != "NO_TRANSPOSE", transpose == "ADJOINT")
     return emit(Op.TRIANGULAR_SOLVE, (matrix, target), *target.type, solve)
-
-
-@reads("rng_bit_generator")
-def random_bits(scope: Scope, op: Any, state: Value) -> list[Value]:
-    return emit_tuple(Op.RANDOM_BITS, (state,), scope.results(op), choice(op, "rng_algorithm"))
-
-
-@reads("rng")
-def stateful_random(*_: Any) -> Value:
-    raise UnsupportedError("it needs a hidden random state; use jax.random")

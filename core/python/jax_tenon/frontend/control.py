@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from jax_tenon.errors import InvalidProgramError, UnsupportedError
 from jax_tenon.frontend.attributes import optional
-from jax_tenon.frontend.contractions import ragged_dot
+from jax_tenon.frontend.ragged import ragged_dot
 from jax_tenon.frontend.reader import Scope, leaves, nest, reads
 from jax_tenon.graph import array as a
 from jax_tenon.graph.builder import emit, emit_tuple
 from jax_tenon.graph.ir import Value
-from jax_tenon.graph.ops import Op
-from jax_tenon.graph.rewrite import inline
+from jax_tenon.graph.ops import Op, TensorType
 from jax_tenon.graph.types import I32, TOKEN
 
 
@@ -22,7 +22,7 @@ def as_results(op: Any, values: Sequence[Value]) -> list[Any]:
 
 @reads("func.call")
 def call(scope: Scope, op: Any, *operands: Any) -> list[Any]:
-    return as_results(op, inline(scope.module.function(op.attributes["callee"].value), leaves(operands)))
+    return as_results(op, scope.call(op.attributes["callee"].value, leaves(operands)))
 
 
 def known_function(scope: Scope, op: Any, name: str, attributes: Any, operands: Sequence[Value]) -> Any:
@@ -33,11 +33,22 @@ def known_function(scope: Scope, op: Any, name: str, attributes: Any, operands: 
         case "tan":
             return a.elementwise(Op.TAN, *operands)
         case "top_k" | "topk" | "TopK":
-            return emit_tuple(Op.TOP_K, operands[:1], scope.results(op), scope.result(op).shape[-1])
+            return _top_k(operands[0], scope.results(op), attributes)
         case "ragged_dot":
             numbers = str(attributes["ragged_dot_dimension_numbers"])
             return ragged_dot(operands[0], operands[1], operands[2], numbers, scope.result(op))
     return None
+
+
+def _top_k(x: Value, types: Sequence[TensorType], attributes: Any) -> list[Value]:
+    if attributes is not None and "largest" in attributes and not attributes["largest"].value:
+        raise UnsupportedError("it seeks the smallest elements")
+    (dtype, shape), positions = types
+    if dtype is not x.dtype or not positions.dtype.is_integer or positions.shape != shape:
+        raise InvalidProgramError("its results have the wrong types")
+    if len(shape) != x.rank or shape[:-1] != x.shape[:-1] or shape[-1] > x.shape[-1]:
+        raise InvalidProgramError("its results have the wrong shape")
+    return emit_tuple(Op.TOP_K, (x,), types, shape[-1])
 
 
 @reads("composite")
@@ -47,9 +58,15 @@ def composite(scope: Scope, op: Any, *operands: Any) -> Any:
         result = known_function(scope, op, name, optional(op, "composite_attributes"), operands)
         if result is not None:
             return result
-    return as_results(
-        op, inline(scope.module.function(op.attributes["decomposition"].value), leaves(operands))
-    )
+    return as_results(op, scope.call(op.attributes["decomposition"].value, leaves(operands)))
+
+
+@reads("chlo.erf", "chlo.tan", "chlo.top_k", "chlo.ragged_dot", "mhlo.erf", "mhlo.topk")
+def function_without_decomposition(scope: Scope, op: Any, *operands: Value) -> Any:
+    result = known_function(scope, op, op.name, op.attributes, operands)
+    if result is None:
+        raise UnsupportedError("")
+    return result
 
 
 @reads("while")
@@ -79,8 +96,11 @@ def tuple_member(_scope: Scope, op: Any, members: tuple[Any, ...]) -> Any:
 
 
 @reads("optimization_barrier")
-def unchanged(_scope: Scope, _op: Any, *operands: Any) -> list[Any]:
-    return list(operands)
+def barrier(scope: Scope, op: Any, *operands: Any) -> list[Any]:
+    """Keeps what `jax.checkpoint` computes again from being merged with the first computation."""
+    number = next(scope.module.barrier_numbers)
+    hidden = [x if x.dtype is TOKEN else emit(Op.RESHAPE, (x,), *x.type, number) for x in leaves(operands)]
+    return as_results(op, hidden)
 
 
 @reads("create_token", "after_all")

@@ -9,14 +9,17 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from jax_tenon.errors import UnsupportedError
+from jax_tenon.errors import InvalidProgramError, UnsupportedError
 from jax_tenon.frontend.attributes import flag, optional, read_dtype, read_elements, read_type
 from jax_tenon.frontend.control import as_results, known_function
 from jax_tenon.frontend.reader import Scope, leaves, reads
 from jax_tenon.graph import array as a
+from jax_tenon.graph import bodies
+from jax_tenon.graph.bodies import Body
 from jax_tenon.graph.builder import emit_tuple
 from jax_tenon.graph.ir import Value
 from jax_tenon.graph.ops import Call, Op, Shape, TensorType
+from jax_tenon.graph.types import BOOL
 
 # Hints about placement and layout, which change no value on one device with one memory.
 _ANNOTATIONS = frozenset(
@@ -33,10 +36,12 @@ def custom_call(scope: Scope, op: Any, *nested: Any) -> Any:
         return list(nested[: len(op.results)])
     if target in ("AllocateBuffer", "CreateBuffer"):
         return [a.full(shape, 0, dtype) for dtype, shape in types]
+    if target == "shape_assertion" or target.startswith("stablehlo.dynamic_"):
+        raise UnsupportedError("shapes must be known when the program is compiled")
     if target == "ApproxTopK":
         return _exact_top_k(scope, op, operands, types)
     if target.startswith("mhlo.") or target == "TopK":
-        result = known_function(scope, op, target, None, operands)
+        result = known_function(scope, op, target, optional(op, "mhlo.attributes"), operands)
         if result is not None:
             return result
     operand_types = tuple(x.type for x in operands)
@@ -59,7 +64,12 @@ def _arranged(x: Value, order: Sequence[int]) -> Value:
 def _exact_top_k(scope: Scope, op: Any, operands: list[Value], types: list[TensorType]) -> list[Value]:
     axis, arrays = int(_configuration(op)["reduction_dim"]), operands[: len(types)]
     comparator = scope.module.function(op.attributes["called_computations"][0].value)
-    ordered = emit_tuple(Op.SORT, arrays, [x.type for x in arrays], axis, (comparator,))
+    expected = [TensorType(x.dtype, ()) for x in arrays for _ in range(2)], [TensorType(BOOL, ())]
+    if ([x.type for x in comparator.parameters], [x.type for x in comparator.results]) != expected:
+        raise InvalidProgramError("its comparator has the wrong types")
+    if len({x.shape for x in arrays}) != 1:
+        raise InvalidProgramError("its arrays differ in shape")
+    ordered = bodies.sort(Body(comparator).simplified(), arrays, range(arrays[0].rank)[axis])
     return [a.along(x, axis, slice(types[0].shape[axis])) for x in ordered]
 
 

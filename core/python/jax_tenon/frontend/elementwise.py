@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
-from jax_tenon.frontend.attributes import choice, read_elements, read_printed_elements
+from jaxlib.mlir import ir
+
+from jax_tenon.frontend.attributes import choice, read_elements
 from jax_tenon.frontend.reader import OpReader, Scope, reads
 from jax_tenon.graph import array as a
+from jax_tenon.graph import bodies
 from jax_tenon.graph.builder import emit
 from jax_tenon.graph.ir import Literal, Value
 from jax_tenon.graph.ops import Op
-from jax_tenon.graph.scalars import spread
 from jax_tenon.graph.types import unsigned
 
 _SAME_NAME = (
-    "abs add and atan2 cbrt ceil complex floor fma imag is_finite log log2 logistic not or real rsqrt"
+    "abs add and atan2 cbrt ceil complex floor fma imag is_finite log log2 logistic not or real rsqrt "
+    "shift_left shift_right_arithmetic shift_right_logical sign sqrt tan tanh xor"
 )
-_SAME_NAME += " shift_left shift_right_arithmetic shift_right_logical sign sqrt tan tanh xor"
 _OPS = {name: Op(name) for name in _SAME_NAME.split()} | {
     "cosine": Op.COS,
     "count_leading_zeros": Op.LEADING_ZEROS,
@@ -52,12 +54,15 @@ for _name, _op in _OPS.items():
 def constant(scope: Scope, op: Any) -> Value:
     type = scope.result(op)
     if type.dtype.is_complex:  # the bindings cannot even return such an attribute
-        elements = read_printed_elements(op.get_asm(use_local_scope=True, assume_verified=True), type)
+        text = op.get_asm(use_local_scope=True, assume_verified=True)
+        elements = scope.module.printed_elements(text, type)
+    elif isinstance(attribute := op.attributes["value"], ir.DenseElementsAttr):
+        elements = read_elements(attribute, type)
     else:
-        elements = read_elements(op.attributes["value"], type)
-    return (
-        a.constant(elements, type.dtype) if elements.ndim else emit(Op.CONSTANT, (), *type, Literal(elements))
-    )
+        elements = scope.module.printed_elements(str(attribute), type)
+    if elements.ndim:
+        return a.constant(elements, type.dtype)
+    return emit(Op.CONSTANT, (), *type, Literal(elements))
 
 
 @reads("iota")
@@ -100,5 +105,4 @@ def reduce_precision(_scope: Scope, op: Any, x: Value) -> Value:
 
 @reads("map")
 def map_elements(scope: Scope, op: Any, *arrays: Value) -> Value:
-    region = scope.closed_region(op.regions[0])
-    return spread(region, arrays, arrays[0].shape)[region.results[0]]
+    return bodies.apply(scope.body(op.regions[0]), arrays, scope.result(op).shape)[0]

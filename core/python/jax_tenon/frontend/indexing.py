@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 from jaxlib.mlir.dialects import stablehlo
 
+from jax_tenon.errors import InvalidProgramError
 from jax_tenon.frontend.attributes import integers
 from jax_tenon.frontend.reader import Scope, reads
 from jax_tenon.graph import array as a
-from jax_tenon.graph.builder import emit, emit_tuple
+from jax_tenon.graph import bodies
+from jax_tenon.graph.builder import emit
 from jax_tenon.graph.ir import Value
 from jax_tenon.graph.ops import Op, Pairs, Shape, Window
-from jax_tenon.graph.types import BOOL
+from jax_tenon.graph.types import BOOL, I64
 
 
 @reads("dynamic_slice")
@@ -24,6 +26,42 @@ def dynamic_slice(scope: Scope, op: Any, x: Value, *starts: Value) -> Value:
 @reads("dynamic_update_slice")
 def dynamic_update_slice(_scope: Scope, _op: Any, x: Value, block: Value, *starts: Value) -> Value:
     return a.dynamic_update(x, block, starts)
+
+
+def _take(x: Value, positions: Sequence[Value], shape: Shape) -> Value:
+    """The element of `x` at these positions, one for each axis, which are clamped."""
+    if 0 in x.shape:
+        return a.full(shape, 0, x.dtype)
+    window = Window((0,) * x.rank, ((),) * x.rank, tuple((d, n - 1) for d, n in enumerate(x.shape)))
+    return emit(Op.GATHER, (x, *positions), x.dtype, shape, window)
+
+
+def entries(vector: Value) -> list[Value]:
+    return [a.convert(a.at(vector, d), I64) for d in range(vector.size)]
+
+
+@reads("real_dynamic_slice")
+def strided_slice(scope: Scope, op: Any, x: Value, starts: Value, _limits: Value, strides: Value) -> Value:
+    shape = scope.result(op).shape
+    steps = enumerate(zip(entries(starts), entries(strides), strict=True))
+    return _take(x, [start + a.iota(shape, d, I64) * stride for d, (start, stride) in steps], shape)
+
+
+def pad_to(x: Value, filler: Value, lows: Sequence[Value], gaps: Sequence[Value], shape: Shape) -> Value:
+    """Pads by amounts that are known only at run time."""
+    inside, positions = a.full(shape, True, BOOL), []
+    for d, (low, gap) in enumerate(zip(lows, gaps, strict=True)):
+        offset = a.iota(shape, d, I64) - low
+        positions.append(offset / (gap + 1))
+        inside = inside & (offset >= 0) & (offset % (gap + 1)).eq(0) & (positions[-1] < x.shape[d])
+    return a.where(inside, _take(x, positions, shape), filler)
+
+
+@reads("dynamic_pad")
+def dynamic_pad(
+    scope: Scope, op: Any, x: Value, filler: Value, lows: Value, _highs: Value, gaps: Value
+) -> Value:
+    return pad_to(x, filler, entries(lows), entries(gaps), scope.result(op).shape)
 
 
 class _Numbers(NamedTuple):
@@ -56,13 +94,13 @@ def _locate(
     return Window((0,) * len(array), terms, limits), starts, batch_axes
 
 
-@reads("gather")
-def gather(scope: Scope, op: Any, x: Value, indices: Value) -> Value:
+@reads("gather", "dynamic_gather")
+def gather(scope: Scope, op: Any, x: Value, indices: Value, *_sizes: Value) -> Value:
     n = stablehlo.GatherDimensionNumbers(op.attributes["dimension_numbers"])
     batches = n.operand_batching_dims, n.start_indices_batching_dims
     numbers = _Numbers(n.offset_dims, n.collapsed_slice_dims, *batches, n.start_index_map, n.index_vector_dim)
     shape = scope.result(op).shape
-    if 0 in integers(op, "slice_sizes"):
+    if 0 in x.shape or 0 in integers(op, "slice_sizes"):
         return a.full(shape, 0, x.dtype)
     window, starts, axes = _locate(x.shape, indices, shape, numbers)
     return emit(Op.GATHER, (x, *(a.broadcast_in(s, shape, axes) for s in starts)), x.dtype, shape, window)
@@ -73,6 +111,9 @@ def index_select(scope: Scope, op: Any, x: Value, indices: Value) -> Value:
     axis = op.attributes["dim"].value % x.rank
     batch = range(op.attributes["batch_dims"].value)
     shape = scope.result(op).shape
+    expected = (*x.shape[:axis], *indices.shape[len(batch) :], *x.shape[axis + 1 :])
+    if shape != expected or len(batch) > axis or x.shape[: len(batch)] != indices.shape[: len(batch)]:
+        raise InvalidProgramError("the shapes do not agree")
     window_axes = [*range(len(batch), axis), *range(axis + indices.rank - len(batch), len(shape))]
     window, (start,), axes = _locate(
         x.shape, indices, shape, _Numbers(window_axes, [axis], batch, batch, [axis], indices.rank)
@@ -83,8 +124,8 @@ def index_select(scope: Scope, op: Any, x: Value, indices: Value) -> Value:
 @reads("scatter")
 def scatter(scope: Scope, op: Any, *operands: Value) -> list[Value]:
     count = len(operands) // 2
-    region = scope.closed_region(op.regions[0])
-    promoted = [result.dtype for result in region.results]
+    body = scope.body(op.regions[0])
+    promoted = [result.dtype for result in body.graph.results]
     arrays, updates = (list(map(a.convert, x, promoted)) for x in (operands[:count], operands[count + 1 :]))
     n = stablehlo.ScatterDimensionNumbers(op.attributes["scatter_dimension_numbers"])
     batches = n.input_batching_dims, n.scatter_indices_batching_dims
@@ -104,9 +145,4 @@ def scatter(scope: Scope, op: Any, *operands: Value) -> list[Value]:
     for start, (_, limit) in zip(starts, window.dynamic, strict=True):
         keep = keep & (start >= 0) & (start <= min(limit, start.dtype.limits[1]))
     where = [a.broadcast_in(x, shape, axes) for x in (keep, *starts)]
-    if count > 1:
-        return emit_tuple(
-            Op.JOINT_SCATTER, (*arrays, *updates, *where), [x.type for x in arrays], window, (region,)
-        )
-    regions = () if region.results[0] is region.parameters[1] else (region,)
-    return [emit(Op.SCATTER, (*arrays, *updates, *where), *arrays[0].type, window, regions)]
+    return bodies.scatter(body, arrays, updates, where, window)

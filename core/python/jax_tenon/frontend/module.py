@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-from jaxlib.mlir import ir
-
-from jax_tenon.errors import InvalidProgramError
+from jax_tenon.errors import InvalidProgramError, UnsupportedError
 from jax_tenon.frontend import (  # noqa: F401  (importing a module registers its readers)
     collectives,
     contractions,
@@ -15,12 +13,16 @@ from jax_tenon.frontend import (  # noqa: F401  (importing a module registers it
     custom_calls,
     elementwise,
     indexing,
+    randomness,
     reductions,
     shapes,
 )
-from jax_tenon.frontend.parse import parse
+from jax_tenon.frontend.limits import call_depths
+from jax_tenon.frontend.parse import legalised, parse
 from jax_tenon.frontend.reader import ModuleReader
 from jax_tenon.graph.ir import Graph
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -35,21 +37,41 @@ class Source:
 def read_program(code: bytes) -> Source:
     """Reads StableHLO, as text or bytecode, or a VHLO portable artifact."""
     module = parse(code)
+    try:
+        return _read(module)
+    except UnsupportedError:
+        call_depths(ModuleReader(module).functions)  # jaxlib's passes have no limits of their own
+        plainer = legalised(module)
+        if plainer is None:
+            raise
+    return _read(plainer)
+
+
+def _read(module: Any) -> Source:
     reader = ModuleReader(module)
-    if "main" not in reader.functions:
-        raise InvalidProgramError("the program has no function named main")
-    graph = reader.function("main")
+    graph = reader.main()
     arguments = _attributes(reader.functions["main"], "arg_attrs", len(graph.parameters))
     results = _attributes(reader.functions["main"], "res_attrs", len(graph.results))
     donations: dict[int, int | None] = {}
     for position, attributes in enumerate(arguments):
-        if "tf.aliasing_output" in attributes:
-            donations[position] = attributes["tf.aliasing_output"].value
-        elif "jax.buffer_donor" in attributes and attributes["jax.buffer_donor"].value:
-            donations[position] = None
-    named = module.operation.attributes
-    name = ir.StringAttr(named["sym_name"]).value if "sym_name" in named else "main"
+        wanted = _value(attributes, "tf.aliasing_output", int)
+        if wanted is not None and not 0 <= wanted < len(graph.results):
+            raise InvalidProgramError(
+                f"argument {position} is donated to result {wanted}, which does not exist"
+            )
+        if wanted is not None or _value(attributes, "jax.buffer_donor", bool):
+            donations[position] = wanted
+    name = _value(module.operation.attributes, "sym_name", str) or "main"
     return Source(name, graph, donations, _memories(arguments), _memories(results))
+
+
+def _value(attributes: Any, key: str, kind: type[T]) -> T | None:
+    if key not in attributes:
+        return None
+    value = getattr(attributes[key], "value", None)
+    if not isinstance(value, kind):
+        raise InvalidProgramError(f"the attribute {key} cannot be {attributes[key]}")
+    return value
 
 
 def _attributes(function: Any, key: str, count: int) -> list[Any]:
@@ -58,4 +80,4 @@ def _attributes(function: Any, key: str, count: int) -> list[Any]:
 
 
 def _memories(attributes: list[Any]) -> tuple[str, ...]:
-    return tuple(a["mhlo.memory_kind"].value if "mhlo.memory_kind" in a else "" for a in attributes)
+    return tuple(_value(a, "mhlo.memory_kind", str) or "" for a in attributes)

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import io
+import re
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+from jaxlib import _jax
 from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir._mlir_libs import _jax_mlir_ext
 from jaxlib.mlir.dialects import chlo, mhlo, sdy, stablehlo
 
-from jax_tenon.errors import InvalidProgramError
+from jax_tenon.errors import InvalidProgramError, TenonError, UnsupportedError
+from jax_tenon.frontend.limits import check_text
 
 _BYTECODE_MAGIC = b"ML\xefR"
 # A context is slow to make, but never frees a constant, so it is replaced after this much input.
 _BYTES_PER_CONTEXT = 4 << 20
+_LONGEST_MESSAGE = 2000
 
 
 class _Contexts(threading.local):
@@ -44,38 +51,67 @@ def _new_context() -> Any:
     return context
 
 
-def parse(code: bytes) -> Any:
-    context = _contexts.for_input(len(code))
+@contextmanager
+def _explained(context: Any, kind: type[TenonError], summary: str) -> Iterator[None]:
+    """Turns a failure inside jaxlib, and what MLIR said about it, into an error of this kind."""
     diagnostics: list[str] = []
 
     def record(diagnostic: Any) -> bool:
-        diagnostics.append(diagnostic.message)
+        place = re.search(r'"([^"]*)":(\d+):', str(diagnostic.location))
+        diagnostics.append(diagnostic.message + (f" (line {place[2]} of {place[1]})" if place else ""))
         return True
 
     handler = context.attach_diagnostic_handler(record)
     try:
-        if code.startswith(_BYTECODE_MAGIC):
-            return stablehlo.deserialize_portable_artifact(context, code)
-        module = ir.Module.parse(code, context)
-        # In a portable artifact these ops come with their decompositions.
-        if b"chlo." in code:
-            run_passes(
-                module, "func.func(chlo-legalize-to-stablehlo, shape-legalize-to-stablehlo), canonicalize"
-            )
-        return module
-    except (ValueError, ir.MLIRError) as error:
-        raise InvalidProgramError(
-            f"the program is not valid StableHLO: {'; '.join(diagnostics) or error}"
-        ) from None
+        yield
+    except UnicodeDecodeError:
+        raise kind(f"{summary}: it holds text that is not UTF-8") from None
+    except (ValueError, RuntimeError, ir.MLIRError) as error:
+        raise kind(f"{summary}: {('; '.join(diagnostics) or str(error))[:_LONGEST_MESSAGE]}") from None
     finally:
         handler.detach()
+
+
+def parse(code: bytes) -> Any:
+    context, is_bytecode = _contexts.for_input(len(code)), code.startswith(_BYTECODE_MAGIC)
+    if not is_bytecode:
+        check_text(code)
+    with _explained(context, InvalidProgramError, "the program is not valid StableHLO"):
+        if is_bytecode or b"vhlo.func_v" in code:
+            return stablehlo.deserialize_portable_artifact(context, code)
+        return ir.Module.parse(code, context)
+
+
+def legalised(module: Any) -> Any:
+    """The module without CHLO, quantized types and symbolic shapes, or None if it had none."""
+    text, context = module.operation.get_asm(large_elements_limit=1, large_resource_limit=1), module.context
+    symbolic = re.search(r"tensor<(\d+x)*[?*]|@shape_assertion|@stablehlo\.dynamic_", text)
+    passes = []
+    if "!quant." in text:
+        passes += ["stablehlo-legalize-quantized-op-to-qdq", "stablehlo-legalize-quant-to-math"]
+    if passes or re.search(r'= "?(chlo|shape)\.', text):
+        passes += ["chlo-legalize-to-stablehlo", "canonicalize", "shape-legalize-to-stablehlo"]
+    if passes:
+        _register_passes()
+        with _explained(context, UnsupportedError, "the program cannot be turned into plain StableHLO"):
+            pipeline = f"builtin.module(func.func({', '.join(passes)}), canonicalize)"
+            passmanager.PassManager.parse(pipeline, context).run(module.operation)
+    if symbolic:
+        return _refined(module)
+    return module if passes else None
+
+
+def _refined(module: Any) -> Any:
+    """Infers static shapes from those of the arguments, and checks the assertions about them."""
+    stream = io.BytesIO()
+    module.operation.write_bytecode(stream)
+    with _explained(module.context, InvalidProgramError, "the program's shapes cannot be made static"):
+        refined = _jax.mlir.refine_polymorphic_shapes(
+            stream.getvalue(), enable_shape_assertions=True, validate_static_shapes=False, enable_shardy=True
+        )
+        return ir.Module.parse(refined, module.context)
 
 
 @cache
 def _register_passes() -> None:
     stablehlo.register_stablehlo_passes()
-
-
-def run_passes(module: Any, pipeline: str) -> None:
-    _register_passes()
-    passmanager.PassManager.parse(f"builtin.module({pipeline})", module.context).run(module.operation)

@@ -2,22 +2,36 @@
 
 from __future__ import annotations
 
+import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, TypeAlias
 
+import numpy as np
 from jaxlib.mlir import ir
 
-from jax_tenon.errors import InvalidProgramError, UnsupportedError
-from jax_tenon.frontend.attributes import Location, read_type
+from jax_tenon.errors import InvalidProgramError, TenonError, UnsupportedError
+from jax_tenon.frontend.attributes import Location, read_printed_elements, read_raw_elements, read_type
+from jax_tenon.frontend.limits import call_depths
+from jax_tenon.graph.bodies import Body
 from jax_tenon.graph.builder import Builder, open_builder
-from jax_tenon.graph.ir import Graph, Value
+from jax_tenon.graph.ir import Called, Graph, Origin, Value
 from jax_tenon.graph.ops import Op, TensorType
-from jax_tenon.graph.rewrite import remake
+from jax_tenon.graph.rewrite import inline_call, remake
 
 # Takes the scope, the operation and its operands. A Python tuple stands for an MLIR tuple, and a
 # list for several results.
 OpReader: TypeAlias = Callable[..., Any]
 READERS: dict[str, OpReader] = {}
+
+# MLIR does not check that these ops' attributes and types fit together, so reading them does.
+_UNVERIFIED = frozenset(
+    f"stablehlo.{name}"
+    for name in ("composite", "custom_call", "dot", "einsum", "unary_einsum", "torch_index_select")
+)
+# Functions with longer chains of calls below them are read callees first, to bound the recursion.
+_LONGEST_LAZY_CHAIN = 8
 
 
 def reads(*names: str) -> Callable[[OpReader], OpReader]:
@@ -28,8 +42,23 @@ def reads(*names: str) -> Callable[[OpReader], OpReader]:
     return register
 
 
-class _LocatedError(UnsupportedError):
-    """Names its operation already, so the operations around it leave it alone."""
+class _Refusal(Exception):
+    """An operation that cannot be read. Its origin grows as it passes through calls."""
+
+    def __init__(self, op: Any, cause: Exception) -> None:
+        operands, results = (", ".join(str(x.type) for x in values) for values in (op.operands, op.results))
+        target = f" @{op.attributes['call_target_name'].value}" if op.name == "stablehlo.custom_call" else ""
+        self.operation = f"{op.name}{target} ({operands}) -> ({results})"
+        self.origin: Origin = Location(op)
+        self.cause = cause
+
+    def error(self) -> TenonError:
+        name, line = self.origin.name, self.origin.line
+        subject = self.operation + f" in {name}" * bool(name) + f" at {line}" * bool(line)
+        cause = str(self.cause) if isinstance(self.cause, TenonError) else repr(self.cause)
+        if isinstance(self.cause, UnsupportedError):
+            return UnsupportedError(f"Tenon does not support {subject}" + f": {cause}" * bool(cause))
+        return InvalidProgramError(f"{subject} is malformed: {cause}")
 
 
 def leaves(values: Sequence[Any]) -> list[Value]:
@@ -50,7 +79,8 @@ class ModuleReader:
         self.module = module
         operations = (view.operation for view in module.body.operations)
         self.functions = {op.attributes["sym_name"].value: op for op in operations if op.name == "func.func"}
-        self._graphs: dict[str, Graph | None] = {}
+        self.barrier_numbers = itertools.count(1)
+        self._graphs: dict[str, Graph] = {}
         self._types: dict[Any, TensorType] = {}
 
     def type(self, type: Any) -> TensorType:
@@ -65,16 +95,35 @@ class ModuleReader:
         )
         return [leaf for members in nested for leaf in members]
 
+    def main(self) -> Graph:
+        try:
+            for name, depth in call_depths(self.functions).items():
+                if depth > _LONGEST_LAZY_CHAIN:
+                    self.function(name)
+            return self.function("main")
+        except _Refusal as refusal:
+            raise refusal.error() from None
+
     def function(self, name: str) -> Graph:
         if name not in self._graphs:
-            if name not in self.functions or not self.functions[name].regions[0].blocks:
-                raise InvalidProgramError(f"the function {name} is not defined")
-            self._graphs[name] = None
-            self._graphs[name] = Scope(self, None).closed_region(self.functions[name].regions[0])
-        graph = self._graphs[name]
-        if graph is None:
-            raise InvalidProgramError(f"the function {name} calls itself")
-        return graph
+            (self._graphs[name],), _ = Scope(self, None).regions([self.functions[name].regions[0]])
+        return self._graphs[name]
+
+    def printed_elements(self, text: str, type: TensorType) -> np.ndarray:
+        """The elements of the constant in this text."""
+        if match := re.search(r'dense_resource<("[^"]*"|[^>]*)>', text):
+            if match[1] not in self._resources:
+                raise InvalidProgramError(f"the program lacks the resource {match[1]}")
+            return read_raw_elements(bytes.fromhex(self._resources[match[1]]), type)
+        if "dense<" not in text:
+            raise UnsupportedError("a constant that is not dense")
+        return read_printed_elements(text, type)
+
+    @cached_property
+    def _resources(self) -> dict[str, str]:
+        """The bindings give them only in print, after four bytes of alignment."""
+        section = str(self.module).rpartition("dialect_resources:")[2]
+        return dict(re.findall(r'^\s*(.+): "0x[0-9A-F]{8}([0-9A-F]*)"', section, re.MULTILINE))
 
 
 class Scope:
@@ -85,6 +134,7 @@ class Scope:
         self._outer = outer
         self._values: dict[Any, Any] = {}
         self._captured: dict[Value, Value] = {}
+        self._calls: dict[tuple[Any, ...], list[Value]] = {}
         self._builder = Builder({})
 
     def result(self, op: Any, position: int = 0) -> TensorType:
@@ -100,11 +150,23 @@ class Scope:
         captured = list(dict.fromkeys(value for scope in scopes for value in scope._captured))
         return tuple(s._finish(r, captured) for s, r in zip(scopes, results, strict=True)), captured
 
-    def closed_region(self, region: Any) -> Graph:
+    def body(self, region: Any) -> Body:
         (graph,), captured = self.regions([region])
-        if captured:
-            raise UnsupportedError("a body that uses arrays from outside itself")
-        return graph
+        return Body(graph, captured).simplified()
+
+    def call(self, name: str, arguments: Sequence[Value]) -> list[Value]:
+        key, site = (name, *arguments), open_builder().origin
+        if key in self._calls:
+            return self._calls[key]
+        try:
+            graph = self.module.function(name)
+        except _Refusal as refusal:
+            refusal.origin = Called(site, refusal.origin)
+            raise
+        results = inline_call(graph, arguments, site)
+        if not graph.has_effect:
+            self._calls[key] = results
+        return results
 
     def read_block(self, block: Any, arguments: Sequence[Any]) -> list[Any]:
         """Reads the block into this scope, and returns what it returns."""
@@ -112,16 +174,36 @@ class Scope:
         values.update(zip(block.arguments, arguments, strict=True))
         *body, last = (view.operation for view in block.operations)
         for op in body:
-            operands = [values[x] if x in values else self._capture(x) for x in op.operands]
-            builder.origin = origin = Location(op)
+            builder.origin, name = Location(op), op.name
+            operands = self._operands(op)
             try:
-                results = READERS.get(op.name, _unknown)(self, op, *operands)
-            except _LocatedError:
+                results = READERS.get(name, _unknown)(self, op, *operands)
+                if name in _UNVERIFIED:
+                    self._check_results(op, results)
+            except TenonError as error:
+                raise _Refusal(op, error) from None
+            except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+                if name in _UNVERIFIED:
+                    raise _Refusal(op, error) from None
                 raise
-            except UnsupportedError as error:
-                raise _LocatedError(_describe(op, origin, str(error))) from None
-            values.update(zip(op.results, results if isinstance(results, list) else [results], strict=True))
-        return [values[x] if x in values else self._capture(x) for x in last.operands]
+            if isinstance(results, list):
+                values.update(zip(op.results, results, strict=True))
+            else:
+                values[op.result] = results
+        if not last.name.endswith(".return"):
+            raise _Refusal(last, UnsupportedError(""))
+        return self._operands(last)
+
+    def _operands(self, op: Any) -> list[Any]:
+        found = []
+        for key in op.operands:
+            value = self._values.get(key)
+            found.append(self._capture(key) if value is None else value)
+        return found
+
+    def _check_results(self, op: Any, results: Any) -> None:
+        if [x.type for x in leaves(results if isinstance(results, list) else [results])] != self.results(op):
+            raise InvalidProgramError("its results have the wrong types")
 
     def _read_with_parameters(self, region: Any) -> list[Value]:
         block = region.blocks[0]
@@ -132,7 +214,8 @@ class Scope:
 
     def _capture(self, key: Any) -> Any:
         outer = self._outer
-        assert outer is not None
+        if outer is None:
+            raise InvalidProgramError("the program uses a value before it is defined")
         self._values[key] = self._adopt(outer._values[key] if key in outer._values else outer._capture(key))
         return self._values[key]
 
@@ -156,9 +239,3 @@ class Scope:
 
 def _unknown(*_: Any) -> Any:
     raise UnsupportedError("")
-
-
-def _describe(op: Any, origin: Location, cause: str) -> str:
-    operands, results = (", ".join(str(x.type) for x in values) for values in (op.operands, op.results))
-    where = f" at {origin.line}" if origin.line else ""
-    return f"Tenon does not support {op.name} ({operands}) -> ({results}){where}{': ' * bool(cause)}{cause}"

@@ -8,14 +8,17 @@ from typing import Any
 from jax_tenon.frontend.attributes import integers, optional, padding
 from jax_tenon.frontend.reader import Scope, reads
 from jax_tenon.graph import array as a
+from jax_tenon.graph import bodies
+from jax_tenon.graph.bodies import Body
 from jax_tenon.graph.builder import emit, emit_tuple
-from jax_tenon.graph.ir import Graph, Value
+from jax_tenon.graph.ir import Value
 from jax_tenon.graph.ops import Op, Sliding
+from jax_tenon.graph.windows import fold_windows, scatter_to_taps, selected_taps
 
 
-def _promote(operands: Sequence[Value], region: Graph) -> list[Value]:
+def _promote(operands: Sequence[Value], body: Body) -> list[Value]:
     """A combiner may work in wider types than its inputs have."""
-    return list(map(a.convert, operands, [result.dtype for result in region.results] * 2))
+    return list(map(a.convert, operands, [result.dtype for result in body.graph.results] * 2))
 
 
 def _sliding(op: Any, rank: int) -> Sliding:
@@ -28,30 +31,38 @@ def _sliding(op: Any, rank: int) -> Sliding:
 
 @reads("reduce")
 def reduce(scope: Scope, op: Any, *operands: Value) -> list[Value]:
-    region = scope.closed_region(op.regions[0])
-    values, count = _promote(operands, region), len(region.results)
-    return a.fold(values[:count], values[count:], integers(op, "dimensions"), region)
+    body = scope.body(op.regions[0])
+    values, count = _promote(operands, body), len(operands) // 2
+    return bodies.fold(body, values[:count], values[count:], integers(op, "dimensions"))
 
 
 @reads("reduce_window")
 def reduce_window(scope: Scope, op: Any, *operands: Value) -> list[Value]:
-    region = scope.closed_region(op.regions[0])
-    window = _sliding(op, operands[0].rank)
-    return emit_tuple(Op.REDUCE_WINDOW, _promote(operands, region), scope.results(op), window, (region,))
+    body = scope.body(op.regions[0])
+    values, window = _promote(operands, body), _sliding(op, operands[0].rank)
+    if body.fits_kernel:
+        return emit_tuple(Op.REDUCE_WINDOW, values, scope.results(op), window, (body.graph,))
+    return fold_windows(body, values, window, scope.result(op).shape)
 
 
 @reads("select_and_scatter")
 def select_and_scatter(scope: Scope, op: Any, x: Value, source: Value, initial: Value) -> Value:
-    regions = tuple(scope.closed_region(region) for region in op.regions)
-    operands = x, *_promote((source, initial), regions[1])
-    return emit(Op.SELECT_AND_SCATTER, operands, *scope.result(op), _sliding(op, x.rank), regions)
+    select, combine = map(scope.body, op.regions)
+    (source, initial), window = _promote((source, initial), combine), _sliding(op, x.rank)
+    if select.fits_kernel and combine.fits_kernel:
+        regions = select.graph, combine.graph
+        return emit(Op.SELECT_AND_SCATTER, (x, source, initial), *scope.result(op), window, regions)
+    result = a.broadcast_to(initial, x.shape)
+    if 0 in (x.size, source.size):
+        return result
+    return scatter_to_taps(combine, result, source, selected_taps(select, x, window, source.shape), window)
 
 
 @reads("sort")
 def sort(scope: Scope, op: Any, *operands: Value) -> list[Value]:
     given = optional(op, "dimension")
     axis = (-1 if given is None else given.value) % operands[0].rank
-    return emit_tuple(Op.SORT, operands, scope.results(op), axis, (scope.closed_region(op.regions[0]),))
+    return bodies.sort(scope.body(op.regions[0]), operands, axis)
 
 
 class _Features:

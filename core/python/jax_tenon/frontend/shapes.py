@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
+from jax_tenon.errors import InvalidProgramError, UnsupportedError
 from jax_tenon.frontend.attributes import integers
 from jax_tenon.frontend.reader import Scope, reads
 from jax_tenon.graph import array as a
@@ -23,7 +25,10 @@ def broadcast(scope: Scope, op: Any, x: Value) -> Value:
 
 @reads("reshape", "dynamic_reshape")
 def reshape(scope: Scope, op: Any, x: Value, *_shape: Value) -> Value:
-    return a.reshape(x, scope.result(op).shape)
+    shape = scope.result(op).shape
+    if math.prod(shape) != x.size:
+        raise InvalidProgramError("it changes the number of elements")
+    return a.reshape(x, shape)
 
 
 @reads("dynamic_iota")
@@ -52,13 +57,20 @@ def reverse(_scope: Scope, op: Any, x: Value) -> Value:
 
 @reads("pad")
 def pad(_scope: Scope, op: Any, x: Value, filler: Value) -> Value:
-    names = "edge_padding_low", "edge_padding_high", "interior_padding"
-    return a.pad(x, filler, zip(*(integers(op, name) for name in names), strict=True))  # type: ignore[arg-type]
+    low, high, gaps = (integers(op, n) for n in ("edge_padding_low", "edge_padding_high", "interior_padding"))
+    return a.pad(x, filler, zip(low, high, gaps, strict=True))
 
 
 @reads("concatenate")
 def concatenate(_scope: Scope, op: Any, *parts: Value) -> Value:
     return a.concatenate(parts, op.attributes["dimension"].value)
+
+
+@reads("set_dimension_size")
+def set_dimension_size(scope: Scope, op: Any, x: Value, size: Value) -> Value:
+    if scope.result(op) != x.type or size.splat != x.shape[op.attributes["dimension"].value]:
+        raise UnsupportedError("shapes must be known when the program is compiled")
+    return x
 
 
 @reads("get_dimension_size")

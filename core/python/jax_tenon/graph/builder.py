@@ -151,12 +151,24 @@ def broadcast_in(x: Value, shape: Iterable[int], axes: Iterable[int]) -> Value:
     return emit(Op.VIEW, (x,), x.dtype, shape, Window((0,) * x.rank, terms))
 
 
+def _broadcast_shape(shapes: Sequence[Shape]) -> Shape:
+    """NumPy's own function for this stops at rank 32, which windows over a high rank exceed."""
+    result = max(shapes, key=len)
+    for shape in shapes:
+        if shape and shape != result:
+            pairs = list(zip(result, (1,) * (len(result) - len(shape)) + shape, strict=True))
+            if any(m != n and 1 not in (m, n) for m, n in pairs):
+                raise ValueError(f"the shapes {shapes} do not broadcast")
+            result = tuple(n if m == 1 else m for m, n in pairs)
+    return result
+
+
 def elementwise(op: Op, *operands: Operand, dtype: DType | None = None, attribute: Any = None) -> Value:
     """Applies `op`. Python numbers take the other operands' type, and shapes broadcast as in NumPy."""
     values = [x for x in operands if isinstance(x, Value)]
     shape, common = values[0].shape, values[-1].dtype
     if len(values) < len(operands) or any(x.shape != shape for x in values):
-        shape = np.broadcast_shapes(*[x.shape for x in values])
+        shape = _broadcast_shape([x.shape for x in values])
         values = [
             broadcast_to(x, shape) if isinstance(x, Value) else full(shape, x, common) for x in operands
         ]

@@ -30,6 +30,31 @@ class Origin:
         return ""
 
 
+class Called(Origin):
+    """An origin inside a function, and the call that it was inlined at."""
+
+    __slots__ = ("_call", "_inner")
+
+    def __init__(self, call: Origin, inner: Origin) -> None:
+        self._call, self._inner = call, inner
+
+    def _outermost_first(self) -> list[Origin]:
+        found, rest = [], self._inner
+        while isinstance(rest, Called):
+            found.append(rest._call)
+            rest = rest._inner
+        return [self._call, *found, rest]
+
+    @property
+    def name(self) -> str:
+        return "/".join(filter(None, (origin.name for origin in self._outermost_first())))
+
+    @property
+    def line(self) -> str:
+        """JAX's own functions have no lines, so the innermost line is the user's."""
+        return next(filter(None, (origin.line for origin in reversed(self._outermost_first()))), "")
+
+
 class Literal:
     """A constant's elements. A rank-0 array stands for all of them. Equal by bits."""
 

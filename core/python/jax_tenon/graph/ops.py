@@ -77,6 +77,8 @@ class Op(StrEnum):
     CONSTANT = auto()  # attribute: Literal
     IOTA = auto()  # attribute: axis
     VIEW = auto()  # attribute: Window
+    # With an attribute, it is a barrier: it keeps the shape, and no rule may look through it, so
+    # that what is computed from it is not shared with what is computed from its operand.
     RESHAPE = auto()
     PAD = auto()  # (x, scalar); attribute: (low, high, interior) for each axis
     CONCATENATE = auto()  # attribute: axis

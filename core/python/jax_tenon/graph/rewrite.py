@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from jax_tenon.graph.builder import Builder, Rule, Rules, open_builder
-from jax_tenon.graph.ir import Graph, Value
+from jax_tenon.graph.ir import Called, Graph, Origin, Value
 from jax_tenon.graph.ops import Op
 
 R = TypeVar("R", bound=Rule)
@@ -43,6 +43,31 @@ def inline(graph: Graph, arguments: Iterable[Value], rewrite_regions: bool = Fal
     copies: dict[Value, Any] = dict(zip(graph.parameters, arguments, strict=True))
     copy_values(graph.values, copies, rewrite_regions)
     return [copies[result] for result in graph.results]
+
+
+def inline_call(graph: Graph, arguments: Iterable[Value], call: Origin) -> list[Value]:
+    """Like `inline`, and every copy's origin tells of the call."""
+    copies: dict[Value, Any] = dict(zip(graph.parameters, arguments, strict=True))
+    builder = open_builder()
+    origin = builder.origin
+    for value in graph.values:
+        if value.op is Op.RESULT:
+            copies[value] = copies[value.operands[0]][value.attribute]
+            continue
+        builder.origin = Called(call, value.origin)
+        regions = value.regions
+        if value.op is Op.WHILE or value.op is Op.CASE:
+            regions = tuple(_called_region(region, call) for region in regions)
+        copies[value] = remake(value, [copies[x] for x in value.operands], regions)
+    builder.origin = origin
+    return [copies[result] for result in graph.results]
+
+
+def _called_region(region: Graph, call: Origin) -> Graph:
+    with Builder() as builder:
+        return builder.finish(
+            inline_call(region, [builder.parameter(p.type) for p in region.parameters], call)
+        )
 
 
 def copy_values(values: Iterable[Value], copies: dict[Value, Any], rewrite_regions: bool = False) -> None:

@@ -5,33 +5,27 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
 from jax_tenon.graph import array as a
-from jax_tenon.graph.builder import emit, trace
-from jax_tenon.graph.ir import Graph, Operand, Value
-from jax_tenon.graph.ops import Convolution, DotAxes, Op, Pairs, Shape, Sliding, TensorType, Window, identity
-from jax_tenon.graph.rewrite import inline
+from jax_tenon.graph.bodies import Body
+from jax_tenon.graph.builder import emit
+from jax_tenon.graph.ir import Value
+from jax_tenon.graph.ops import Convolution, DotAxes, Op, Pairs, Sliding, Window, identity
 from jax_tenon.graph.scalars import spread
 from jax_tenon.graph.types import BOOL, I32
+from jax_tenon.graph.windows import fold_windows, scatter_to_taps, selected_taps
 from jax_tenon.passes.decompose.table import decomposes
 
+T = TypeVar("T")
 _MOST_PHASES = 16
-
-
-def windows(x: Value, filler: Operand, sliding: Sliding, counts: Shape) -> Value:
-    """Every window of `x`, with shape (*counts, *sliding.sizes)."""
-    config = [
-        (low, high, gap - 1) for (low, high), gap in zip(sliding.padding, sliding.base_dilation, strict=True)
-    ]
-    terms = tuple(((d, sliding.strides[d]), (x.rank + d, sliding.window_dilation[d])) for d in range(x.rank))
-    return a.view(a.pad(x, filler, config), (*counts, *sliding.sizes), Window((0,) * x.rank, terms))
 
 
 def _interleave(parts: Sequence[Value], axis: int, length: int) -> Value:
     return a.along(a.flatten(a.stack(parts, axis + 1), axis, axis + 2), axis, slice(length))
 
 
-def _replace(items: tuple[object, ...], position: int, item: object) -> tuple:  # type: ignore[type-arg]
+def _replace(items: tuple[T, ...], position: int, item: T) -> tuple[T, ...]:
     return (*items[:position], item, *items[position + 1 :])
 
 
@@ -107,26 +101,7 @@ def cumulative(value: Value) -> list[Value] | None:
 
 @decomposes(Op.REDUCE_WINDOW)
 def reduce_windows(value: Value) -> list[Value]:
-    count, counts = len(value.types), value.types[0].shape
-    arrays, initial = value.operands[:count], value.operands[count:]
-    seen = [windows(x, filler, value.attribute, counts) for x, filler in zip(arrays, initial, strict=True)]
-    return a.fold(seen, initial, range(len(counts), 2 * len(counts)), value.regions[0])
-
-
-def _selected_taps(x: Value, sliding: Sliding, counts: Shape, select: Graph) -> Value:
-    """For each window the row-major number of the tap that wins, or -1 if all are padding."""
-    tap = a.broadcast_to(
-        a.reshape(a.iota([math.prod(sliding.sizes)], 0), sliding.sizes), (*counts, *sliding.sizes)
-    )
-    inside = windows(a.full(x.shape, True, BOOL), False, sliding, counts)
-
-    def better(best: Value, best_tap: Value, new: Value, new_tap: Value) -> list[Value]:
-        stays = (new_tap < 0) | ((best_tap >= 0) & inline(select, [best, new])[0])
-        return [a.where(stays, best, new), a.where(stays, best_tap, new_tap)]
-
-    region = trace(better, [TensorType(x.dtype, ()), TensorType(I32, ())] * 2)
-    inputs = windows(x, 0, sliding, counts), a.where(inside, tap, -1)
-    return a.fold(inputs, [a.full((), 0, x.dtype), a.full((), -1, I32)], range(x.rank, 2 * x.rank), region)[1]
+    return fold_windows(Body(value.regions[0]), value.operands, value.attribute, value.types[0].shape)
 
 
 @decomposes(Op.SELECT_AND_SCATTER)
@@ -138,11 +113,11 @@ def select_and_scatter(value: Value) -> Value:
     result = a.broadcast_to(initial, x.shape)
     if source.size == 0:
         return result
-    chosen = _selected_taps(x, w, source.shape, select)
+    chosen = selected_taps(Body(select), x, w, source.shape)
     overlaps = [-(-size // stride) for size, stride in zip(w.sizes, w.strides, strict=True)]
     if math.prod(overlaps) > _MOST_PHASES:
-        return _scatter_to_taps(result, source, chosen, w, combine)
-    # A padded position is cell * stride + phase, and window `cell - back` has it at tap back * stride + phase.
+        return scatter_to_taps(Body(combine), result, source, chosen, w)
+    # A padded position is cell * stride + phase. Window `cell - back` has it at tap back * stride + phase.
     cells = [
         -(-(n + max(low, 0) - min(low, 0)) // s)
         for n, (low, _), s in zip(x.shape, w.padding, w.strides, strict=True)
@@ -168,16 +143,3 @@ def select_and_scatter(value: Value) -> Value:
         (-low, n + low - have, 0) for n, (low, _), have in zip(x.shape, w.padding, total.shape, strict=True)
     ]
     return a.pad(total, initial, crop)
-
-
-def _scatter_to_taps(result: Value, source: Value, chosen: Value, w: Sliding, combine: Graph) -> Value:
-    starts = [
-        a.iota(source.shape, d) * w.strides[d]
-        - w.padding[d][0]
-        + chosen / math.prod(w.sizes[d + 1 :]) % w.sizes[d]
-        for d in range(source.rank)
-    ]
-    window = Window(
-        (0,) * source.rank, ((),) * source.rank, tuple((d, n - 1) for d, n in enumerate(result.shape))
-    )
-    return emit(Op.SCATTER, (result, source, chosen >= 0, *starts), *result.type, window, (combine,))

@@ -1,0 +1,114 @@
+"""Every form of `ragged_dot` as one grouped product."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+
+from jax_tenon.graph import array as a
+from jax_tenon.graph.builder import emit
+from jax_tenon.graph.ir import Value
+from jax_tenon.graph.ops import DotAxes, Op, Shape, TensorType
+from jax_tenon.graph.types import I32
+
+
+def ragged_dot(left: Value, right: Value, sizes: Value, numbers: str, result: TensorType) -> Value:
+    """`numbers` is the dimension numbers as MLIR prints them."""
+    listed = dict(re.findall(r"(\w+)_dimensions = \[(.*?)\]", numbers))
+
+    def named(name: str) -> list[int]:
+        return [int(d) for d in re.findall(r"\d+", listed.get(name, ""))]
+
+    batch, contracted = (
+        tuple(zip(named(f"lhs_{kind}"), named(f"rhs_{kind}"), strict=True))
+        for kind in ("batching", "contracting")
+    )
+    axes, (ragged,) = DotAxes(batch, contracted), named("lhs_ragged")
+    if 0 in (left.size, right.size, math.prod(result.shape)):
+        return a.full(result.shape, 0, result.dtype)
+    if ragged in named("lhs_batching"):
+        return a.dot(left, right, axes, result.dtype)
+    if ragged in named("lhs_contracting"):
+        return _split_sum(left, right, sizes, axes, ragged, result)
+    (group,) = named("rhs_group")
+    return _split_rows(left, right, sizes, axes, ragged, group, result)
+
+
+def _side(pairs: Sequence[tuple[int, int]], side: int) -> list[int]:
+    return [pair[side] for pair in pairs]
+
+
+def _merged(x: Value, *runs: Sequence[int]) -> Value:
+    """Makes one axis of each run of axes."""
+    shape = [math.prod(x.shape[d] for d in run) for run in runs]
+    return a.reshape(a.transpose(x, [d for run in runs for d in run]), shape)
+
+
+def _edges(sizes: Value, outer: Shape, length: int) -> Value:
+    """Where the groups begin and end along the ragged axis, as [outer position, group + 1]."""
+    ends = a.minimum(a.scan(Op.ADD, a.convert(sizes, I32), -1), length)
+    edges = a.pad_along(ends, 0, -1, 1, 0)
+    return a.flatten(a.broadcast_to(edges, (*outer, edges.shape[-1])), 0, len(outer))
+
+
+def _end_to_end(starts: Value, length: int, scale: int) -> Value:
+    """The bounds when the outer positions follow each other, and each one's last group runs to its end."""
+    flat = a.flatten((starts + a.iota(starts.shape, 0) * length) * scale, 0, 2)
+    return a.pad_along(flat, starts.shape[0] * length * scale, 0, 0, 1)
+
+
+def _split_rows(
+    left: Value, right: Value, sizes: Value, axes: DotAxes, ragged: int, group: int, result: TensorType
+) -> Value:
+    """Each group of rows meets a matrix of its own."""
+    batch, free = _side(axes.batch, 0), a.free_axes(left, axes, 0)
+    outer = batch + [d for d in free if d < ragged and sizes.rank > 1]
+    inner = [d for d in free if d != ragged and d not in outer]
+    rows, length = [*outer, ragged, *inner], left.shape[ragged]
+    columns = [d for d in a.free_axes(right, axes, 1) if d != group]
+    matrices = _merged(right, _side(axes.batch, 1), [], [group], _side(axes.contracted, 1), columns)
+    edges = _edges(sizes, tuple(left.shape[d] for d in outer), length)
+    blocks, scale = edges.shape[0], math.prod(left.shape[d] for d in inner)
+    copies = (matrices.shape[0], blocks // matrices.shape[0], *matrices.shape[2:])
+    matrices = a.flatten(a.broadcast_to(matrices, copies), 0, 3)
+    bounds = (
+        a.flatten(edges, 0, 2) * scale if blocks == 1 else _end_to_end(a.at(edges, slice(-1)), length, scale)
+    )
+    operands = _merged(left, rows, _side(axes.contracted, 0)), matrices, bounds
+    product = emit(Op.GROUPED_DOT, operands, result.dtype, (operands[0].shape[0], copies[-1]), False)
+    if blocks > 1:
+        product = a.reshape(product, (blocks, length, scale * copies[-1]))
+        in_a_group = a.iota(product.shape, 1) < a.broadcast_in(a.at(edges, -1), product.shape, [0])
+        product = a.where(in_a_group, product, 0)
+    product = a.reshape(product, [*(left.shape[d] for d in rows), *(right.shape[d] for d in columns)])
+    return a.transpose(product, [*map(rows.index, batch + free), *range(len(rows), product.rank)])
+
+
+def _split_sum(
+    left: Value, right: Value, sizes: Value, axes: DotAxes, ragged: int, result: TensorType
+) -> Value:
+    """Each group of terms has a sum of its own."""
+    position = _side(axes.contracted, 0).index(ragged)
+    before, own, after = (
+        axes.contracted[:position],
+        axes.contracted[position],
+        axes.contracted[position + 1 :],
+    )
+    outer, inner = (axes.batch + before, after) if sizes.rank > 1 else (axes.batch, before + after)
+    terms, length, groups = [*outer, own, *inner], left.shape[ragged], sizes.shape[-1]
+    edges = _edges(sizes, tuple(left.shape[d] for d, _ in outer), length)
+    blocks, scale = edges.shape[0], math.prod(left.shape[d] for d, _ in inner)
+    # With several outer positions, what is in no group forms one more, which is dropped.
+    bounds = a.flatten(edges, 0, 2) * scale if blocks == 1 else _end_to_end(edges, length, scale)
+    rows = _merged(left, a.free_axes(left, axes, 0), _side(terms, 0))
+    columns = _merged(right, _side(terms, 1), a.free_axes(right, axes, 1))
+    shape = (bounds.size - 1, rows.shape[0], columns.shape[1])
+    if blocks == 1:
+        return a.reshape(
+            emit(Op.GROUPED_DOT, (rows, columns, bounds), result.dtype, shape, True), result.shape
+        )
+    sums = emit(Op.GROUPED_DOT, (rows, columns, bounds), result.dtype.wide, shape, True)
+    batches = math.prod(left.shape[d] for d, _ in axes.batch)
+    sums = a.along(a.reshape(sums, (batches, blocks // batches, groups + 1, *shape[1:])), 2, slice(groups))
+    return a.reshape(a.convert(a.move_axis(a.reduce(Op.ADD, sums, 1), 1, 0), result.dtype), result.shape)
