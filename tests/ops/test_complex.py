@@ -79,6 +79,8 @@ def test_functions_of_moderate_numbers():
         (lax.tanh, [complex(-np.inf, 2)], -1),
         (lax.div, [1 - 1j, 0j], complex(np.inf, -np.inf)),
         (lax.div, [1 + 1j, complex(np.inf, np.inf)], 0),
+        (lax.div, [1 + 1j, complex(np.inf, np.nan)], 0),
+        (lax.div, [complex(np.inf, np.nan), 1 + 1j], complex(np.inf, -np.inf)),
         (lax.pow, [0j, 0j], 1),
         (lax.pow, [0j, 2 + 1j], 0),
         (lax.pow, [2 + 0j, 10 + 0j], 1024),

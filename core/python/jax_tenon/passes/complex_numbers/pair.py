@@ -40,8 +40,9 @@ class Pair:
         """Smith's method, on operands moved away from the ends of the exponent range."""
         if is_zero(other.im):
             return self.map(lambda part: part / other.re)
-        above, below = _headroom(self), _headroom(other)
-        top, bottom = self.scaled(above), other.scaled(below)
+        top, bottom = _plain_infinity(self), _plain_infinity(other)
+        above, below = _headroom(top), _headroom(bottom)
+        top, bottom = top.scaled(above), bottom.scaled(below)
         swap = abs(bottom.re) < abs(bottom.im)
         top, bottom = (select(swap, Pair(z.im, z.re), z) for z in (top, bottom))
         # The quotient of equal magnitudes would be NaN for two infinities.
@@ -96,6 +97,12 @@ def by_extent(z: Pair, limit: float, large: float, small: float, otherwise: floa
     """`large` where z's extent is above the limit, and `small` where it is below the limit's inverse."""
     usual = xp.full(z.re.shape, otherwise, z.re.dtype)
     return xp.where(z.extent > limit, large, xp.where(z.extent < 1 / limit, small, usual))
+
+
+def _plain_infinity(z: Pair) -> Pair:
+    """An overflowed product often has a NaN beside its infinity, and still counts as infinite."""
+    infinite = abs(z.re).eq(np.inf) | abs(z.im).eq(np.inf)
+    return z.map(lambda part: xp.where(infinite & part.ne(part), 0, part))
 
 
 def _headroom(z: Pair) -> Value:
