@@ -21,3 +21,7 @@ class Machine:
     @property
     def has_fma(self) -> bool:
         return not self.is_x86 or "fma" in self.features
+
+    def masks_loads(self, element_bytes: int) -> bool:
+        """Whether one instruction can load only some lanes of a vector."""
+        return ("avx2" if element_bytes >= 4 else "avx512bw") in self.features

@@ -59,9 +59,10 @@ def store(pointer: Value, value: Value) -> None:
     f.call(name, value, pointer, f.constant(value.dtype.size, I32), f.constant(True, BOOL, value.lanes))
 
 
-def copy(target: Value, source: Value, size: int) -> None:
+def copy(target: Value, source: Value, size: Value | int) -> None:
     f = target.function
-    f.call("llvm.memcpy.p0.p0.i64", target, source, f.constant(size, I64), f.constant(False, BOOL))
+    size = size if isinstance(size, Value) else f.constant(size, I64)
+    f.call("llvm.memcpy.p0.p0.i64", target, source, size, f.constant(False, BOOL))
 
 
 def prefetch(pointer: Value) -> None:

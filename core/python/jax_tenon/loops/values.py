@@ -150,22 +150,40 @@ class Evaluator:
         if lane is None or (step == 0 and mask is None):
             return memory.load(self.address(array, offset), dtype, steady=steady)
         lanes = lane.extent
-        if step == 1:
-            for line in range(0, lanes * dtype.size, _CACHE_LINE) if self.lookahead.get(array) else ():
-                memory.prefetch(self.address(array, offset + (self.lookahead[array] + line) // dtype.size))
-            return memory.load(self.address(array, offset), dtype, lanes, mask=mask, steady=steady)
-        if step is None or mask is not None:
+        is_run = step is not None and 0 < abs(step) <= _WIDEST_SHUFFLED_STRIDE
+        if step is None or (mask is not None and not is_run):
             return memory.load(self._addresses(array, offset, lane), dtype, mask=mask, steady=steady)
-        if abs(step) <= _WIDEST_SHUFFLED_STRIDE:
-            lowest = min(0, step * (lanes - 1))
-            run = memory.load(
-                self.address(array, offset + lowest), dtype, abs(step) * (lanes - 1) + 1, steady=steady
+        if not is_run:
+            addresses = (self.address(array, offset + i * step) for i in range(lanes))
+            return shuffles.assemble([memory.load(address, dtype, steady=steady) for address in addresses])
+        lowest, length = min(0, step * (lanes - 1)), abs(step) * (lanes - 1) + 1
+        for line in range(0, length * dtype.size, _CACHE_LINE) if array in self.lookahead else ():
+            memory.prefetch(self.address(array, offset + (self.lookahead[array] + line) // dtype.size))
+        if mask is not None and step == 1 and self.function.machine.masks_loads(dtype.size):
+            return memory.load(self.address(array, offset), dtype, lanes, mask=mask, steady=steady)
+        start = offset + lowest
+        address = self.address(array, start) if mask is None else self._readable(array, start, length, lane)
+        run = memory.load(address, dtype, length, steady=steady)
+        return run if step == 1 else run.shuffle([i * step - lowest for i in range(lanes)])
+
+    def _readable(self, array: Array, start: Index, length: int, lane: Axis) -> Value:
+        """The address of a run of elements, or if it sticks out of the array, of a copy of the rest of it."""
+        f, address = self.function, self.address(array, start)
+        start = Index(tuple(term for term in start.terms if term[0] is not lane), start.offset)
+        if start.low >= 0 and start.high + length <= array.size:
+            return address
+        first = self.index(start)
+
+        def copy() -> list[Value]:
+            spare = f.allocate(f"[{length * array.dtype.size} x i8]", 16)
+            begin, end = (_clamp(x, (-1, array.size + 1), array.size) for x in (first, first + length))
+            source = memory.advance(self.pointers[array], begin, array.dtype)
+            memory.copy(
+                memory.advance(spare, begin - first, array.dtype), source, (end - begin) * array.dtype.size
             )
-            return run.shuffle([i * step - lowest for i in range(lanes)])
-        singles = (
-            memory.load(self.address(array, offset + i * step), dtype, steady=steady) for i in range(lanes)
-        )
-        return shuffles.assemble(list(singles))
+            return [spare]
+
+        return f.rarely((first < 0) | (first > array.size - length), [address], copy)[0]
 
     def _load_transposed(self, loads: list[Expr]) -> None:
         """Four strided loads of neighbouring elements are one transposed block."""

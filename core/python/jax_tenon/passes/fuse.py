@@ -11,14 +11,13 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from jax_tenon.graph.array import monoid_of
 from jax_tenon.graph.ir import Graph, Value
 from jax_tenon.graph.ops import Op, Shape
 from jax_tenon.loops.expr import Array, Expr, Form
 from jax_tenon.loops.index import Axis, Index
 from jax_tenon.passes.elements import Elements, Indices, is_dense
 from jax_tenon.passes.layout import preferred_order
-from jax_tenon.passes.recompute import VIEWS, can_inline, cheap_values, deadlines, is_broadcast
+from jax_tenon.passes.recompute import VIEWS, can_inline, cheap_values, deadlines, inlined_cost, is_broadcast
 from jax_tenon.passes.simplify.views import keeps_order
 from jax_tenon.passes.sites import Output, Site
 
@@ -29,6 +28,7 @@ _SIBLINGS_TRIED = 3
 _SHORT_AXIS = 4  # the scheduler unrolls a last axis this short, so work is shared along it
 _SHORT_REDUCTION = 64
 _SMALL = 16384
+_MOST_SCALAR_OPS = 12
 
 
 class Demand(NamedTuple):
@@ -170,17 +170,20 @@ class _Fuser:
         if value.op is Op.SCAN and value.size > _SMALL and self._is_costly(value.operands[0]):
             self._need(value.operands[0])  # a scan waits for each step before the next
         if value.op is Op.SCATTER:
-            updates = value.operands[1]
+            updates, _, *starts = value.operands[1:]
             is_scalar = all(shape[d] <= _SHORT_AXIS for terms in value.attribute.terms for d, _ in terms)
-            if is_scalar and updates.size > _SHORT_REDUCTION and self._is_costly(updates):
-                self._need(updates)  # so that it is computed with vectors
+            for operand in [*starts, *[updates] * is_scalar]:
+                x = operand.operands[0] if operand.op is Op.VIEW else operand
+                if x.size > _SHORT_REDUCTION and self._is_costly(x):
+                    self._need(x)  # so that it is computed with vectors
             self._pass_array(Copy(value, 0), value.operands[0])
 
     def _is_costly(self, value: Value) -> bool:
-        return can_inline(value) and value not in self._cheap and value.op not in VIEWS
+        return can_inline(value) and inlined_cost(value, self._needed_in_memory) > _MOST_SCALAR_OPS
 
     def _inline(self, value: Value, site: Site, at: Indices, demand: Demand) -> None:
         self._site, self._context = site, demand
+        site.direction = site.direction or _direction(value)
         if value.op is Op.REDUCE or value.op is Op.DOT:
             dense = is_dense(value)
             site.has_product |= dense
@@ -221,6 +224,8 @@ class _Fuser:
             if len(site.outputs) >= _MOST_OUTPUTS or site.position >= self._deadlines.get(value, math.inf):
                 continue
             mine = {at: demand for (user, at), demand in demands.items() if user is site}
+            if site.direction and _direction(value) not in (None, site.direction):
+                continue
             if is_dense(value) and (site.has_product or not mine):
                 continue
             if list(mine) == [site.at] and mine[site.at].depth < _DEEPEST and not mine[site.at].in_reduction:
@@ -287,16 +292,29 @@ def _fits_as_product(value: Value, site: Site, at: tuple[Index, ...], demand: De
 
 
 def _fits_as_reduction(value: Value, site: Site, demand: Demand) -> bool:
-    """A long reduction stays outermost, where it can be streamed and shared out, unless it runs along rows."""
+    """A long reduction stays outermost, to be streamed and shared out, unless it runs along rows."""
+    direction = _direction(value)
+    if direction is None:
+        return True
+    if site.direction not in (None, direction):
+        return False
+    is_outermost = not demand.in_reduction and math.prod(site.shape) == value.size and site.special is None
+    return is_outermost or (value.size > 1 and direction == "rows")
+
+
+def _direction(value: Value) -> str | None:
+    """Which way a long reduction walks its largest operand. None for any other value."""
     if value.op is Op.DOT:
         side = int(value.operands[1].size > value.operands[0].size)
         source, axes = value.operands[side], [pair[side] for pair in value.attribute.contracted]
+    elif value.op is Op.RESULT:
+        source, axes = value.operands[0].operands[0], value.operands[0].attribute
     else:
-        reduction = value.operands[0]
-        source, axes = reduction.operands[0], reduction.attribute
-        if monoid_of(reduction.regions[0]) is None and site.special is not None:
-            return False
+        return None
     if source.size <= _SMALL or math.prod(source.shape[d] for d in axes) <= _SHORT_REDUCTION:
-        return True
-    is_outermost = not demand.in_reduction and math.prod(site.shape) == value.size and site.special is None
-    return is_outermost or (value.size > 1 and source.rank - 1 in axes)
+        return None
+    while source.op is Op.CONVERT:
+        source = source.operands[0]
+    terms = source.attribute.terms[-1:] if source.op is Op.VIEW else ()
+    last = terms[0][-1][0] if terms and terms[0] else source.rank - 1
+    return "rows" if last in axes or max(source.shape[max(axes) + 1 :], default=9) <= 1 else "columns"

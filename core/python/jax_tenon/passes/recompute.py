@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 from jax_tenon.graph.ir import Graph, Value
 from jax_tenon.graph.ops import ELEMENTWISE_PRIMITIVES, TRANSCENDENTAL, Op
 
 VIEWS = frozenset({Op.VIEW, Op.RESHAPE})
-_SLOW = TRANSCENDENTAL | {Op.DIV, Op.REM, Op.SQRT}
-_QUICK = (ELEMENTWISE_PRIMITIVES - _SLOW) | {Op.PAD}
+_COSTS = dict.fromkeys({*TRANSCENDENTAL, Op.REM, Op.REDUCE, Op.DOT}, 20) | dict.fromkeys(VIEWS, 0)
+_COSTS |= {Op.DIV: 5, Op.SQRT: 5}
+_POINTWISE = ELEMENTWISE_PRIMITIVES | {Op.PAD}
 INLINABLE = ELEMENTWISE_PRIMITIVES | VIEWS | {Op.IOTA, Op.GATHER, Op.PAD, Op.CONCATENATE, Op.REDUCE, Op.DOT}
 
 # Instructions that one load of a large array is worth.
 _MOST_OPS_OVER_AN_ARRAY = 4
-_MOST_OPS = 10
+_MOST_OPS = 12
 _MOST_PARTS = 4
 
 
@@ -27,7 +30,7 @@ def is_broadcast(value: Value) -> bool:
 
 
 def cheap_values(graph: Graph) -> set[Value]:
-    """Values that are a few quick ops on at most one array of their size, so that storing them gains nothing."""
+    """Values that are a few quick ops on at most one array of their size. Storing one gains nothing."""
     cones: dict[Value, tuple[int, frozenset[Value]]] = {}
     for value in graph.values:
         if value.op is Op.IOTA or value.splat is not None or is_broadcast(value):
@@ -39,15 +42,28 @@ def cheap_values(graph: Graph) -> set[Value]:
             cones[value] = _MOST_OPS_OVER_AN_ARRAY, frozenset([value])
         elif value.op in VIEWS:
             cones[value] = cones.get(value.operands[0], (0,))[0], frozenset([value])
-        elif value.op in _QUICK or (value.op is Op.GATHER and _is_block(value)):
+        elif value.op in _POINTWISE or (value.op is Op.GATHER and _is_block(value)):
             parts = [
                 cones.get(x) or (0, frozenset([x] if x.size > 1 else []))
                 for x in dict.fromkeys(value.operands)
             ]
-            cost, arrays = 1 + sum(part[0] for part in parts), frozenset().union(*(part[1] for part in parts))
+            cost, arrays = (
+                _COSTS.get(value.op, 1) + sum(part[0] for part in parts),
+                frozenset().union(*(part[1] for part in parts)),
+            )
             if len(arrays) <= 1 and cost <= (_MOST_OPS_OVER_AN_ARRAY if arrays else _MOST_OPS):
                 cones[value] = cost, arrays
     return set(cones)
+
+
+def inlined_cost(value: Value, stored: Container[Value]) -> int:
+    """About how many instructions one element takes if all that can be is inlined. Counts up to 64."""
+    found, cost = [value], 0
+    for x in found:
+        if cost < 64 and can_inline(x) and x not in stored and not is_broadcast(x):
+            cost += _COSTS.get(x.op, 1)
+            found += [y for y in x.operands if y.op is not Op.CONSTANT and y not in found]
+    return cost
 
 
 def _is_block(gather: Value) -> bool:

@@ -32,6 +32,7 @@ class Site:
     special: Value | None = None
     outputs: list[Output] = field(default_factory=list)
     has_product: bool = False
+    direction: str | None = None  # of its long reductions, which should all walk memory the same way
 
     def __post_init__(self) -> None:
         self.all_axes = tuple(map(Axis, self.shape))

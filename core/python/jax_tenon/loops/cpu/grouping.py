@@ -7,8 +7,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from jax_tenon.loops.block import Block, Item, Loop
-from jax_tenon.loops.cpu.blocking import block_size
 from jax_tenon.loops.cpu.cost import CostModel
+from jax_tenon.loops.cpu.group_tiles import Cut, choose_tile
 from jax_tenon.loops.cpu.kernel import Kernel, Member, Tiling
 from jax_tenon.loops.cpu.partials import row_bytes, split_totals, splittable_axes
 from jax_tenon.loops.cpu.target import CpuTarget
@@ -21,29 +21,14 @@ from jax_tenon.loops.stage import Stage
 _LEAST_SHARED_BYTES = 192 << 10
 _MOST_STAGES = 16
 _GUESSED_TRIPS = 100
-_LARGEST_TILE_BYTES = 640 << 10
-_LEAST_PRODUCT_SIDE = 48  # a product packs its other factor again for each tile
-_LEAST_CONTIGUOUS = 256
-_SHALLOW = 128  # a product with a depth or a side this short is limited by memory
 _MOST_PARTIAL_BYTES = 64 << 10
-
-
-@dataclass
-class _Cut:
-    """One way to cut all the stages of a group alike."""
-
-    extent: int
-    axes: dict[Stage, Axis]
-    dimensions: dict[Array, int]
 
 
 @dataclass
 class _Group:
     stages: list[Stage]
-    cuts: list[_Cut]
-
-    def is_partial(self, stage: Stage) -> bool:
-        return any(cut.axes[stage] not in stage.axes for cut in self.cuts)
+    cuts: list[Cut]
+    tile: dict[Cut, int]
 
 
 def make_kernels(block: Block, target: CpuTarget, repeats: int = 1) -> None:
@@ -82,15 +67,15 @@ def _group(items: list[Item], target: CpuTarget) -> list[Item | _Group]:
             if joined is not None:
                 place, entries[latest] = latest, joined
             else:
-                cuts = [_extended(_Cut(axis.extent, {}, {}), item, axis) for axis in item.axes if can_join]
-                entries.append(_Group([item], [cut for cut in cuts if cut]))
+                cuts = [_extended(Cut(axis.extent, {}, {}), item, axis) for axis in item.axes if can_join]
+                entries.append(_Group([item], [cut for cut in cuts if cut], {}))
         else:
             entries.append(item)
         written_by.update(dict.fromkeys(item.writes, place))
     return entries
 
 
-def _extended(cut: _Cut, stage: Stage, axis: Axis) -> _Cut | None:
+def _extended(cut: Cut, stage: Stage, axis: Axis) -> Cut | None:
     """The cut with the stage added, if tiles along this axis of it write their own parts of its arrays."""
     dimensions = dict(cut.dimensions)
     if axis in stage.axes:
@@ -106,7 +91,7 @@ def _extended(cut: _Cut, stage: Stage, axis: Axis) -> _Cut | None:
                 return None
     elif stage.product or axis not in splittable_axes(stage) or row_bytes([stage]) > _MOST_PARTIAL_BYTES:
         return None
-    return _Cut(cut.extent, cut.axes | {stage: axis}, dimensions) if axis.extent == cut.extent else None
+    return Cut(cut.extent, cut.axes | {stage: axis}, dimensions) if axis.extent == cut.extent else None
 
 
 def _joined(group: _Group, stage: Stage, target: CpuTarget) -> _Group | None:
@@ -126,87 +111,33 @@ def _joined(group: _Group, stage: Stage, target: CpuTarget) -> _Group | None:
         is_new = axis is not None and not axes and all(other.axes[stage] is not axis for other in cuts)
         if is_new and axis is not None and (extended := _extended(cut, stage, axis)):
             cuts.append(extended)
-    joined = _Group([*group.stages, stage], cuts)
-    return joined if cuts and _tile_sizes(joined, target) is not None else None
-
-
-def _sides(stage: Stage) -> list[frozenset[Axis]]:
-    assert stage.product is not None
-    left, right = (x.axes.intersection(stage.axes) for x in stage.product.operands[1].operands)
-    return [left - right, right - left]
-
-
-def _tile_sizes(group: _Group, target: CpuTarget) -> list[int] | None:
-    """Shrinks the tile, outermost cut first, until what the stages pass on fits in cache. None if it cannot."""
-    cuts, products = group.cuts, [stage for stage in group.stages if stage.product]
-    passed = [
-        x for x in dict.fromkeys(x for stage in group.stages for x in stage.reads) if x in cuts[0].dimensions
-    ]
-    sizes = [cut.extent for cut in cuts]
-
-    def footprint() -> float:
-        return sum(array.bytes for array in passed) * math.prod(sizes) / math.prod(cut.extent for cut in cuts)
-
-    def side_length(stage: Stage, side: frozenset[Axis]) -> int:
-        cut_to = {cut.axes[stage]: size for cut, size in zip(cuts, sizes, strict=True)}
-        return math.prod(cut_to.get(axis, axis.extent) for axis in side)
-
-    wanted = min(target.l2_bytes / 2 if products else target.l1_bytes / 2, footprint() / (2 * target.threads))
-    on_a_side = [any(cut.axes[stage] in side for stage in products for side in _sides(stage)) for cut in cuts]
-    for i in sorted(
-        range(len(cuts)), key=lambda i: (on_a_side[i], -passed[0].strides[cuts[i].dimensions[passed[0]]])
-    ):
-        cut = cuts[i]
-        contiguous = min(array.strides[d] for array, d in cut.dimensions.items())
-        least = -(-_LEAST_CONTIGUOUS // contiguous) if contiguous < 16 else 1
-        for stage in products:
-            for side in (side for side in _sides(stage) if cut.axes[stage] in side):
-                least = max(least, -(-_LEAST_PRODUCT_SIDE * cut.extent // side_length(stage, side)))
-        if any(group.is_partial(stage) and cut.axes[stage] not in stage.axes for stage in group.stages):
-            least = max(least, 4)
-        size = max(least, int(cut.extent * wanted / footprint()))
-        sizes[i] = block_size(cut.extent, size, 16 if size > 64 else 2 if on_a_side[i] and size > 2 else 1)
-        if on_a_side[i] and sizes[i] < min(least, cut.extent) * 2 // 3:
-            sizes[i] = least
-    for stage in products:
-        assert stage.product is not None
-        depth = math.prod(axis.extent for axis in stage.product.detail.axes)
-        lengths = [
-            (side_length(stage, side), math.prod(axis.extent for axis in side)) for side in _sides(stage)
-        ]
-        is_cut = any(tile < whole and tile < 4 * _LEAST_PRODUCT_SIDE for tile, whole in lengths)
-        if is_cut and min(depth, *(whole for _, whole in lengths)) > _SHALLOW:
-            return None
-    tiles = math.prod(Tiling(cut.extent, size).count for cut, size in zip(cuts, sizes, strict=True))
-    # Even a tile too large for the cache saves memory, if there are many.
-    fits = footprint() <= _LARGEST_TILE_BYTES or (not products and tiles >= 4 * target.threads)
-    return sizes if fits and tiles >= max(2, min(target.threads, 8)) else None
+    stages = [*group.stages, stage]
+    tile = choose_tile(stages, cuts, target) if cuts else None
+    return _Group(stages, cuts, tile) if tile else None
 
 
 def _kernels(group: _Group, readers: Counter[Array], target: CpuTarget) -> list[Kernel]:
-    sizes = _tile_sizes(group, target)
-    assert sizes is not None
-    tilings = [Tiling(cut.extent, size) for cut, size in zip(group.cuts, sizes, strict=True)]
+    tilings = [Tiling(cut.extent, size) for cut, size in group.tile.items()]
     tiles = math.prod(tiling.count for tiling in tilings)
-    cycles = sum(
-        stage.flops / 32 if stage.product else CostModel(normalise(stage), target).cycles
-        for stage in group.stages
-    )
-    totals = [stage for stage in group.stages if group.is_partial(stage)]
-    task = Axis(
-        partial_count(cycles, tiles, row_bytes(totals))
-        if totals
-        else min(tiles, 2 * task_count(cycles, target))
-    )
+    cycles = sum(_cycles(stage, target) for stage in group.stages)
+    summing = {stage for cut in group.tile for stage in cut.summing}
+    tasks = partial_count(cycles, tiles, row_bytes(summing)) if summing else 2 * task_count(cycles, target)
+    task = Axis(min(tiles, tasks if summing or tasks > 2 else 1))
     members, partials, finals = [], {}, []
     for stage in group.stages:
         running = stage
-        if stage in totals:
+        if stage in summing:
             running, starts, final = split_totals(stage, task)
             partials |= starts
             finals += kernels_of(final, target)
-        members.append(Member(running, tuple(cut.axes[stage] for cut in group.cuts)))
+        members.append(Member(running, tuple(cut.axes[stage] for cut in group.tile)))
     inside = Counter(array for stage in group.stages for array in stage.reads)
-    whole = [array for stage in group.stages if stage not in totals for array in stage.writes]
-    transient = {x: tuple(cut.dimensions[x] for cut in group.cuts) for x in whole if inside[x] == readers[x]}
+    whole = (array for stage in group.stages if stage not in summing for array in stage.writes)
+    transient = {x: tuple(cut.dimensions[x] for cut in group.tile) for x in whole if inside[x] == readers[x]}
     return [Kernel(members, tilings, task, transient, partials), *finals]
+
+
+def _cycles(stage: Stage, target: CpuTarget) -> float:
+    if stage.product is not None:
+        return stage.flops / (4 * target.lanes(stage.product.dtype))
+    return CostModel(normalise(stage), target).cycles

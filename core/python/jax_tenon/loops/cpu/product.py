@@ -17,8 +17,14 @@ from jax_tenon.llvm.values import Value
 from jax_tenon.loops import expr as e
 from jax_tenon.loops.cpu.blocking import Span, block_size, block_sizes, cover, volume, whole
 from jax_tenon.loops.cpu.context import Context
-from jax_tenon.loops.cpu.microkernel import multiply_block, register_block
-from jax_tenon.loops.cpu.roles import ProductSchedule, Roles, schedule_product, unit_stride_axis
+from jax_tenon.loops.cpu.microkernel import Block, multiply_block, register_block
+from jax_tenon.loops.cpu.roles import (
+    ProductSchedule,
+    Roles,
+    pair_small_integers,
+    schedule_product,
+    unit_stride_axis,
+)
 from jax_tenon.loops.expr import Access, Array, Expr, Form
 from jax_tenon.loops.index import ZERO, Axis, Index, row_major
 from jax_tenon.loops.stage import Stage
@@ -36,6 +42,8 @@ class Matrix(NamedTuple):
 
 def emit_product(context: Context, stage: Stage, roles: Roles, overlaps: bool, may_repeat: bool) -> None:
     """`overlaps` says that another thread may write some of the same results."""
+    if context.target.machine.is_x86 and stage.ragged is None:
+        roles = pair_small_integers(roles)
     with context.frame():
         _Product(context, stage, roles, overlaps, may_repeat).run()
 
@@ -75,7 +83,7 @@ class _Product:
         assert stage.product is not None
         self._context, self._evaluator, self._stage, self._roles = context, context.evaluator, stage, roles
         self._product, self._dtype = stage.product, stage.product.dtype
-        self._rows, self._columns = register_block(context.target, self._dtype)
+        self._rows, self._columns = register_block(context.target, self._dtype, roles.paired)
         self._schedule: ProductSchedule = schedule_product(stage, roles, context.target)
         self._may_repeat = may_repeat
         ragged = stage.ragged and stage.ragged.axis
@@ -273,7 +281,7 @@ class _Product:
         for row, height in self._register_steps(rows, self._rows, balance=True):
             for column, width in self._register_steps(columns, self._columns, balance=False):
                 multiply_block(
-                    self._context, dtype, height, width,
+                    self._context, Block(dtype, height, width, self._roles.paired),
                     at(left, row * left.outer), number(left.outer), number(left.inner),
                     at(right, column // self._columns * right.outer), number(right.inner),
                     at(result, row * result.outer + column), number(result.outer),

@@ -7,11 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from jax_tenon.graph.ops import Op
+from jax_tenon.graph.types import I8, I16, I32, U8
 from jax_tenon.loops.cpu.microkernel import register_block
 from jax_tenon.loops.cpu.target import CpuTarget
-from jax_tenon.loops.expr import Expr, Form, post_order
+from jax_tenon.loops.expr import Expr, Form, apply, constant, post_order
 from jax_tenon.loops.index import Axis
 from jax_tenon.loops.stage import Stage
+from jax_tenon.loops.substitution import Substitution
 
 
 class Roles(NamedTuple):
@@ -23,6 +26,7 @@ class Roles(NamedTuple):
     rows: list[Axis]
     column: Axis
     depth: list[Axis]
+    paired: bool = False  # each element of a factor holds two 16-bit integers, one step of the depth apart
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -74,10 +78,15 @@ def find_roles(stage: Stage) -> Roles | None:
     elif not rows or not columns or not depth:
         return None
 
-    def merit(axis: Axis) -> tuple[int, bool, int]:
+    def merit(axis: Axis) -> tuple[int, bool, bool, int]:
+        # The other axes on the column's side become a batch, and the left factor is packed for each.
+        is_alone = len(columns if axis in columns else rows) == 1 and axis.extent >= 16
+        is_contiguous = _stride(store, axis) == 1 and axis.extent >= 16
+        is_long = is_contiguous and axis.extent >= 128
         return (
             min(axis.extent, 8),
-            _stride(store, axis) == 1 and axis.extent >= 16,
+            is_alone or is_long,
+            is_contiguous,
             min(axis.extent, 64) + (axis in columns),
         )
 
@@ -90,6 +99,22 @@ def find_roles(stage: Stage) -> Roles | None:
     return Roles(
         left, right, [x for x in stage.axes if x is not column and x not in rows], rows, column, depth
     )
+
+
+def pair_small_integers(roles: Roles) -> Roles:
+    """Halves the depth of a product of widened 8 or 16-bit integers, for instructions that take pairs."""
+    sources = [x.operands[0] for x in (roles.left, roles.right) if x.op is Op.CONVERT and x.dtype is I32]
+    if len(sources) < 2 or any(x.dtype not in (I8, U8, I16) for x in sources) or roles.depth[-1].extent % 2:
+        return roles
+    pairs = Axis(roles.depth[-1].extent // 2, roles.depth[-1].nesting)
+
+    def paired(x: Expr) -> Expr:
+        low, high = (Substitution({roles.depth[-1]: pairs.index * 2 + i})([x])[0] for i in range(2))
+        low = apply(Op.AND, I32, low, constant(0xFFFF, I32))
+        return apply(Op.OR, I32, low, apply(Op.SHIFT_LEFT, I32, high, constant(16, I32)))
+
+    depth = [*roles.depth[:-1], pairs]
+    return roles._replace(left=paired(roles.left), right=paired(roles.right), depth=depth, paired=True)
 
 
 def schedule_product(stage: Stage, roles: Roles, target: CpuTarget) -> ProductSchedule:

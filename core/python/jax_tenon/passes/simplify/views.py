@@ -11,6 +11,7 @@ from jax_tenon.graph.builder import emit
 from jax_tenon.graph.ir import Value
 from jax_tenon.graph.ops import Op, Pairs, Shape, Window
 from jax_tenon.graph.rewrite import RuleTable
+from jax_tenon.graph.scalars import is_elementwise, spread
 
 RULES = RuleTable()
 _LARGEST_FOLDED = 256
@@ -153,6 +154,35 @@ def whole_update(value: Value) -> Value | None:
     if value.regions or not _is_identity(value.attribute, updates.shape, x.shape):
         return None
     return a.where(keep, updates, x)
+
+
+@RULES.on(Op.SCATTER)
+def one_update_for_each_row(value: Value) -> Value | None:
+    """Into a constant array, such as the gradient of picking one label a row. As a comparison it fuses."""
+    x, updates, keep, *starts = value.operands
+    window: Window = value.attribute
+    if (
+        x.splat is None
+        or len(starts) != 1
+        or any(window.offsets)
+        or not all(map(is_elementwise, value.regions))
+    ):
+        return None
+    ((axis, limit),) = window.dynamic
+    terms = [_tidy(t, updates.shape) for t in window.terms]
+    rows = {t[0][0]: d for d, t in enumerate(terms) if len(t) == 1 and t[0][1] == 1 and d != axis}
+    if terms[axis] or limit != x.shape[axis] - 1 or limit > starts[0].dtype.limits[1]:
+        return None
+    if not math.prod(updates.shape[d] for d in rows) == updates.size == x.size // x.shape[axis]:
+        return None
+    spreading = Window(
+        (0,) * updates.rank, tuple(((rows[d], 1),) if d in rows else () for d in range(updates.rank))
+    )
+    start = a.minimum(a.maximum(starts[0], 0), limit)
+    new, kept, start = (a.view(v, x.shape, spreading) for v in (updates, keep, start))
+    for region in value.regions:
+        new = spread(region, [x, new], x.shape)[region.results[0]]
+    return a.where(kept & a.iota(x.shape, axis, start.dtype).eq(start), new, x)
 
 
 def keeps_order(value: Value) -> bool:
