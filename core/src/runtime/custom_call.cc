@@ -54,13 +54,13 @@ class BoundCall::Dictionary {
   }
 
   const void* Value(const Attribute& entry) {
+    const auto data = std::as_bytes(std::span(entry.data));
     switch (entry.kind) {
       case Attribute::Kind::kArray:
-        return &arrays_.emplace_back(ffi::Array{entry.element->xla_code,
-                                                entry.data.size() / entry.element->bytes(),
-                                                entry.data.data()});
+        return &arrays_.emplace_back(
+            ffi::Array{entry.element->xla_code, data.size() / entry.element->bytes(), data.data()});
       case Attribute::Kind::kScalar:
-        return &scalars_.emplace_back(ffi::Scalar{entry.element->xla_code, entry.data.data()});
+        return &scalars_.emplace_back(ffi::Scalar{entry.element->xla_code, data.data()});
       case Attribute::Kind::kDictionary:
         return &children_.emplace_back(std::make_unique<Dictionary>(entry.entries))->view();
       case Attribute::Kind::kString:
