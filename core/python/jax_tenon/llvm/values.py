@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from jax_tenon.graph.ops import Op
-from jax_tenon.graph.types import BOOL, F32, F64, DType, Kind
+from jax_tenon.graph.types import BOOL, F32, F64, I8, I32, DType, Kind
 
 if TYPE_CHECKING:
     from jax_tenon.llvm.function import Function
@@ -162,6 +162,8 @@ class Value:
         f = self.function
         if self.number is not None:
             return f.constant(self.number, self.dtype, lanes)
+        if self.dtype is BOOL:  # x86 would insert it lane by lane
+            return (0 - self.cast(I32 if lanes <= 16 else I8)).splat(lanes) < 0
         wide = type_text(self.dtype, lanes)
         first = f.pure(f"insertelement {wide} poison, {self}, i32 0", self.dtype, lanes, self.depth)
         text = f"shufflevector {first}, {wide} poison, <{lanes} x i32> zeroinitializer"

@@ -236,7 +236,7 @@ def _lanes(x: Expr) -> int:
 
 def _pieces(axis: Axis, split: Split, may_repeat: bool) -> Iterator[tuple[Axis, list[Index]]]:
     """Loops that cover the axis: a counter, and what the axis is in each unrolled copy of the body."""
-    lanes, unroll, _ = split
+    lanes, unroll = split.lanes, split.unroll
     step = lanes * unroll
     if step == 1:
         yield axis, [axis.index]
@@ -246,12 +246,19 @@ def _pieces(axis: Axis, split: Split, may_repeat: bool) -> Iterator[tuple[Axis, 
         return [start + lane_axis(width).index + i * width for i in range(count)]
 
     count, rest = divmod(axis.extent, step)
-    if rest and count > 1 and may_repeat:
+    if split.edges and count > 2:
+        inner = Axis(count - 1 - (not rest))
+        yield Axis(1), copies(ZERO, unroll, lanes)
+        yield inner, copies((inner.index + 1) * step, unroll, lanes)
+        if may_repeat or not rest:
+            yield Axis(1), copies(ZERO + axis.extent - step, unroll, lanes)
+            return
+    elif rest and count > 1 and may_repeat:
         # The last step moves back to fit, which needs no second copy of the code.
         counter = Axis(count + 1)
         yield counter, copies((counter.index * step).clamp(axis.extent - step), unroll, lanes)
         return
-    if count:
+    elif count:
         counter = Axis(count)
         yield counter, copies(counter.index * step, unroll, lanes)
     if rest >= lanes:

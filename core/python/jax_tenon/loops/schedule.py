@@ -14,6 +14,7 @@ class Split(NamedTuple):
     lanes: int = 1
     unroll: int = 1
     apart: bool = False  # whether each unrolled copy of a reduction has a total of its own
+    edges: bool = False  # whether the first and last steps are peeled, to keep bounds checks out of the rest
 
 
 @dataclass

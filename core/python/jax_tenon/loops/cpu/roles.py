@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from jax_tenon.graph.ops import Op
 from jax_tenon.graph.types import I8, I16, I32, U8
+from jax_tenon.loops.cpu.blocking import block_size
 from jax_tenon.loops.cpu.microkernel import register_block
 from jax_tenon.loops.cpu.target import CpuTarget
 from jax_tenon.loops.expr import Expr, Form, apply, constant, post_order
@@ -130,7 +131,7 @@ def schedule_product(stage: Stage, roles: Roles, target: CpuTarget) -> ProductSc
     )
     # The left factor is packed again for each block of columns, so then the blocks must be wide.
     narrowest = min(columns, 128 if packs_left else 64)
-    step = depth if depth * narrowest <= room else max(256, room // min(columns, 256))
+    step = block_size(depth, max(256, room // narrowest))
     if stage.ragged is not None and stage.ragged.axis in roles.depth:
         step = min(step, 64)
     width = min(1024, max(block_columns, room // step // block_columns * block_columns))
@@ -139,7 +140,7 @@ def schedule_product(stage: Stage, roles: Roles, target: CpuTarget) -> ProductSc
     packs_right = packs_right or (depth * row_bytes > target.l2_bytes and row_bytes > 256)
     by_columns = packs_left and unit_stride_axis(roles.left, roles.rows) is not None
     height = (
-        48
+        16
         if by_columns
         else max(block_rows, min(48, 8192 // min(width, columns), 16384 // step if packs_left else 48))
     )

@@ -101,7 +101,15 @@ class _Scheduler:
                     axis, axis.extent, _UNROLLED_CODE * (3 if axis.extent <= _SHORT and self._is_hot else 1)
                 )
         self._add_totals([axis for axis in reduced if self._split(axis).unroll < axis.extent])
+        self._peel_edges()
         return Schedule(self._order + reduced, self._splits)
+
+    def _peel_edges(self) -> None:
+        axis, model = self._vector, self._model
+        if axis is None or not self._is_hot or axis.extent < 5 * model.lanes or self._stage.scan:
+            return
+        if any(x.op is Form.WITHIN and x.detail[0].axes == {axis} for x in self._stage.nodes):
+            self._try(axis, Split(model.lanes, edges=True), 2 * _UNROLLED_CODE)
 
     @property
     def _is_hot(self) -> bool:
@@ -115,7 +123,7 @@ class _Scheduler:
         for axes, cost in self._model.weights.items():
             copies = 1
             for axis in axes:
-                lanes, unroll, _ = self._split(axis)
+                lanes, unroll = self._split(axis)[:2]
                 copies *= unroll * -(-lanes // self._model.lanes)
             total += cost * copies
         return total

@@ -25,8 +25,8 @@ _TASKS_PER_THREAD = 4
 _MOST_PARTIALS = 64
 _PARTIAL_BYTES = 256 << 10
 _LONGEST_RUN = 32_768  # elements added one after another, which bounds the rounding error
-_STREAMED_ROWS = int(__import__("os").environ.get("SR", 8))
-_LOOKAHEAD_BYTES = int(__import__("os").environ.get("LA", 2048))
+_STREAMED_ROWS = 8
+_LOOKAHEAD_BYTES = 2048
 
 
 def task_count(cycles: float, target: CpuTarget) -> int:
