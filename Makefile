@@ -41,8 +41,18 @@ lint: $(INSTALLED) $(VENV)/lint.tools $(VENV)/examples.stamp ## Check format, ty
 	$(VENV)/bin/lint-imports
 	tools/lint-native
 
-bench: $(INSTALLED) $(VENV)/examples.stamp ## Time Tenon beside stock JAX
-	$(VENV)/bin/python benchmarks/run.py $(ARGS)
+ifndef TORCH_PYTHON
+TORCH_PYTHON := $(VENV)/torch/bin/python
+TORCH_INSTALLED := $(VENV)/torch.stamp
+endif
+
+bench: $(INSTALLED) $(VENV)/bench.tools $(TORCH_INSTALLED) ## Time Tenon beside stock JAX, NumPy and PyTorch
+	$(VENV)/bin/python benchmarks/run.py --torch-python $(TORCH_PYTHON) $(ARGS)
+
+# PyTorch has a venv of its own, outside the lock. If it does not install, the benchmarks say so.
+$(VENV)/torch.stamp: $(VENV)/pyvenv.cfg
+	-"$$(tools/find-python 3.11 3.12 3.13 3.14)" -m venv $(VENV)/torch && \
+		$(TORCH_PYTHON) -m pip install --quiet torch==2.13.0 numpy safetensors && touch $@
 
 examples: $(INSTALLED) $(VENV)/examples.stamp ## Run every script in examples/
 	set -e; for script in $$(grep -l '^if __name__ == "__main__"' examples/*.py); do \

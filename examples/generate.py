@@ -158,9 +158,7 @@ def main() -> None:
     for name, choices in STYLE_OPTIONS.items():
         parser.add_argument(f"--{name}", choices=choices, default=choices[0], help="see Style in llama.py")
     output = parser.add_mutually_exclusive_group()
-    output.add_argument(
-        "--compare", action="store_true", help="also run stock JAX, in several styles"
-    )
+    output.add_argument("--compare", action="store_true", help="also run stock JAX, in several styles")
     output.add_argument("--json", action="store_true", help="print the tokens and timings, and no text")
     options = parser.parse_args()
     if options.tokens < 1:

@@ -1,0 +1,139 @@
+"""Times Tenon beside its peers, checks the answers, and publishes the figures in docs/.
+
+    python benchmarks/run.py                        every suite
+    python benchmarks/run.py programs --size 0.37   one suite, at another size
+    python benchmarks/run.py programs --only loops/ a look at a few rows, which is not published
+
+Each suite's figures replace its last ones in the results file. Ratios above 1 favour Tenon.
+"""
+
+import argparse
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import sys
+import time
+from pathlib import Path
+
+from sides import Failure
+from suites import common, decode, gemm, overhead, programs, pytorch, warm
+from suites.common import Options, Result
+
+HERE = Path(__file__).resolve().parent
+RESULTS, DOCS = HERE / "results.json", HERE.parent / "docs"
+SUITES = {
+    "programs": programs,
+    "gemm": gemm,
+    "decode": decode,
+    "torch": pytorch,
+    "overhead": overhead,
+    "warm": warm,
+}
+SIZED = ("programs", "torch", "warm")
+
+
+def describe_machine() -> str:
+    cpu = Path("/proc/cpuinfo").read_text()
+    model = re.search(r"^model name\s*: (.*)", cpu, re.MULTILINE)
+    vectors = next((name for name in ("avx512f", "avx2", "asimd") if name in cpu.split()), "baseline")
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("jax", "jax-tenon"))
+    return (
+        f"{model[1] if model else platform.machine()} ({vectors}), {common.threads()} threads, "
+        f"Python {platform.python_version()}, {versions}"
+    )
+
+
+def measure(suite: str, options: Options) -> Result:
+    facts = {"suite": suite, "machine": describe_machine(), "load_before": os.getloadavg()[0]}
+    start = time.perf_counter()
+    try:
+        result: Result = SUITES[suite].measure(options)
+        if not result["rows"]:
+            raise Failure("nothing matches --only")
+    except Failure as failure:
+        result = {"failed": str(failure), "rows": []}
+    return facts | {"seconds": round(time.perf_counter() - start)} | result
+
+
+def report(result: Result) -> str:
+    if "failed" in result:
+        return f"**Not measured**: {result['failed']}."
+    return str(SUITES[result["suite"]].report(result))
+
+
+def fill_in(page: str, results: dict[str, Result]) -> str:
+    """Rewrites what lies between each `<!-- NAME -->` and `<!-- /NAME -->`."""
+    sections = {suite: [report(r) for r in results.values() if r["suite"] == suite] for suite in SUITES}
+    machines: dict[str, list[str]] = {}
+    for key, result in results.items():
+        machines.setdefault(result["machine"], []).append(key)
+    sections["machine"] = [f"{machine}: {', '.join(keys)}." for machine, keys in machines.items()]
+    for name, parts in sections.items():
+        before, start, rest = page.partition(f"<!-- {name} -->\n")
+        _, end, after = rest.partition(f"<!-- /{name} -->")
+        if not end:
+            sys.exit(f"docs/performance.md lacks the markers for {name}.")
+        page = before + start + "".join(f"\n{part}\n" for part in parts) + "\n" * bool(parts) + end + after
+    return page
+
+
+def publish(results: dict[str, Result]) -> None:
+    page = DOCS / "performance.md"
+    page.write_text(fill_in(page.read_text(encoding="utf-8"), results), encoding="utf-8")
+    print("Rewrote the tables in docs/performance.md.")
+    if results.get("programs", {}).get("rows"):
+        import chart  # only publishing needs matplotlib
+
+        chart.draw(results["programs"], DOCS / "speed.svg")
+        print("Drew docs/speed.svg.")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add = parser.add_argument
+    add("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default")
+    add("--size", type=float, default=1.0, help=f"scales the work in {', '.join(SIZED)}")
+    add("--only", action="append", default=[], metavar="PREFIX", help="run only rows whose names start so")
+    add("--workloads", type=Path, help="a module with WORKLOADS and reseed(), in place of programs/")
+    add("--results", type=Path, help="merge the figures into this JSON file, and leave docs/ alone")
+    add("--torch-python", default=sys.executable, help="a Python that has torch, numpy and safetensors")
+    add("--model", help="the folder or hub name of the model for decode")
+    add("--redraw", action="store_true", help="measure nothing; publish the stored figures again")
+    arguments = parser.parse_args()
+    if unknown := [suite for suite in arguments.suites if suite not in SUITES]:
+        parser.error(f"no suite is named {unknown[0]}; choose from {', '.join(SUITES)}")
+    if not arguments.size > 0:
+        parser.error("--size must be positive")
+    return arguments
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    workloads = str((arguments.workloads or HERE / "programs").resolve())
+    options = Options(
+        workloads, arguments.size, tuple(arguments.only), arguments.torch_python, arguments.model
+    )
+    official = not (arguments.results or arguments.only or arguments.workloads)
+    path = RESULTS if official else arguments.results
+    results = json.loads(path.read_text()) if path and path.exists() else {}
+    failures = []
+    for suite in [] if arguments.redraw else arguments.suites or SUITES:
+        key = f"{suite} at size {options.size:g}" if suite in SIZED and options.size != 1 else suite
+        print(f"== {key}", flush=True)
+        result = results[key] = measure(suite, options)
+        if path:
+            path.write_text(json.dumps(results, indent=1) + "\n")
+        print(f"\n{report(result)}\n\nTook {result['seconds']} s.\n", flush=True)
+        rows = [result | {"name": "all"}, *result["rows"]]
+        failures += [f"FAILED {key}, {row['name']}: {row['failed']}" for row in rows if "failed" in row]
+    if official:
+        publish(results)
+    for failure in failures:
+        print(failure)
+    return int(bool(failures))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,57 @@
+"""The cold compile of single ops, and a trivial call, beside stock XLA:CPU."""
+
+import statistics
+
+import answers
+import sides
+from suites import common
+from suites.common import Options, Result, Row, milliseconds
+
+SHAPES = ((6, 10), (300, 500))
+PROCESSES = 3  # only a fresh process sees an op for the first time
+
+
+def _compile_each(options: Options) -> list[Row]:
+    with sides.stock() as stock, sides.tenon() as tenon:
+        ops = stock.call("single_ops.names")
+        cases = {f"{op}, {shape[0]} x {shape[1]}": (op, shape) for shape in SHAPES for op in ops}
+
+        def compare(name: str) -> Row:
+            theirs, ours = (side.call("single_ops.compile_op", *cases[name]) for side in (stock, tenon))
+            answers.check(tenon.name, ours["outputs"], theirs["outputs"])
+            return {"stock": theirs["compile"], "tenon": ours["compile"]}
+
+        return [common.attempt(name, compare) for name in options.select(cases)]
+
+
+def _trivial_call(_: str) -> Row:
+    with sides.stock() as stock, sides.tenon() as tenon:
+        theirs, ours = (side.prepare("jax_programs.trivial_call") for side in (stock, tenon))
+        answers.check(tenon.name, ours["outputs"], theirs["outputs"])
+        # The least of thousands of such short calls is luck.
+        return dict(zip(("stock", "tenon"), sides.race([stock, tenon], statistic=statistics.median)))
+
+
+def measure(options: Options) -> Result:
+    compiles = common.best_rows([_compile_each(options) for _ in range(PROCESSES)])
+    return {"rows": [common.attempt("trivial call", _trivial_call), *compiles]}
+
+
+def _cells(row: Row) -> list[str]:
+    return [milliseconds(row["stock"]), milliseconds(row["tenon"]), common.times(row["stock"] / row["tenon"])]
+
+
+def report(result: Result) -> str:
+    call, *rows = result["rows"]
+    outcome = (
+        f"**failed**: {call['failed']}"
+        if "failed" in call
+        else f"takes {call['tenon'] * 1e6:.1f} µs, which is {call['tenon'] / call['stock']:.2f} times "
+        f"stock's {call['stock'] * 1e6:.1f} µs"
+    )
+    details = common.table_of(rows, ["Op", "Stock, ms", "Tenon, ms", "Speed-up"], _cells)
+    return (
+        f"A trivial call {outcome}.\n\nCold compile speed-up over {len(common.passed(rows))} of {len(rows)} "
+        f"single ops: mean {common.mean(rows, 'stock')}, worst {common.worst(rows, 'stock')}.\n\n"
+        f"<details><summary>Each op</summary>\n\n{details}\n\n</details>"
+    )

@@ -1,0 +1,1 @@
+"""What runs inside a side's process. Each module imports only its own side's libraries."""

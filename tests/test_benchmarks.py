@@ -1,0 +1,112 @@
+"""The benchmark harness, on tiny programs with planted faults."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parents[1]
+WORKLOADS = """
+import os
+import numpy as np
+
+ON_TENON = os.environ["JAX_PLATFORMS"] == "tenon_cpu"
+X = np.arange(8, dtype=np.float32)
+WORKLOADS = {
+    "tiny/wrong": lambda k: (lambda x: x * (2.01 if ON_TENON else 2), (X,)),
+    "tiny/dies": lambda k: os._exit(3) if ON_TENON else (lambda x: x, (X,)),
+    "tiny/right": lambda k: (lambda x: x * 2, (X,)),
+}
+
+
+def reseed():
+    pass
+"""
+
+
+def bench(*arguments):
+    command = [sys.executable, ROOT / "benchmarks/run.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@pytest.fixture(autouse=True)
+def importable(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+
+
+@pytest.fixture(scope="module")
+def outcome(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bench")
+    (folder / "planted.py").write_text(WORKLOADS)
+    results = folder / "results.json"
+    first = bench("programs", "--workloads", folder / "planted.py", "--results", results)
+    second = bench("torch", "--torch-python", folder / "absent", "--results", results)
+    return first, second, json.loads(results.read_text())
+
+
+def test_faults_are_reported_and_the_run_goes_on(outcome):
+    process, _, results = outcome
+    wrong, dies, right = results["programs"]["rows"]
+    assert process.returncode == 1
+    assert "FAILED programs, tiny/wrong: Tenon: wrong answer" in process.stdout
+    assert "tenon" not in wrong
+    assert "died with status 3" in dies["failed"]
+    assert min(right[figure] for figure in ("stock", "tenon", "stock_compile", "tenon_compile")) > 0
+    assert "1 of 3" in process.stdout
+
+
+def test_a_missing_pytorch_is_said_and_other_results_are_kept(outcome):
+    _, process, results = outcome
+    assert process.returncode == 1
+    assert "PyTorch is missing" in process.stdout
+    assert list(results) == ["programs", "torch"]
+
+
+def test_only_the_marked_parts_of_the_page_are_rewritten(outcome):
+    from run import fill_in
+
+    page = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
+    filled = fill_in(page, outcome[2])
+    assert "| tiny/wrong | **failed**" in filled
+    assert "**Not measured**: PyTorch is missing" in filled
+    assert fill_in(filled, outcome[2]) == filled
+    assert fill_in(filled, {}) == fill_in(page, {})
+    assert re.findall("^#.*", filled, re.MULTILINE) == re.findall("^#.*", page, re.MULTILINE)
+
+
+def test_the_summary_favours_the_quicker_side_and_marks_losses():
+    from suites import programs
+
+    def row(name, stock, scratch):
+        figures = {"stock_compile": 1, "tenon_compile": 2, "stock_scratch": 2**20, "tenon_scratch": scratch}
+        return {"name": name, "core": True, "stock": stock, "tenon": 1, **figures}
+
+    text = programs.report({"size": 1, "threads": 2, "rows": [row("a/x", 8, 0), row("b/y", 0.5, 2**22)]})
+    assert "| Speed-up, all | 2.00x |" in text
+    assert "| Speed-up, worst | **0.50x** (b/y) |" in text
+    assert "| Cold compile speed-up | **0.50x** |" in text
+    assert "| 4.0 / 2.0 MiB |" in text
+    assert "| 1.50 MiB (b/y) |" in text
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected"),
+    [
+        ([np.float32([1, np.nan])], [np.float32([1, 2])]),
+        ([np.int32([100_000])], [np.int32([100_001])]),
+        ([np.complex64([1j])], [np.complex64([-1j])]),
+        ([np.float64([1])], [np.float32([1])]),
+        ([np.float32([1])], [np.float32([1, 1])]),
+        ([], [np.float32([1])]),
+    ],
+)
+def test_each_kind_of_wrong_answer_is_caught(actual, expected):
+    import answers
+
+    answers.check("side", expected, expected)
+    with pytest.raises(answers.Failure, match="wrong answer"):
+        answers.check("side", actual, expected)
