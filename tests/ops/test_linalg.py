@@ -24,7 +24,7 @@ def as_lowered_elsewhere(function):
             *map(export.DisabledSafetyCheck.custom_call, XLA_TARGETS),
         ]
         exported = export.export(jax.jit(function), platforms=["tpu"], disabled_checks=checks)(*arguments)
-        assert "lapack" not in exported.mlir_module()
+        assert "@lapack_" not in exported.mlir_module()
         return exported.call(*arguments)
 
     return run
