@@ -35,7 +35,7 @@ def known_function(scope: Scope, op: Any, name: str, attributes: Any, operands: 
         case "top_k" | "topk" | "TopK":
             return _top_k(operands[0], scope.results(op), attributes)
         case "ragged_dot":
-            numbers = str(attributes["ragged_dot_dimension_numbers"])
+            numbers = attributes["ragged_dot_dimension_numbers"]
             return ragged_dot(operands[0], operands[1], operands[2], numbers, scope.result(op))
     return None
 

@@ -5,34 +5,44 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
+from typing import Any
 
+from jaxlib.mlir import ir
+
+from jax_tenon.errors import InvalidProgramError
 from jax_tenon.graph import array as a
 from jax_tenon.graph.builder import emit
 from jax_tenon.graph.ir import Value
 from jax_tenon.graph.ops import DotAxes, Op, Shape, TensorType
 from jax_tenon.graph.types import I32
 
+_NUMBERS = ("lhs_batching", "rhs_batching", "lhs_contracting", "rhs_contracting", "lhs_ragged", "rhs_group")
 
-def ragged_dot(left: Value, right: Value, sizes: Value, numbers: str, result: TensorType) -> Value:
-    """`numbers` is the dimension numbers as MLIR prints them."""
-    listed = dict(re.findall(r"(\w+)_dimensions = \[(.*?)\]", numbers))
 
-    def named(name: str) -> list[int]:
-        return [int(d) for d in re.findall(r"\d+", listed.get(name, ""))]
-
-    batch, contracted = (
-        tuple(zip(named(f"lhs_{kind}"), named(f"rhs_{kind}"), strict=True))
-        for kind in ("batching", "contracting")
+def ragged_dot(left: Value, right: Value, sizes: Value, numbers: Any, result: TensorType) -> Value:
+    left_batch, right_batch, left_sum, right_sum, (ragged,), groups = _dimension_numbers(numbers)
+    axes = DotAxes(
+        tuple(zip(left_batch, right_batch, strict=True)), tuple(zip(left_sum, right_sum, strict=True))
     )
-    axes, (ragged,) = DotAxes(batch, contracted), named("lhs_ragged")
+    if any(left.shape[i] != right.shape[j] for i, j in (*axes.batch, *axes.contracted)):
+        raise InvalidProgramError("the shapes do not agree")
     if 0 in (left.size, right.size, math.prod(result.shape)):
         return a.full(result.shape, 0, result.dtype)
-    if ragged in named("lhs_batching"):
+    if ragged in left_batch:
         return a.dot(left, right, axes, result.dtype)
-    if ragged in named("lhs_contracting"):
+    if ragged in left_sum:
         return _split_sum(left, right, sizes, axes, ragged, result)
-    (group,) = named("rhs_group")
-    return _split_rows(left, right, sizes, axes, ragged, group, result)
+    if [right.shape[d] for d in groups] != [sizes.shape[-1]]:
+        raise InvalidProgramError("it needs one matrix for each group")
+    return _split_rows(left, right, sizes, axes, ragged, groups[0], result)
+
+
+def _dimension_numbers(attribute: Any) -> list[list[int]]:
+    """A composite lists them in order. The op itself names those that are not empty."""
+    if isinstance(attribute, ir.ArrayAttr):
+        return [[axes[i] for i in range(len(axes))] for axes in attribute]
+    named = dict(re.findall(r"(\w+)_dimensions = \[(.*?)\]", str(attribute)))
+    return [[int(d) for d in re.findall(r"\d+", named.get(name, ""))] for name in _NUMBERS]
 
 
 def _side(pairs: Sequence[tuple[int, int]], side: int) -> list[int]:
