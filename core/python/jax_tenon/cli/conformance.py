@@ -4,40 +4,82 @@ from __future__ import annotations
 
 import argparse
 import math
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from jax_tenon.errors import TenonError
 
 
 def add_parser(subparsers: Any) -> None:
     summary = "check a platform against the StableHLO reference interpreter and NumPy"
     parser = subparsers.add_parser("conformance", help=summary, description=summary)
     parser.add_argument("platform", metavar="PLATFORM", help="a JAX platform, such as tenon_cpu")
-    parser.add_argument("--seed", type=_seed, default=0, metavar="N", help="the first seed (default: 0)")
+    parser.add_argument(
+        "--seed", type=_seed, default=0, metavar="N", help="of the kit's data, or of the first program"
+    )
+    parser.add_argument("--save", type=Path, metavar="DIR", help="write each failure to a file here")
+    kit = parser.add_argument_group("the kit")
+    kit.add_argument("--op", type=_names, action="extend", default=[], help="only these, as in add,while")
+    kit.add_argument("--type", type=_names, action="extend", default=[], help="only these, as in i4,bf16")
+    kit.add_argument("--sample", type=_share, metavar="SHARE", help="only this share of the cases, as in 0.1")
     fuzzer = parser.add_argument_group("random programs")
     fuzzer.add_argument("--fuzz", type=_positive, metavar="SECONDS", help="run the fuzzer instead of the kit")
     fuzzer.add_argument("--programs", type=_count, metavar="N", help="stop after this many programs")
-    fuzzer.add_argument("--save", type=Path, metavar="DIR", help="write each failure's script here")
     parser.set_defaults(run=_run)
 
 
-def _positive(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text} is not a positive number")
-    return float(text)
+def _checked(convert: Callable[[str], float], suits: Callable[[float], bool], wanted: str) -> Any:
+    def parse(text: str) -> float:
+        with suppress(ValueError):
+            if suits(value := convert(text)):
+                return value
+        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
+
+    return parse
 
 
-def _count(text: str) -> int:
-    return int(_positive(str(int(text))))
+_positive = _checked(float, lambda x: 0 < x < math.inf, "a positive number")
+_share = _checked(float, lambda x: 0 < x <= 1, "a number above 0 and up to 1")
+_count = _checked(int, lambda x: x > 0, "a positive integer")
+_seed = _checked(int, lambda x: x >= 0, "an integer from 0 up")
 
 
-def _seed(text: str) -> int:
-    if int(text) < 0:
-        raise argparse.ArgumentTypeError(f"{text} is negative")
-    return int(text)
+def _names(text: str) -> list[str]:
+    return text.split(",")
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    if arguments.fuzz and (arguments.op or arguments.type or arguments.sample):
+        raise TenonError("--op, --type and --sample choose the kit's cases, so they do not go with --fuzz")
+    if arguments.programs and not arguments.fuzz:
+        raise TenonError("--programs needs --fuzz")
+    if arguments.save is not None:
+        try:
+            arguments.save.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise TenonError(f"cannot save failures in {arguments.save}: {error.strerror}") from None
+    return _run_fuzzer(arguments) if arguments.fuzz else _run_kit(arguments)
+
+
+def _run_fuzzer(arguments: argparse.Namespace) -> int:
     from jax_tenon.conformance.fuzz.campaign import fuzz
 
     failures = fuzz(arguments.platform, arguments.fuzz, arguments.seed, arguments.programs, arguments.save)
     return 1 if failures else 0
+
+
+def _run_kit(arguments: argparse.Namespace) -> int:
+    from jax_tenon.conformance import kit, report
+    from jax_tenon.conformance.worker import Worker, describe_platform
+
+    with Worker.on(arguments.platform) as device:
+        platform = describe_platform(device, arguments.platform)
+        cases = kit.choose_cases(arguments.op, arguments.type, arguments.sample or 1, arguments.seed)
+        print(f"Checking {platform}, with seed {arguments.seed}", flush=True)
+        outcomes = list(report.with_progress(kit.run_cases(device, cases), len(cases)))
+    print(*report.table(outcomes), "", *report.failures(outcomes), report.summary(outcomes), sep="\n")
+    if arguments.save is not None:
+        report.save_failures(outcomes, arguments.save)
+    return 0 if all(x.verdict is kit.Verdict.PASSED for x in outcomes) else 1

@@ -18,7 +18,7 @@ from jax_tenon.errors import TenonError
 
 T = TypeVar("T")
 
-_PATIENCE_SECONDS = 300.0
+_PATIENCE_SECONDS = 120.0
 
 
 class WorkerError(Exception):
@@ -56,15 +56,14 @@ class Worker:
         try:
             self._connection.send((function, arguments))
             if not self._connection.poll(self._patience):
-                self.stop()
-                raise WorkerError("hung", f"no answer in {self._patience:g} seconds")
+                process.send_signal(signal.SIGABRT)  # it then prints where it is
+                self._connection.poll(5)
+                raise self._lost("hung", f"no answer in {self._patience:g} seconds", logged)
             returned, result = self._connection.recv()
         except (EOFError, OSError):
             status = process.wait()
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            said = os.pread(self._log.fileno(), 1200, logged).decode(errors="replace")
-            self.stop()
-            raise WorkerError("crashed", f"{cause}\n{said}".strip()) from None
+            raise self._lost("crashed", cause, logged) from None
         if not returned:
             raise WorkerError("raised", result)
         value: T = result
@@ -77,6 +76,11 @@ class Worker:
             self._connection.close()
             self._log.close()
             self._process = None
+
+    def _lost(self, kind: str, cause: str | None, logged: int) -> WorkerError:
+        said = os.pread(self._log.fileno(), 2000, logged).decode(errors="replace")
+        self.stop()
+        return WorkerError(kind, f"{cause}\n{said}".strip())
 
     def _start(self) -> subprocess.Popen[bytes]:
         self._connection, theirs = Pipe()

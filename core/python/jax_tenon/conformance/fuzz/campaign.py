@@ -12,9 +12,8 @@ from pathlib import Path
 from jax_tenon.conformance.fuzz.generator import generate
 from jax_tenon.conformance.fuzz.program import Program
 from jax_tenon.conformance.fuzz.shrink import shrink
-from jax_tenon.conformance.fuzz.trial import IMPORTS, Failure, attempt
+from jax_tenon.conformance.fuzz.trial import IMPORTS, Failure, attempt, second_opinion
 from jax_tenon.conformance.worker import Worker, describe_platform
-from jax_tenon.errors import TenonError
 
 _PROGRAMS_PER_WORKER = 50
 _SHRINKING_SECONDS = 90
@@ -23,29 +22,37 @@ _THREADS = ("2", "8", "1", "3")
 
 def fuzz(platform: str, seconds: float, first_seed: int, most: int | None, folder: Path | None) -> int:
     """Returns the number of failures."""
-    if folder is not None:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise TenonError(f"cannot save failures in {folder}: {error.strerror}") from None
-    programs = failures = 0
+    programs = failures = interpreted = 0
     deadline = None
-    for settings, seeds in _shifts(first_seed, most):
-        with Worker.on(platform, settings) as worker:
-            if deadline is None:
-                print(f"Fuzzing {describe_platform(worker, platform)}, from seed {first_seed}", flush=True)
-                deadline = time.monotonic() + seconds
-            for seed in seeds:
-                program = generate(seed)
-                programs += 1
-                if (first := attempt(worker, program)) is not None:
-                    failures += _report(worker, platform, settings, seed, program, first, folder)
-                if time.monotonic() > deadline:
-                    break
-        print(f"{programs} programs so far, {failures} failed", file=sys.stderr, flush=True)
-        if time.monotonic() > deadline:
-            break
-    print(f"{programs} programs, {failures} failures", flush=True)
+    with Worker.on("cpu") as oracle:  # it only lowers programs, for the interpreter
+        for settings, seeds in _shifts(first_seed, most):
+            with Worker.on(platform, settings) as worker:
+                if deadline is None:
+                    print(
+                        f"Fuzzing {describe_platform(worker, platform)}, from seed {first_seed}", flush=True
+                    )
+                    deadline = time.monotonic() + seconds
+                for seed in seeds:
+                    program = generate(seed)
+                    agreed = second_opinion(oracle, program)
+                    programs, interpreted = programs + 1, interpreted + (agreed is not None)
+                    found: tuple[Program, Failure] | None
+                    if agreed is False:
+                        found = program, Failure("unchecked", "the interpreter and NumPy disagree")
+                    elif (first := attempt(worker, program)) is None:
+                        found = None
+                    else:
+                        found = _confirmed(worker, program, first)
+                    if found is not None:
+                        failures += 1
+                        environment = {"JAX_PLATFORMS": platform, "JAX_ENABLE_X64": "1", **settings}
+                        _report(*found, seed, environment, folder)
+                    if time.monotonic() > deadline:
+                        break
+            if time.monotonic() > deadline:
+                break
+            print(f"{programs} programs so far, {failures} failed", file=sys.stderr, flush=True)
+    print(f"{programs} programs ({interpreted} also interpreted), {failures} failures", flush=True)
     return failures
 
 
@@ -65,32 +72,27 @@ def _shifts(first_seed: int, most: int | None) -> Iterator[tuple[dict[str, str],
         )
 
 
-def _report(
-    worker: Worker,
-    platform: str,
-    settings: Mapping[str, str],
-    seed: int,
-    program: Program,
-    first: Failure,
-    folder: Path | None,
-) -> int:
+def _confirmed(worker: Worker, program: Program, first: Failure) -> tuple[Program, Failure] | None:
     worker.stop()  # an earlier program may have damaged the process
     failure = attempt(worker, program)
-    if failure is None:
-        # A race looks like this, so a wrong answer or a crash counts even if it does not come again.
-        failure = Failure(first.kind, f"{first.detail}\nIt passed when tried again in a fresh process.")
-        if first.kind in ("raised", "hung"):
-            print(f"Seed {seed} is not counted. It {failure.kind} once: {failure.detail}", flush=True)
-            return 0
-    elif failure.kind != "hung":
-        program, failure = _shrunk(worker, program, failure)
-    script = _script(program, failure, seed, {"JAX_PLATFORMS": platform, "JAX_ENABLE_X64": "1", **settings})
+    if failure is not None:
+        return (program, failure) if failure.kind == "hung" else _shrunk(worker, program, failure)
+    if first.kind in ("raised", "hung"):
+        print(f"Not counted, as it passed in a fresh process: {first.kind}: {first.detail}", flush=True)
+        return None
+    # A race looks like this, so a wrong answer or a crash counts even if it does not come again.
+    return program, Failure(first.kind, f"{first.detail}\nIt passed when tried again in a fresh process.")
+
+
+def _report(
+    program: Program, failure: Failure, seed: int, environment: Mapping[str, str], folder: Path | None
+) -> None:
+    script = _script(program, failure, seed, environment)
     if folder is None:
         print(script, flush=True)
     else:
         (path := folder / f"seed_{seed}.py").write_text(script)
         print(f"{path}: {failure.kind}: {failure.detail.splitlines()[0][:200]}", flush=True)
-    return 1
 
 
 def _shrunk(worker: Worker, program: Program, failure: Failure) -> tuple[Program, Failure]:

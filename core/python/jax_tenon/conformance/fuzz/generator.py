@@ -13,6 +13,7 @@ from jax_tenon.conformance.fuzz.program import VARIABLE, Block, Program, Step, a
 from jax_tenon.conformance.numpy_lax import AmbiguousError
 
 _DEEPEST = 3
+_MOST_VARIABLES = 100
 _MOST_LOOP_ELEMENTS = 2_000_000  # trips times the size of an array, which bounds the oracle's time
 
 
@@ -53,7 +54,7 @@ class _Generator:
 
     def grow(self, count: int) -> None:
         for kind in self.b.random.choices(list(self.weights), list(self.weights.values()), k=count):
-            for _ in range(3):
+            for _ in range(3 if len(self.b.program.types) < _MOST_VARIABLES else 0):
                 with suppress(AmbiguousError, UnsuitableError):
                     kind(self.b)
                     break
@@ -114,7 +115,8 @@ class _Generator:
         limit = b.input("i32", (), trips // 2, trips) if b.chance(0.3) else f"i32({first + trips})"
         body = Block(f"{name}({counter}, state)", "{} = state")
         with b.inside(body, trips):
-            self.counter(counter)
+            b.declare(counter, np.int32(first))
+            b.counters.append(b.call("convert_element_type", counter, "i32"))  # JAX may widen it
             self.fill(body, carries)
         self.add("{}", f"lax.fori_loop(i32({first}), {limit}, {name}, {{}})", [body], carries)
 

@@ -15,7 +15,7 @@ from jax_tenon.conformance.fuzz.data import NAMES
 
 lax = jax.lax
 globals().update(NAMES)
-__all__ = ["check", "lax", *NAMES]  # noqa: PLE0604
+__all__ = ["check", "lax", *NAMES]
 
 
 class WrongAnswerError(AssertionError):

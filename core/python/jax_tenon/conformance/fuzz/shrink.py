@@ -14,22 +14,31 @@ Edit: TypeAlias = Callable[[Program], None]
 
 def shrink(program: Program, still_fails: Callable[[Program], bool]) -> Program:
     """Tries edits until none keeps the failure. Every edit leaves less, so this ends."""
-    tried = {program.source()}
-    skipped = 0
+    # One step alone compiles quickly, and is often enough.
+    for step in [step for block in program.body.walk() for step in block.steps if not step.blocks]:
+        if still_fails(alone := _edited(program, partial(_isolate, step))):
+            program = alone
+            break
+    tried, skipped = {program.source()}, 0
     while True:
         edits = list(_edits(program))
         # Going on from the last success spares trying again, first, all that has just failed.
         for number in [*range(skipped, len(edits)), *range(min(skipped, len(edits)))]:
-            candidate = copy.deepcopy(program)
-            edits[number](candidate)
-            candidate.prune()
+            candidate = _edited(program, edits[number])
             if _size(candidate) < _size(program) and (source := candidate.source()) not in tried:
                 tried.add(source)
                 if still_fails(candidate):
-                    program, skipped = candidate, number if len(candidate.body.results) > 1 else 0
+                    program, skipped = candidate, number
                     break
         else:
             return program
+
+
+def _edited(program: Program, edit: Edit) -> Program:
+    candidate = copy.deepcopy(program)
+    edit(candidate)
+    candidate.prune()
+    return candidate
 
 
 def _size(program: Program) -> tuple[int, ...]:
@@ -58,6 +67,13 @@ def _edits(program: Program) -> Iterator[Edit]:
 
 def _return(results: list[str], program: Program) -> None:
     program.body.results = results
+
+
+def _isolate(step: Step, program: Program) -> None:
+    program.body.steps, program.body.results = [copy.deepcopy(step)], step.defined
+    for name in dict.fromkeys(VARIABLE.findall(step.expression)):
+        if name not in program.inputs:
+            _make_input(name, program)
 
 
 def _make_input(name: str, program: Program) -> None:

@@ -7,23 +7,28 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from jax_tenon.conformance.numpy_lax.exact import Array, provides
+from jax_tenon.conformance.numpy_lax.exact import AmbiguousError, Array, provides
 
 Body: TypeAlias = Callable[..., Any]
+
+_MOST_TRIPS = 100  # shrinking can make a loop endless
 
 
 @provides
 def fori_loop(low: Array, high: Array, body: Body, state: Any) -> Any:
-    for i in range(int(low), int(high)):
-        state = body(np.int32(i), state)
-    return state
+    def step(counted: Any) -> Any:
+        return counted[0] + 1, body(*counted)
+
+    return while_loop(lambda counted: counted[0] < high, step, (np.int32(low), state))[1]
 
 
 @provides
 def while_loop(condition: Body, body: Body, state: Any) -> Any:
-    while condition(state):
+    for _ in range(_MOST_TRIPS):
+        if not condition(state):
+            return state
         state = body(state)
-    return state
+    raise AmbiguousError("the loop may never end")
 
 
 @provides

@@ -1,0 +1,75 @@
+"""Prints the kit's progress and its table."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from jax_tenon.conformance.elements import ELEMENTS
+from jax_tenon.conformance.kit import Outcome, Verdict
+
+_DETAILS_PER_OP = 3
+
+
+def with_progress(outcomes: Iterable[Outcome], total: int) -> Iterator[Outcome]:
+    """A terminal gets one line that changes, and a log gets a line for each tenth."""
+    failed = 0
+    for done, outcome in enumerate(outcomes, 1):
+        failed += outcome.verdict is not Verdict.PASSED
+        line = f"{done} of {total} cases, {failed} failed"
+        if sys.stderr.isatty():
+            print(
+                f"\r\033[K{line}: {outcome.case.op}" if done < total else "\r\033[K", end="", file=sys.stderr
+            )
+        elif 10 * done // total > 10 * (done - 1) // total:
+            print(line, file=sys.stderr)
+        sys.stderr.flush()
+        yield outcome
+
+
+def table(outcomes: Sequence[Outcome]) -> list[str]:
+    """A cell has the worst verdict of its cases. The names of the types read downwards."""
+    ranked = sorted(outcomes, key=lambda x: list(Verdict).index(x.verdict))
+    marks = {(x.case.op, x.case.element): x.verdict.value for x in ranked}
+    ops = dict.fromkeys(x.case.op for x in outcomes)
+    columns = [name for name in ELEMENTS if any((op, name) in marks for op in ops)]
+    width, height = max(map(len, ops)), max(map(len, columns))
+    rows = [("", [name.rjust(height)[i] for name in columns]) for i in range(height)]
+    rows += [(op, [marks.get((op, name), " ") for name in columns]) for op in ops]
+    legend = "   ".join(f"{verdict.value} {verdict.name.lower()}" for verdict in Verdict)
+    return [*(f"{label:{width}}  {' '.join(cells)}".rstrip() for label, cells in rows), "", legend]
+
+
+def failures(outcomes: Sequence[Outcome]) -> list[str]:
+    lines = []
+    seen: Counter[str] = Counter()
+    for case, verdict, detail in outcomes:
+        if verdict is not Verdict.PASSED:
+            seen[case.op] += 1
+            if seen[case.op] <= _DETAILS_PER_OP:
+                lines += [
+                    f"{verdict.name.lower()}: {case}",
+                    *(f"    {x[:300]}" for x in detail.splitlines()[:3]),
+                ]
+    return lines + [
+        f"{op}: {n - _DETAILS_PER_OP} more failed" for op, n in seen.items() if n > _DETAILS_PER_OP
+    ]
+
+
+def summary(outcomes: Sequence[Outcome]) -> str:
+    counts = Counter(x.verdict for x in outcomes)
+    return f"{len(outcomes)} cases: " + ", ".join(
+        f"{counts[x]} {x.name.lower()}" for x in Verdict if counts[x]
+    )
+
+
+def save_failures(outcomes: Sequence[Outcome], folder: Path) -> None:
+    for number, (case, verdict, detail) in enumerate(x for x in outcomes if x.verdict is not Verdict.PASSED):
+        notes = [
+            f"{verdict.name.lower()}: {detail}",
+            *(f"%a{i} = {x.tolist()}" for i, x in enumerate(case.operands)),
+        ]
+        comment = "".join(f"// {line}\n" for note in notes for line in note.splitlines())
+        (folder / f"{case.op}_{case.element}_{number}.mlir").write_text(comment + case.function("main"))
