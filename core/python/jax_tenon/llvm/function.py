@@ -149,9 +149,9 @@ class Function:
         )
         return value
 
-    def prepend(self, text: str) -> None:
+    def prepend(self, text: str, first: bool = False) -> None:
         """Adds an instruction at the entry, for a value that could be worked out only at the end."""
-        self._allocations.append(text)
+        self._allocations.insert(0 if first else len(self._allocations), text)
 
     def constant(self, number: int | float, dtype: DType, lanes: int = 1) -> Value:
         """For a narrow type, `number` is the bits."""

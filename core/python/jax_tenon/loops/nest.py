@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 from jax_tenon.graph.ops import Op, identity
-from jax_tenon.llvm import shuffles
+from jax_tenon.llvm import memory, shuffles
 from jax_tenon.llvm.arithmetic import apply
 from jax_tenon.llvm.function import Variable
 from jax_tenon.llvm.values import Value
@@ -84,10 +84,16 @@ class _Nest:
         axis = axes[0]
         for counter, copies in _pieces(axis, splits[0], repeat):
             with evaluator.loop(counter):
+                self._prefetch(self._schedule.ahead.get(counter, ()))
                 copied = (
                     roots if counter is axis else [x for i in copies for x in Substitution({axis: i})(roots)]
                 )
                 self._iterate(axes[1:], splits[1:], copied, body, repeat)
+
+    def _prefetch(self, loads: Sequence[Expr]) -> None:
+        for x in loads:
+            self._evaluator.values(x.inputs)
+            memory.prefetch(self._evaluator.address(x.detail.array, x.detail.offset))
 
     def _store(self, stores: list[Expr]) -> None:
         self._evaluator.store(stores, self._evaluator.values([x.operands[0] for x in stores]))
@@ -253,7 +259,7 @@ def _pieces(axis: Axis, split: Split, may_repeat: bool) -> Iterator[tuple[Axis, 
         if may_repeat or not rest:
             yield Axis(1), copies(ZERO + axis.extent - step, unroll, lanes)
             return
-    elif rest and count > 1 and may_repeat:
+    elif rest and count > (split.lanes == 1 or split.unroll > 1) and may_repeat:
         # The last step moves back to fit, which needs no second copy of the code.
         counter = Axis(count + 1)
         yield counter, copies((counter.index * step).clamp(axis.extent - step), unroll, lanes)

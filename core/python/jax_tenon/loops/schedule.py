@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from jax_tenon.loops.expr import Expr
 from jax_tenon.loops.index import Axis
 
 
@@ -21,6 +22,7 @@ class Split(NamedTuple):
 class Schedule:
     order: list[Axis]  # the stage's axes and its reductions', outermost first
     splits: dict[Axis, Split] = field(default_factory=dict)
+    ahead: dict[Axis, list[Expr]] = field(default_factory=dict)  # loads to prefetch at each step of an axis
 
     def split(self, axis: Axis) -> Split:
         return self.splits.get(axis, Split())

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from jax_tenon.loops.block import Alias, Block, Branch, Item, Loop, Move
 from jax_tenon.loops.expr import Array, Buffer
+from jax_tenon.passes.lend import lend_results
 
 # Overwriting a dead operand keeps large arrays in cache. Small ones are better left to registers.
 _LEAST_OVERWRITTEN_BYTES = 64 << 10
@@ -16,10 +17,11 @@ def assign_buffers(
     block: Block,
     parameters: Sequence[Buffer],
     writable: Sequence[Buffer],
-    destinations: Sequence[Buffer] | None,
+    destinations: Sequence[Buffer],
 ) -> None:
-    """Adds the moves that the block needs to leave its results in `destinations`, if there are any."""
+    """Adds the moves that the entry block needs to leave its results in `destinations`."""
     _Assignment(block, parameters, writable).run(destinations)
+    lend_results(block, parameters, destinations)
 
 
 class _Assignment:
@@ -100,11 +102,11 @@ class _Assignment:
         results = [array.buffer for array in item.writes]
         if isinstance(item, Loop):
             parameters = results + [array.buffer for array in item.reads]
-            assign_buffers(item.blocks[0], parameters, (), None)
-            assign_buffers(item.blocks[1], parameters, results, results)
+            _Assignment(item.blocks[0], parameters, ()).run(None)
+            _Assignment(item.blocks[1], parameters, results).run(results)
         elif isinstance(item, Branch):
             for block in item.blocks:
-                assign_buffers(block, [array.buffer for array in item.arguments], results, results)
+                _Assignment(block, [array.buffer for array in item.arguments], results).run(results)
 
     def _redirect(self, source: Buffer, destination: Buffer) -> None:
         """Makes a result's buffer the destination itself, if what that held is dead by then."""

@@ -24,6 +24,7 @@ from jax_tenon.passes.sites import Output, Site
 _DEEPEST = 150  # keeps recursion over an expression well inside Python's limit
 _MOST_COPIES = 12
 _MOST_OUTPUTS = 8
+_MOST_REDUCTIONS = 8  # in one nest, since each keeps totals in registers
 _SIBLINGS_TRIED = 3
 _SHORT_AXIS = 4  # the scheduler unrolls a last axis this short, so work is shared along it
 _SHORT_REDUCTION = 64
@@ -187,6 +188,7 @@ class _Fuser:
         if value.op is Op.REDUCE or value.op is Op.DOT:
             dense = is_dense(value)
             site.has_product |= dense
+            site.reductions += 1
             self._context = demand._replace(
                 in_reduction=True, in_small_product=value.op is Op.DOT and not dense
             )
@@ -221,7 +223,9 @@ class _Fuser:
         for site in [*steps[first_use : first_use + 1], *recent]:
             if not isinstance(site, Site) or site.special is not None or site.shape != value.shape:
                 continue
-            if len(site.outputs) >= _MOST_OUTPUTS or site.position >= self._deadlines.get(value, math.inf):
+            if max(
+                len(site.outputs), site.reductions
+            ) >= _MOST_OUTPUTS or site.position >= self._deadlines.get(value, math.inf):
                 continue
             mine = {at: demand for (user, at), demand in demands.items() if user is site}
             if site.direction and _direction(value) not in (None, site.direction):
@@ -294,6 +298,8 @@ def _fits_as_product(value: Value, site: Site, at: tuple[Index, ...], demand: De
 def _fits_as_reduction(value: Value, site: Site, demand: Demand) -> bool:
     """A long reduction stays outermost, to be streamed and shared out, unless it runs along rows."""
     direction = _direction(value)
+    if site.reductions >= _MOST_REDUCTIONS:
+        return False
     if direction is None:
         return True
     if site.direction not in (None, direction):

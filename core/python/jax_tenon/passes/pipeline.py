@@ -12,6 +12,7 @@ from jax_tenon.graph.ir import Graph
 from jax_tenon.graph.ops import Op
 from jax_tenon.graph.printer import format_graph
 from jax_tenon.graph.rewrite import chain, rewrite
+from jax_tenon.graph.types import BOOL
 from jax_tenon.graph.verifier import verify
 from jax_tenon.loops.block import Block
 from jax_tenon.loops.stage import Stage
@@ -42,7 +43,7 @@ def split_complex_numbers(graph: Graph, rules: Rules) -> Graph:
 def widen_narrow_types(graph: Graph, rules: Rules) -> Graph:
     mixed = (Op.DOT, Op.GROUPED_DOT)
     found = any(
-        x.dtype.is_narrow or (v.op in mixed and x.dtype is not v.dtype)
+        x.dtype.is_narrow or (v.op in mixed and (x.dtype is not v.dtype or x.dtype is BOOL))
         for v in graph.walk()
         for x in (v, *v.operands[:2])
     )

@@ -32,6 +32,7 @@ class Site:
     special: Value | None = None
     outputs: list[Output] = field(default_factory=list)
     has_product: bool = False
+    reductions: int = 0
     direction: str | None = None  # of its long reductions, which should all walk memory the same way
 
     def __post_init__(self) -> None:

@@ -20,7 +20,8 @@ _IGNORED = frozenset({"origin", "nodes", "blocks", "updates"})
 def fingerprint(kernel: Kernel) -> Hashable:
     """Walks every field, so that one added later cannot be forgotten."""
     walk = _Walk()
-    return walk.describe(kernel), kernel.may_repeat, tuple(walk.definitions)
+    buffers = [array.buffer.final for array in kernel.arrays]
+    return walk.describe(kernel), tuple(map(buffers.index, buffers)), tuple(walk.definitions)
 
 
 class _Walk:

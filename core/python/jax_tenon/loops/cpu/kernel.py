@@ -114,6 +114,9 @@ class Kernel(Item):
         else:
             with context.function.loop(task * tiles / tasks, (task + 1) * tiles / tasks) as tile:
                 bind(tile)
+                context.tile_counters = counters
+                written = {array.buffer.final for array in self.writes}
+                context.inputs = {array for array in self.reads if array.buffer.final not in written}
                 yield counters
 
     def _variants(
@@ -141,7 +144,7 @@ class Kernel(Item):
         tiles: dict[Array, Array] = {}
         for array, cut in self.transient.items():
             shape = tuple(sizes[cut.index(d)] if d in cut else n for d, n in enumerate(array.shape))
-            tiles[array] = context.local(Array(array.dtype, shape))
+            tiles[array] = Array(array.dtype, shape)
             tiles[array].arrange(sorted(range(len(shape)), key=lambda d: -array.strides[d]))
 
         def relocate(access: Access) -> Access:
@@ -154,7 +157,14 @@ class Kernel(Item):
             )
 
         overlaps = may_repeat and any(tiling.extent % tiling.size for tiling in self.tilings)
-        for stage, axes in self.members:
+        last_user = {
+            array: member for member in self.members for array in (*member.stage.writes, *member.stage.reads)
+        }
+        for member in self.members:
+            stage, axes = member
+            for array in stage.writes:
+                if array in tiles:
+                    context.local(tiles[array])
             changed = [
                 (old, Axis(size, old.nesting), start)
                 for old, size, start in zip(axes, sizes, starts, strict=True)
@@ -172,3 +182,6 @@ class Kernel(Item):
                 emit_product(context, tile, roles, overlaps, may_repeat)
             else:
                 context.nest(tile, may_repeat)
+            for array in tiles:
+                if last_user[array] is member:
+                    context.release(tiles[array])

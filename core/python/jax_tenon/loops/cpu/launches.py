@@ -68,18 +68,18 @@ class Launcher:
         table, _, worker, _ = f.parameters
         arguments = [memory.load(memory.advance(table, i, POINTER), POINTER) for i in range(count)]
         scratch_bytes = body(f, arguments, Value(f, POINTER, 1, "%scratch", 0))
+        text = "%scratch = getelementptr i8, ptr null, i64 0"
         if scratch_bytes:  # one more argument has a part for each worker
-            f.prepend(f"%slot = getelementptr ptr, {table}, i64 {count}\n%all = load ptr, ptr %slot")
-            f.prepend(f"%scratch = getelementptr [{scratch_bytes} x i8], ptr %all, {worker}")
-        else:
-            f.prepend("%scratch = getelementptr i8, ptr null, i64 0")
+            text = f"%slot = getelementptr ptr, {table}, i64 {count}\n%all = load ptr, ptr %slot\n"
+            text += f"%scratch = getelementptr [{scratch_bytes} x i8], ptr %all, {worker}"
+        f.prepend(text, first=True)
         return self._library.add(f), scratch_bytes
 
     def _emit(self, kernel: Kernel, pointers: Sequence[Value], task: Value, scratch: Value) -> int:
         places = dict(zip(kernel.arrays, pointers, strict=True))
         context = Context(task.function, places, scratch, self._target, self._library)
         kernel.emit(context, task)
-        return context.scratch_bytes
+        return context.finish()
 
     def _emit_task(self, kernel: Kernel, f: Function, arguments: list[Value], scratch: Value) -> int:
         return self._emit(kernel, arguments, f.parameters[1], scratch)

@@ -238,15 +238,16 @@ class _Product:
                 return Matrix(x.detail.array, self._in_place(x, columns, *depth), width, inner)
         panels, rest = divmod(columns.size, width)
         panel_size = volume(depth) * width
-        array = self._context.local(Array(self._dtype, ((panels + bool(rest)) * panel_size,)))
-        for first, count, size in ((0, panels, width), (panels, 1, rest)):
-            if count and size:
-                panel, within, (depth_axes, k) = Axis(count), Axis(size), _counters(depth)
-                at = _at(depth, depth_axes) | {
-                    columns.axis: columns.start + (panel.index + first) * width + within.index
-                }
-                place = _flat(array, (panel.index + first) * panel_size + k * width + within.index)
-                self._pack(x, place, [panel, *depth_axes, within], at)
+        array = Array(self._dtype, ((panels + bool(rest)) * panel_size,))
+        (source,) = Substitution(self._batch | _at([columns, *depth]))([x])
+        for _ in self._context.filling(array, source):
+            for first, count, size in ((0, panels, width), (panels, 1, rest)):
+                if count and size:
+                    panel, within, (depth_axes, k) = Axis(count), Axis(size), _counters(depth)
+                    column = columns.start + (panel.index + first) * width + within.index
+                    place = _flat(array, (panel.index + first) * panel_size + k * width + within.index)
+                    at = _at(depth, depth_axes) | {columns.axis: column}
+                    self._pack(x, place, [panel, *depth_axes, within], at)
         return Matrix(array, ZERO, panel_size, width)
 
     def _result(self, rows: list[Span], columns: Span) -> Matrix:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from jax_tenon.loops.cpu.cost import CostModel, weight
-from jax_tenon.loops.expr import Form
-from jax_tenon.loops.index import Axis
+from jax_tenon.loops.expr import Access, Expr, Form
+from jax_tenon.loops.index import ZERO, Axis
 from jax_tenon.loops.schedule import Schedule, Split
+from jax_tenon.loops.substitution import Substitution
 
 _SHORT = 4
 _LONGEST_UNROLLED_REDUCTION = 8
@@ -16,6 +17,8 @@ _SHARING_CODE = 1200
 _LIGHT = 8  # a loop body this small is bound by the latency of its running total
 _HOT = 50_000  # instructions run, past which a wider body pays for its compile time
 _CACHE_LINE = 64
+_FAR_BYTES = 4 << 20
+_ROWS_AHEAD = 12
 MOST_STRAIGHT_POINTS = 64
 
 
@@ -86,11 +89,12 @@ class _Scheduler:
         inner = dict.fromkeys(axis for x in reversed(self._stage.reductions) for axis in x.detail.axes)
         reduced = sorted(inner, key=lambda axis: (axis in model.vector_axes, -_stride(model, axis)))
         for axis in model.vector_axes:
-            self._splits[axis] = Split(axis.extent if axis.extent < 2 * model.lanes else model.lanes)
+            self._splits[axis] = Split(min(axis.extent, model.lanes))
         is_tiny = model.instructions <= _STRAIGHT_CODE and self._stage.points <= MOST_STRAIGHT_POINTS
         if is_tiny and not self._stage.fixed_axes and self._stage.keep is None:
             for axis in (*self._order, *reduced):
                 lanes = self._split(axis).lanes
+                lanes = axis.extent if 1 < lanes < axis.extent < 2 * lanes else lanes
                 self._splits[axis] = Split(lanes, axis.extent // lanes)
             return Schedule(self._order + reduced, self._splits)
         self._unroll_short_axes()
@@ -102,7 +106,37 @@ class _Scheduler:
                 )
         self._add_totals([axis for axis in reduced if self._split(axis).unroll < axis.extent])
         self._peel_edges()
-        return Schedule(self._order + reduced, self._splits)
+        return Schedule(self._order + reduced, self._splits, self._rows_ahead())
+
+    def _rows_ahead(self) -> dict[Axis, list[Expr]]:
+        """Rows of a large table that are picked by data, which no hardware prefetcher can foresee."""
+        ahead: dict[Axis, list[Expr]] = {}
+        for x in self._stage.accesses:
+            picks, array = x.inputs[len(x.operands) :], x.detail.array
+            if (
+                x.op is not Form.LOAD
+                or array.elements is not None
+                or array.bytes < _FAR_BYTES
+                or any(pick.reduces for pick in picks)
+            ):
+                continue
+            picking = [axis for axis in self._order if any(axis in pick.axes for pick in picks)]
+            if (
+                not picking
+                or picking[-1].extent <= _ROWS_AHEAD
+                or x.axes & self._stage.loop_axes - set(self._order)
+            ):
+                continue
+            axis, depth = picking[-1], self._order.index(picking[-1]) + 1
+            if any(self._split(outer) != Split() for outer in self._order[:depth]):
+                continue
+            later = {axis: (axis.index + _ROWS_AHEAD).clamp(axis.extent - 1)}
+            (first,) = Substitution(later | dict.fromkeys(self._order[depth:], ZERO))([x])
+            length = self._stage.trips(x.axes.intersection(self._order[depth:]))
+            for step in range(0, min(length, 4 * _CACHE_LINE // x.dtype.size), _CACHE_LINE // x.dtype.size):
+                place = Access(array, (first.detail.offset + step,), ())
+                ahead.setdefault(axis, []).append(Expr(Form.LOAD, x.dtype, (), place))
+        return ahead
 
     def _peel_edges(self) -> None:
         axis, model = self._vector, self._model

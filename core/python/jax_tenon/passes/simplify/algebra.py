@@ -82,6 +82,8 @@ def known_choice(value: Value) -> Value | None:
     condition, yes, no = value.operands
     if yes is no or condition.splat is not None:
         return yes if condition.splat else no
+    if value.dtype is BOOL and (yes.splat, no.splat) in ((True, False), (False, True)):
+        return condition if yes.splat else ~condition
     return None
 
 
