@@ -3,3 +3,13 @@ def pjrt_api(stablehlo_major: int, stablehlo_minor: int, stablehlo_patch: int, /
 
 def register_ffi_type(name: str, type_id: object, type_info: object | None) -> None:
     """Records how to free FFI states of a type. The arguments are `jax.ffi.register_ffi_type`'s capsules."""
+
+def memory_plan(program: bytes, /) -> tuple[int, int, list[tuple[int, int, int, int, int]]]:
+    """The arena, the peak of live bytes, and each temporary's slot, offset, size, first and last step."""
+
+def describe_devices(driver_library: bytes, wanted: int, /) -> list[tuple[str, str, int]]:
+    """Each device's kind, target and bytes of memory."""
+
+class Recording:
+    def finish(self) -> list[tuple[bytes, int, int, list[tuple[int, int]]]]:
+        """Each run's program, device and nanoseconds, and each of its steps' count and nanoseconds."""

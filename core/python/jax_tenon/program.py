@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -122,3 +123,16 @@ class Program:
     parameters: tuple[Parameter, ...]
     outputs: tuple[Output, ...]
     steps: tuple[Step, ...]
+
+
+def walk(steps: Sequence[Step]) -> Iterator[Step]:
+    """The steps at any depth, a loop or branch before those inside it. The core numbers them so."""
+    for step in steps:
+        yield step
+        if isinstance(step, Repeat):
+            yield from walk(step.body)
+        elif isinstance(step, While):
+            yield from walk((*step.condition, *step.body))
+        elif isinstance(step, Branch):
+            for branch in step.branches:
+                yield from walk(branch)

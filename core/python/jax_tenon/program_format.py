@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar, assert_never
+from typing import Any, TypeVar, assert_never
 
+import ml_dtypes  # noqa: F401 (teaches NumPy the names of its types)
 import numpy as np
 
 from jax_tenon.program import (
@@ -22,6 +23,7 @@ from jax_tenon.program import (
     Slot,
     Step,
     While,
+    walk,
 )
 
 MAGIC = b"TENONPRG"
@@ -38,18 +40,9 @@ def encode(program: Program) -> bytes:
     return _Writer().program(program)
 
 
-def _kernel_indices(steps: Sequence[Step], indices: dict[str, int]) -> dict[str, int]:
-    for step in steps:
-        if isinstance(step, Launch):
-            indices.setdefault(step.kernel, len(indices))
-        elif isinstance(step, Repeat):
-            _kernel_indices(step.body, indices)
-        elif isinstance(step, While):
-            _kernel_indices((*step.condition, *step.body), indices)
-        elif isinstance(step, Branch):
-            for branch in step.branches:
-                _kernel_indices(branch, indices)
-    return indices
+def decode(data: bytes) -> Program:
+    """The inverse of `encode`, for bytes that it wrote or that the core has accepted."""
+    return _Reader(data).program()
 
 
 class _Writer:
@@ -60,7 +53,9 @@ class _Writer:
         self._kernels: dict[str, int] = {}
 
     def program(self, program: Program) -> bytes:
-        self._kernels = _kernel_indices(program.steps, {})
+        for step in walk(program.steps):
+            if isinstance(step, Launch):
+                self._kernels.setdefault(step.kernel, len(self._kernels))
         self._write(MAGIC)
         self._pack("<I", VERSION)
         self._string(program.name)
@@ -164,3 +159,79 @@ class _Writer:
                 self._pack("<B", _ARRAY if np.ndim(value) else _SCALAR)
                 self._string(value.dtype.name)
                 self._blob(value.tobytes())
+
+
+class _Reader:
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._position = len(MAGIC) + 4
+        self._kernels: tuple[str, ...] = ()
+
+    def program(self) -> Program:
+        name, objects = self._string(), self._list(self._blob)
+        self._kernels = self._list(self._string)
+        slots = self._list(self._slot)
+        parameters = self._list(lambda: Parameter(*self._typed_slot(), self._number("?"), self._string()))
+        outputs = self._list(lambda: Output(*self._typed_slot(), self._string()))
+        return Program(name, objects, slots, parameters, outputs, self._steps())
+
+    def _take(self, size: int) -> bytes:
+        self._position += size
+        return self._data[self._position - size : self._position]
+
+    def _unpack(self, layout: str) -> tuple[Any, ...]:
+        return struct.unpack(f"<{layout}", self._take(struct.calcsize(f"<{layout}")))
+
+    def _number(self, kind: str = "I") -> Any:
+        return self._unpack(kind)[0]
+
+    def _string(self) -> str:
+        return self._take(self._number()).decode(errors="replace")
+
+    def _blob(self) -> bytes:
+        size = self._number("Q")
+        self._take(-self._position % _ALIGNMENT)
+        return self._take(size)
+
+    def _list(self, read: Callable[[], _Item]) -> tuple[_Item, ...]:
+        return tuple(read() for _ in range(self._number()))
+
+    def _typed_slot(self) -> tuple[ArrayType, int]:
+        return ArrayType(self._string(), self._unpack(f"{self._number()}q")), self._number()
+
+    def _slot(self) -> Slot:
+        return Slot(self._number("Q"), self._string(), self._blob() if self._number("?") else None)
+
+    def _steps(self) -> tuple[Step, ...]:
+        return self._list(self._step)
+
+    def _step(self) -> Step:
+        tag = self._number("B")
+        if tag == _LAUNCH:
+            kernel, grid, block = self._kernels[self._number()], self._unpack("3I"), self._unpack("3I")
+            shared_bytes, flops, accessed, count = self._unpack("I2dI")
+            arguments, label = self._unpack(f"{count}I"), self._string()
+            return Launch(kernel, arguments, grid, block, shared_bytes, label, int(flops), int(accessed))
+        if tag == _COPY:
+            return Copy(*self._unpack("2I"))
+        if tag == _REPEAT:
+            return Repeat(self._number("Q"), self._steps())
+        if tag == _WHILE:
+            return While(self._steps(), self._number(), self._steps())
+        if tag == _BRANCH:
+            return Branch(self._number(), self._list(self._steps))
+        target, operands, results = self._string(), self._list(self._typed_slot), self._list(self._typed_slot)
+        return CustomCall(target, operands, results, self._attributes(), self._string())
+
+    def _attributes(self) -> dict[str, Attribute]:
+        return dict(self._list(lambda: (self._string(), self._attribute())))
+
+    def _attribute(self) -> Attribute:
+        kind = self._number("B")
+        if kind == _DICTIONARY:
+            return self._attributes()
+        if kind == _STRING:
+            return self._take(self._number())
+        element = self._string()
+        values = np.frombuffer(self._blob(), element)
+        return values if kind == _ARRAY else values[0]

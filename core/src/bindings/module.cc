@@ -1,12 +1,15 @@
 // `jax_tenon._core`: the PJRT table, with Python as its host.
 #include <nanobind/nanobind.h>
 
+#include <map>
 #include <string>
 
 #include "base/array_type.h"
 #include "base/error.h"
 #include "pjrt/api.h"
+#include "runtime/driver_device.h"
 #include "runtime/ffi_host.h"
+#include "runtime/recorder.h"
 
 namespace nb = nanobind;
 
@@ -158,6 +161,47 @@ void RegisterFfiType(const char* name, const nb::capsule& type_id, nb::handle ty
   id = ffi::RegisterType(name, id, info != nullptr ? info->deleter : nullptr);
 }
 
+nb::bytes ToBytes(std::string_view bytes) { return nb::bytes(bytes.data(), bytes.size()); }
+
+nb::tuple MemoryPlan(const nb::bytes& encoded) {
+  const Program program = ReadProgram(View(encoded));
+  const Plan plan = MakePlan(program);
+  nb::list temporaries;
+  for (size_t slot = 0; slot < plan.places.size(); ++slot) {
+    const Place& place = plan.places[slot];
+    if (!place.is_temporary) continue;
+    temporaries.append(nb::make_tuple(slot, place.offset, program.slots[slot].size,
+                                      place.first_step, place.last_step));
+  }
+  return nb::make_tuple(plan.arena_bytes, plan.peak_live_bytes, temporaries);
+}
+
+nb::list FinishRecording(Recording& recording) {
+  std::map<const Executable*, nb::object> programs;
+  nb::list runs;
+  for (const auto& run : recording.Finish()) {
+    nb::object& program = programs[run->executable.get()];
+    if (!program.is_valid()) program = ToBytes(run->executable->program.encoded);
+    nb::list totals;
+    for (const StepTotal& total : run->totals) {
+      totals.append(nb::make_tuple(total.count, total.nanoseconds));
+    }
+    runs.append(nb::make_tuple(program, run->device, run->end - run->start, totals));
+  }
+  return runs;
+}
+
+nb::list DescribeDevices(const nb::bytes& driver_library, int wanted) {
+  const TenonDriver& driver = LoadDriver(std::string(View(driver_library)));
+  nb::list devices;
+  for (int ordinal = 0, count = CountDevices(driver, wanted); ordinal < count; ++ordinal) {
+    const DriverDevice device(driver, ordinal);
+    const TenonDeviceInfo& info = device.info();
+    devices.append(nb::make_tuple(ToPython(info.kind), ToPython(info.target), info.memory_bytes));
+  }
+  return devices;
+}
+
 }  // namespace
 }  // namespace tenon
 
@@ -165,4 +209,9 @@ NB_MODULE(_core, module) {
   module.def("pjrt_api", &tenon::PjrtApi);
   module.def("register_ffi_type", &tenon::RegisterFfiType, nb::arg("name"), nb::arg("type_id"),
              nb::arg("type_info").none());
+  module.def("memory_plan", &tenon::MemoryPlan);
+  module.def("describe_devices", &tenon::DescribeDevices);
+  nb::class_<tenon::Recording>(module, "Recording")
+      .def(nb::init<>())
+      .def("finish", &tenon::FinishRecording);
 }

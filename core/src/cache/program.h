@@ -99,6 +99,7 @@ struct CustomCall {
 
 struct Step {
   std::variant<Launch, Copy, Repeat, While, Branch, CustomCall> what;
+  uint32_t number = 0;  // counts the steps as written, a loop or branch before those inside it
 };
 
 struct Program {
@@ -113,6 +114,7 @@ struct Program {
   std::vector<Parameter> parameters;
   std::vector<Output> outputs;
   Steps steps;
+  uint32_t step_count = 0;  // at any depth
 };
 
 // Decodes and validates. Whatever the bytes, it gives a well-formed program or throws.
@@ -126,20 +128,27 @@ struct Overloaded : Cases... {
 template <typename... Cases>
 Overloaded(Cases...) -> Overloaded<Cases...>;
 
-// Calls `visit` on each step of type `Kind`, at any depth, in the order written.
-template <typename Kind, typename Visit>
-void ForEach(const Steps& steps, const Visit& visit) {
+// Calls `visit` on each step, at any depth, in the order written.
+template <typename Visit>
+void ForEachStep(const Steps& steps, const Visit& visit) {
   for (const Step& step : steps) {
-    if (const auto* found = std::get_if<Kind>(&step.what)) visit(*found);
+    visit(step);
     if (const auto* repeat = std::get_if<Repeat>(&step.what)) {
-      ForEach<Kind>(repeat->body, visit);
+      ForEachStep(repeat->body, visit);
     } else if (const auto* loop = std::get_if<While>(&step.what)) {
-      ForEach<Kind>(loop->condition, visit);
-      ForEach<Kind>(loop->body, visit);
+      ForEachStep(loop->condition, visit);
+      ForEachStep(loop->body, visit);
     } else if (const auto* branch = std::get_if<Branch>(&step.what)) {
-      for (const Steps& arm : branch->branches) ForEach<Kind>(arm, visit);
+      for (const Steps& arm : branch->branches) ForEachStep(arm, visit);
     }
   }
+}
+
+template <typename Kind, typename Visit>
+void ForEach(const Steps& steps, const Visit& visit) {
+  ForEachStep(steps, [&](const Step& step) {
+    if (const auto* found = std::get_if<Kind>(&step.what)) visit(*found);
+  });
 }
 
 }  // namespace tenon

@@ -138,7 +138,12 @@ class ProgramReader {
 
   Steps ReadSteps(int depth) {
     Require(depth <= kMaxNesting, "loops and branches nest more than 200 deep");
-    return List([&] { return ReadStep(depth + 1); });
+    return List([&] {
+      const uint32_t number = program_.step_count++;
+      Step step = ReadStep(depth + 1);
+      step.number = number;
+      return step;
+    });
   }
 
   // The members of a braced list are evaluated in order, which is the order of the bytes.

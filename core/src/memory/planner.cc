@@ -14,6 +14,8 @@ class Lifetimes {
 
   bool IsNamed(SlotIndex slot) const { return uses_[slot].first.time != kNone; }
 
+  uint32_t StepAt(size_t time) const { return step_at_[time]; }
+
   // A value that enters or leaves a loop must survive all of it.
   Block Of(SlotIndex slot, size_t size) const {
     const auto [first, last] = uses_[slot];
@@ -49,6 +51,11 @@ class Lifetimes {
     uses_[slot].last = now_;
   }
 
+  void Tick(uint32_t step) {
+    step_at_.push_back(step);
+    ++now_.time;
+  }
+
   void EnterLoop() {
     loops_.push_back({now_.time, kNone, now_.loop});
     now_.loop = loops_.size() - 1;
@@ -76,7 +83,7 @@ class Lifetimes {
         [&](const While& loop) {
           EnterLoop();
           Walk(loop.condition);
-          ++now_.time;
+          Tick(step_at_.back());
           Name(loop.predicate);
           Walk(loop.body);
           LeaveLoop();
@@ -91,13 +98,14 @@ class Lifetimes {
         },
     };
     for (const Step& step : steps) {
-      ++now_.time;
+      Tick(step.number);
       std::visit(visit, step.what);
     }
   }
 
   std::vector<Uses> uses_;
   std::vector<Loop> loops_;
+  std::vector<uint32_t> step_at_{0};
   Point now_{.time = 0};
 };
 
@@ -125,6 +133,9 @@ Plan MakePlan(const Program& program) {
     } else if (slot.size > 0 && lifetimes.IsNamed(i)) {
       temporaries.push_back(i);
       blocks.push_back(lifetimes.Of(i, AlignUp(slot.size)));
+      plan.places[i].is_temporary = true;
+      plan.places[i].first_step = lifetimes.StepAt(blocks.back().first);
+      plan.places[i].last_step = lifetimes.StepAt(blocks.back().last);
     }
   }
 

@@ -16,6 +16,10 @@ struct Place {
   Kind kind = Kind::kArena;
   uint32_t index = 0;  // of the parameter or output
   size_t offset = 0;   // in the arena
+  // Whether it takes room in the arena, and from which `Step::number` to which, both included.
+  bool is_temporary = false;
+  uint32_t first_step = 0;
+  uint32_t last_step = 0;
 };
 
 struct Plan {

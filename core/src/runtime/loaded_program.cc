@@ -1,5 +1,7 @@
 #include "runtime/loaded_program.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -8,6 +10,8 @@
 #include <utility>
 
 #include "base/error.h"
+#include "runtime/builtin_handlers.h"
+#include "runtime/recorder.h"
 
 namespace tenon {
 namespace {
@@ -31,16 +35,40 @@ class LoadedProgram::StepRunner {
         arguments_(step_arguments),
         stop_(options.stop != nullptr ? options.stop : &kNeverStop) {}
 
+  void RunProgram() {
+    const Program& program = loaded_.executable_->program;
+    if (!Recording::AnyOpen()) return Run(program.steps);
+    RunRecord record;
+    record.executable = loaded_.executable_;
+    record.device = loaded_.device_.ordinal();
+    record.thread = gettid();
+    record.totals.resize(program.step_count);
+    stream_.Synchronize();
+    record.start = WallClock();
+    record_ = &record;
+    Run(program.steps);
+    record_ = nullptr;
+    record.end = WallClock();
+    Recording::Submit(std::move(record));
+  }
+
+ private:
+  static constexpr int32_t kNeverStop = 0;
+
   void Run(const Steps& steps) {
-    for (const Step& step : steps) std::visit([this](const auto& what) { Run(what); }, step.what);
+    for (const Step& step : steps) {
+      const int64_t start = record_ != nullptr ? WallClock() : 0;
+      std::visit([this](const auto& what) { Run(what); }, step.what);
+      if (record_ != nullptr) {
+        stream_.Synchronize();
+        record_->Add({step.number, start, WallClock()});
+      }
+    }
     // Also after the last step, since a kernel that was stopped leaves wrong values.
     if (__atomic_load_n(stop_, __ATOMIC_RELAXED) != 0) {
       Fail(Code::kCancelled, "The program was interrupted.");
     }
   }
-
- private:
-  static constexpr int32_t kNeverStop = 0;
 
   std::byte* At(SlotIndex slot) const {
     const Address& address = loaded_.addresses_[slot];
@@ -116,6 +144,7 @@ class LoadedProgram::StepRunner {
   std::span<void*> arguments_;
   const volatile int32_t* stop_;
   int64_t run_id_ = 0;
+  RunRecord* record_ = nullptr;
 };
 
 LoadedProgram::LoadedProgram(std::shared_ptr<const Executable> executable, Device& device,
@@ -134,7 +163,7 @@ LoadedProgram::LoadedProgram(std::shared_ptr<const Executable> executable, Devic
   ForEach<CustomCall>(program.steps, [&](const CustomCall& call) {
     widest_step_ = std::max(widest_step_, call.operands.size() + call.results.size());
     calls_.push_back(
-        std::make_unique<BoundCall>(call, host.FindHandler(call.target), device.ordinal()));
+        std::make_unique<BoundCall>(call, ResolveHandler(call.target, host), device.ordinal()));
   });
 }
 
@@ -268,7 +297,7 @@ EventPtr LoadedProgram::Run(std::span<Buffer* const> arguments, const RunOptions
     if (outputs[i] == nullptr) outputs[i] = writable[plan.places[program.outputs[i].slot].index];
   }
 
-  StepRunner(*this, lease.stream(), options, bases, step_arguments).Run(program.steps);
+  StepRunner(*this, lease.stream(), options, bases, step_arguments).RunProgram();
 
   InFlight work;
   if (!device_.is_synchronous()) {

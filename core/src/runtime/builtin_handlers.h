@@ -1,0 +1,16 @@
+#ifndef TENON_RUNTIME_BUILTIN_HANDLERS_H_
+#define TENON_RUNTIME_BUILTIN_HANDLERS_H_
+
+#include <string_view>
+
+#include "runtime/ffi_host.h"
+#include "runtime/host.h"
+
+namespace tenon {
+
+// The handler for a custom call: the core's own if it has one, or else the host's.
+ffi::Handler ResolveHandler(std::string_view target, Host& host);
+
+}  // namespace tenon
+
+#endif  // TENON_RUNTIME_BUILTIN_HANDLERS_H_
