@@ -103,7 +103,8 @@ class Function:
     def finish(self, result: Value | None = None, *, exported: bool = False, attributes: str = "") -> None:
         """Adds the function to its module."""
         linkage = "hidden" if exported else "internal"
-        head = f"{'void' if result is None else result.type} @{self.name}({', '.join(map(repr, self.parameters))})"
+        parameters = ", ".join(map(repr, self.parameters))
+        head = f"{'void' if result is None else result.type} @{self.name}({parameters})"
         end = f"ret {'void' if result is None else result}\n}}"
         lines = [
             f"define {linkage} {head} {attributes} #0 {{",

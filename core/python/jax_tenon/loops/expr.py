@@ -51,7 +51,7 @@ class Array:
 
 
 class Check(NamedTuple):
-    index: Index
+    at: Index
     size: int
     stride: int
 
@@ -71,10 +71,8 @@ class Access(NamedTuple):
         if self.checks is not None:
             return self
         axes = [Check(*axis) for axis in zip(self.indices, self.array.shape, self.array.strides, strict=True)]
-        offset = combine((axis.index, axis.stride) for axis in axes)
-        return Access(
-            self.array, (offset,), tuple(c for c in axes if c.index.low < 0 or c.index.high >= c.size)
-        )
+        offset = combine((axis.at, axis.stride) for axis in axes)
+        return Access(self.array, (offset,), tuple(c for c in axes if c.at.low < 0 or c.at.high >= c.size))
 
     @property
     def offset(self) -> Index:
@@ -148,7 +146,7 @@ class Expr:
 def _indices(op: Form | Op, detail: Any) -> tuple[Index, ...]:
     if op is Form.LOAD or op is Form.STORE:
         indices: tuple[Index, ...] = detail.indices
-        return indices + tuple(check.index for check in detail.checks) if detail.checks else indices
+        return indices + tuple(check.at for check in detail.checks) if detail.checks else indices
     return (detail,) if op is Form.POSITION else (detail[0],) if op is Form.WITHIN else ()
 
 

@@ -64,9 +64,7 @@ class Substitution:
         )
 
     def _access(self, access: Access) -> Access:
-        checks = access.checks and tuple(
-            check._replace(index=self.index(check.index)) for check in access.checks
-        )
+        checks = access.checks and tuple(check._replace(at=self.index(check.at)) for check in access.checks)
         access = Access(access.array, tuple(map(self.index, access.indices)), checks)
         return self._relocate(access) if self._relocate else access
 
@@ -83,4 +81,4 @@ class Substitution:
         if isinstance(atom, Lookup):
             return e.lookup(self._done.get(atom.expr, atom.expr), atom.high)
         assert isinstance(atom, Axis)
-        return self._axes[atom] if atom in self._axes else atom.index
+        return self._axes.get(atom) or atom.index

@@ -145,7 +145,7 @@ class Evaluator:
             elif index.low < 0 or index.high >= size:
                 mask = self._within(index, size) if mask is None else mask & self._within(index, size)
         dtype, steady = array.dtype, array not in self.changing
-        lane = lane_in(offset.axes.union(*(check.index.axes for check in checks or ())))
+        lane = lane_in(offset.axes.union(*(check.at.axes for check in checks or ())))
         step = offset.stride(lane) if lane else 0
         if lane is None or (step == 0 and mask is None):
             return memory.load(self.address(array, offset), dtype, steady=steady)
@@ -235,18 +235,18 @@ def _clamp(value: Value, reach: tuple[int, int], limit: int) -> Value:
 
 def _runs(accesses: Sequence[Expr]) -> Iterator[tuple[list[Expr], int, int]]:
     """Strided vector accesses, in runs of two to four at consecutive offsets, with their lanes and stride."""
-    families: dict[tuple[object, ...], dict[int, Expr]] = {}
+    families: dict[tuple[Array, object, int, int], dict[int, Expr]] = {}
     for x in accesses if len(accesses) > 1 else ():
         array, (offset,), checks = x.detail
         lane = lane_in(offset.axes)
         step = offset.stride(lane) if lane else None
         if lane and step and abs(step) > 1 and not checks and len(x.inputs) == len(x.operands):
             families.setdefault((array, offset.terms, lane.extent, step), {})[offset.offset] = x
-    for (*_, lanes, step), members in families.items():  # type: ignore[assignment]
+    for (_, _, lanes, step), members in families.items():
         run: list[Expr] = []
         for start in sorted(members):
             run.append(members[start])
             if len(run) == 4 or start + 1 not in members:
                 if len(run) > 1:
-                    yield run, lanes, step  # type: ignore[misc]
+                    yield run, lanes, step
                 run = []

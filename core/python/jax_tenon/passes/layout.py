@@ -37,8 +37,9 @@ def choose_layouts(entry: Block, lanes: int) -> None:
     for array, family in families.items():
         if array is family[0] and not any(x in pinned or x.elements is not None for x in family):
             order = preferred_order(array.shape, lanes, {d for x in family for d in looked_up.get(x, ())})
-            for x in family if order else ():
-                x.arrange(order or ())
+            if order is not None:
+                for member in family:
+                    member.arrange(order)
 
 
 def _sharing(item: Item) -> Iterator[tuple[Array, Array]]:

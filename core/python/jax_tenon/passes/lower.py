@@ -69,10 +69,11 @@ class _Lowering:
 
     def _add_stage(self, site: Site) -> None:
         computed_here = {output.source for output in site.outputs if output.target is output.source}
-        stored, known = self._fusion.stored, {}
+        stored = self._fusion.stored
+        known: dict[tuple[Value, Indices], Expr] = {}
 
         def fetch(value: Value, at: Indices) -> Expr:
-            expr: Expr | None = known.get((value, at))
+            expr = known.get((value, at))
             if expr is None:
                 in_memory = (value in stored or value.op is Op.PARAMETER) and value not in computed_here
                 expr = e.load(Access(self._array(value), at)) if in_memory else elements.define(value, at)

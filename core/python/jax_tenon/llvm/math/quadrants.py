@@ -51,7 +51,8 @@ def _subtract(x: Value, half_pi: list[float]) -> Reduced:
     angle = x
     for piece in half_pi:
         angle = mul_add(n, -piece, angle)
-    return Reduced(*_mend_huge(x, quadrant, angle), x.like(0))
+    quadrant, angle = _mend_huge(x, quadrant, angle)
+    return Reduced(quadrant, angle, x.like(0))
 
 
 def reduce(x: Value) -> Reduced:

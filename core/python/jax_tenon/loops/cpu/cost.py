@@ -51,7 +51,7 @@ class CostModel:
         self.instructions = self._cost(self.vector_axes)
 
     def _choose(self) -> list[Axis]:
-        """At most one of the stage's axes, and one for each reduction that does not depend on a chosen one."""
+        """At most one of the stage's axes, and one for each reduction that depends on no chosen one."""
         stage = self.stage
         guarded = stage.keep.axes if stage.keep else frozenset()
         candidates = [
@@ -98,7 +98,8 @@ class CostModel:
 
     def _shuffling(self, access: Expr, axis: Axis) -> float:
         """What a vector access costs beyond a contiguous one."""
-        stride, lanes = access.detail.offset.stride(axis), min(self.lanes, axis.extent)
+        stride: int | None = access.detail.offset.stride(axis)
+        lanes = min(self.lanes, axis.extent)
         if stride in (0, 1):
             return 0
         if stride is None or access.detail.checks:

@@ -29,7 +29,7 @@ class _Walk:
 
     def __init__(self) -> None:
         self.definitions: list[Hashable] = []
-        self._numbers: dict[object, tuple[int]] = {}
+        self._numbers: dict[Any, tuple[int]] = {}
 
     def _define(self, x: object, definition: Hashable) -> tuple[int]:
         self.definitions.append(definition)
@@ -59,9 +59,9 @@ class _Walk:
         if kind is frozenset:
             return frozenset(map(self.describe, sorted(x, key=lambda axis: axis.serial)))
         if isinstance(x, Compound):
-            return kind, self.describe(x.inner), x.number
+            return kind.__name__, self.describe(x.inner), x.number
         if kind is Lookup:
-            return kind, self.describe(x.expr), x.high
+            return kind.__name__, self.describe(x.expr), x.high
         if kind in (Kernel, Stage, Schedule):
             names = [field.name for field in dataclasses.fields(x) if field.name not in _IGNORED]
             return self.describe([getattr(x, name) for name in names])

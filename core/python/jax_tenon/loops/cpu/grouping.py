@@ -99,7 +99,7 @@ def _joined(group: _Group, stage: Stage, target: CpuTarget) -> _Group | None:
     loads: list[Expr] = [x for x in stage.accesses if x.op is Form.LOAD and x.detail.array in made]
     if max(x.detail.array.bytes for x in loads) < _LEAST_SHARED_BYTES or len(group.stages) == _MOST_STAGES:
         return None
-    cuts = []
+    cuts: list[Cut] = []
     for cut in group.cuts:
         axes = {
             x.detail.indices[cut.dimensions[x.detail.array]].axis
@@ -123,7 +123,8 @@ def _kernels(group: _Group, readers: Counter[Array], target: CpuTarget) -> list[
     summing = {stage for cut in group.tile for stage in cut.summing}
     tasks = partial_count(cycles, tiles, row_bytes(summing)) if summing else 2 * task_count(cycles, target)
     task = Axis(min(tiles, tasks if summing or tasks > 2 else 1))
-    members, partials, finals = [], {}, []
+    members, finals = [], []
+    partials: dict[Array, Expr] = {}
     for stage in group.stages:
         running = stage
         if stage in summing:

@@ -86,7 +86,9 @@ class Launcher:
 
     def _emit_loop(self, loop: NativeLoop, f: Function, arguments: list[Value], scratch: Value) -> int:
         needs = [0]
-        loop.emit(f, arguments, f.parameters[3], lambda *call: needs.append(self._call(*call, scratch)))
+        loop.emit(
+            f, arguments, f.parameters[3], lambda kernel, at: needs.append(self._call(kernel, at, scratch))
+        )
         return max(needs)
 
     def _call(self, kernel: Kernel, pointers: list[Value], scratch: Value) -> int:

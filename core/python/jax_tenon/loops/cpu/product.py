@@ -167,7 +167,7 @@ class _Product:
             yield
 
     def _walk_group(self, axis: Axis, size: int) -> Iterator[tuple[Span, Index, Value]]:
-        """Yields a block that lies inside the axis, where in it the group's next point is, and how many follow."""
+        """Yields a block inside the axis, where in it the group's next point is, and how many follow."""
         f, position = self._context.function, Axis(axis.extent + 1)
         for _ in self._unless_group_is_empty():
             low, high = self._group()

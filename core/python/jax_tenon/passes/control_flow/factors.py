@@ -1,0 +1,62 @@
+"""Lays out the matrices that a loop multiplies by on every trip."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jax_tenon.graph import array as a
+from jax_tenon.graph.builder import Builder, emit
+from jax_tenon.graph.ir import Graph, Value
+from jax_tenon.graph.ops import DotAxes, Op, Pairs
+from jax_tenon.graph.rewrite import copy_values
+from jax_tenon.passes.control_flow.counting import is_invariant
+
+_LARGEST_TRANSPOSED_BYTES = 1 << 20
+LAID_OUT = "laid out"  # marks a reshape that keeps a transposed matrix in memory
+OPAQUE = frozenset({Op.WHILE, Op.CASE, Op.CUSTOM_CALL})
+
+
+def with_factors_laid_out(body: Graph) -> Graph:
+    """Transposes a product's invariant matrix, once, if its vectors would otherwise be strided."""
+    if not any(value.op is Op.DOT for value in body.values):
+        return body
+    fixed = {p for i, p in enumerate(body.parameters) if is_invariant(body, i)}
+    with Builder() as builder:
+        copies: dict[Value, Any] = {p: builder.parameter(p.type) for p in body.parameters}
+        for value in body.values:
+            if value.op not in OPAQUE and fixed.issuperset(value.operands):
+                fixed.add(value)
+            elif (
+                value.op is Op.DOT
+                and (side := _vector_side(value)) is not None
+                and value.operands[side] in fixed
+            ):
+                builder.origin = value.origin
+                copies[value] = _product_by_rows(value, [copies[x] for x in value.operands], side)
+                continue
+            copy_values([value], copies)
+        return builder.finish(copies[x] for x in body.results)
+
+
+def _vector_side(dot: Value) -> int | None:
+    """The operand that has the result's last axis, if that is long and the operand small."""
+    for side in (1, 0):
+        x = dot.operands[side]
+        if sizes := [x.shape[d] for d in a.free_axes(x, dot.attribute, side) if x.shape[d] > 1]:
+            is_small = x.size * x.dtype.size <= _LARGEST_TRANSPOSED_BYTES and x.op is not Op.CONVERT
+            return side if sizes[-1] >= 8 and is_small else None
+    return None
+
+
+def _product_by_rows(dot: Value, operands: list[Value], side: int) -> Value:
+    batch, contracted = dot.attribute
+    order = [pair[side] for pair in (*batch, *contracted)] + a.free_axes(operands[side], dot.attribute, side)
+    moved = a.transpose(operands[side], order)
+    if moved.op is Op.VIEW:
+        moved = emit(Op.RESHAPE, [moved], *moved.type, LAID_OUT)
+    operands[side] = moved
+
+    def renumbered(pairs: Pairs) -> Pairs:
+        return tuple((x, order.index(y)) if side else (order.index(x), y) for x, y in pairs)
+
+    return a.dot(operands[0], operands[1], DotAxes(renumbered(batch), renumbered(contracted)), dot.dtype)
