@@ -74,9 +74,9 @@ def _run_kit(arguments: argparse.Namespace) -> int:
     from jax_tenon.conformance import kit, report
     from jax_tenon.conformance.worker import Worker, describe_platform
 
+    cases = kit.choose_cases(arguments.op, arguments.type, arguments.sample or 1, arguments.seed)
     with Worker.on(arguments.platform) as device:
         platform = describe_platform(device, arguments.platform)
-        cases = kit.choose_cases(arguments.op, arguments.type, arguments.sample or 1, arguments.seed)
         print(f"Checking {platform}, with seed {arguments.seed}", flush=True)
         outcomes = list(report.with_progress(kit.run_cases(device, cases), len(cases)))
     print(*report.table(outcomes), "", *report.failures(outcomes), report.summary(outcomes), sep="\n")

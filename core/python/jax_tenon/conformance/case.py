@@ -69,12 +69,15 @@ class Case:
         returned, types = listed(f"%r#{i}" for i in range(len(self.results))), listed(self.results)
         # A body may bring functions of its own, after a blank line, with SELF in their names.
         body, _, helpers = self.body.replace("SELF", name).partition("\n\n")
-        return f"func.func @{name}({parameters}) -> ({types}) {{\n{body}\nreturn {returned} : {types}\n}}\n{helpers}"
+        header = f"func.func @{name}({parameters}) -> ({types}) {{"
+        return "\n".join([header, body, f"return {returned} : {types}", "}", helpers])
 
 
 def calls(cases: Sequence[Case]) -> tuple[list[str], dict[str, Array], dict[str, Type]]:
     """Lines that call each case's function, and the operands and results that they name."""
-    lines, operands, results = [], {}, {}
+    lines = []
+    operands: dict[str, Array] = {}
+    results: dict[str, Type] = {}
     for n, case in enumerate(cases):
         named = {f"%x{n}_{i}": x for i, x in enumerate(case.operands)}
         signature = f"({listed(map(type_of, case.operands))}) -> ({listed(case.results)})"

@@ -26,8 +26,8 @@ def difference(case: Case, actual: Sequence[Array], expected: Sequence[Array]) -
                 place = tuple(wrong[0].tolist())
                 given = [str(widened(x)[place]) for x in case.operands if x.shape == found.shape]
                 return (
-                    f"{len(wrong)} of {found.size} elements of result {number} are wrong. At {list(place)} it has "
-                    f"{found[place]}, not {wanted[place]}"
+                    f"{len(wrong)} of {found.size} elements of result {number} are wrong. "
+                    f"At {list(place)} it has {found[place]}, not {wanted[place]}"
                     + f", where the operands have {', '.join(given)}"
                     * bool(given)
                 )

@@ -14,6 +14,7 @@ from jax_tenon.conformance.case import (
     combiner,
     constant,
     covers,
+    listed,
     region,
     type_of,
 )
@@ -75,15 +76,16 @@ def _barrier(op: str, x: Operands) -> Iterator[Case]:
 def _tuple(op: str, x: Operands) -> Iterator[Case]:
     operands = [x.mixed(*awkward_shape(x)), x.mixed(7)]
     first, second = map(type_of, operands)
+    index, taken = (0, first) if op == "tuple" else (1, second)
     inner = f"tuple<{first}, {second}>"
     outer = f"tuple<{second}, {inner}>"
     lines = [
         f"%inner = stablehlo.tuple %a0, %a1 : {inner}",
         f"%outer = stablehlo.tuple %a1, %inner : {outer}",
         f"%again = stablehlo.get_tuple_element %outer[1] : ({outer}) -> {inner}",
-        f"%r:1 = stablehlo.get_tuple_element %again[{int(op != 'tuple')}] : ({inner}) -> {first if op == 'tuple' else second}",
+        f"%r:1 = stablehlo.get_tuple_element %again[{index}] : ({inner}) -> {taken}",
     ]
-    yield Case("\n".join(lines), operands, [first if op == "tuple" else second])
+    yield Case("\n".join(lines), operands, [taken])
 
 
 @covers("composite")
@@ -113,13 +115,14 @@ def _whether_all(direction: str, left: str, right: str, type: Type, name: str) -
     return [
         f"{name}_each = stablehlo.compare {direction}, {left}, {right} : ({type}, {type}) -> {each}",
         f"{name}_true = {constant(np.array(True))}",
-        f"{name} = stablehlo.reduce({name}_each init: {name}_true) applies stablehlo.and across dimensions = [0]"
-        f" : ({each}, {_TRUTH}) -> {_TRUTH}",
+        f"{name} = stablehlo.reduce({name}_each init: {name}_true) applies stablehlo.and"
+        f" across dimensions = [0] : ({each}, {_TRUTH}) -> {_TRUTH}",
     ]
 
 
 def _facts(*names: str) -> str:
-    return f"%r:{len(names)} = stablehlo.optimization_barrier {', '.join(names)} : {', '.join([str(_TRUTH)] * len(names))}"
+    types = listed([_TRUTH] * len(names))
+    return f"%r:{len(names)} = stablehlo.optimization_barrier {listed(names)} : {types}"
 
 
 @covers("rng_bit_generator", "iu")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -252,13 +253,14 @@ def _scatter(op: str, x: Operands) -> Iterator[Case]:
 def _collective(op: str, x: Operands) -> Iterator[Case]:
     """Within a group of one device, each gives back its operand."""
     operand = x.ordinary(3, math.prod(awkward_shape(x)))
-    group = {"replica_groups": "dense<0> : tensor<1x1xi64>"}
-    attributes = {
+    group: dict[str, Any] = {"replica_groups": "dense<0> : tensor<1x1xi64>"}
+    special: dict[str, dict[str, Any]] = {
         "all_gather": {**group, "all_gather_dim": 0},
         "all_to_all": {**group, "split_dimension": 0, "concat_dimension": 0, "split_count": 1},
         "collective_permute": {"source_target_pairs": "dense<0> : tensor<1x2xi64>"},
         "reduce_scatter": {**group, "scatter_dimension": 0},
-    }.get(op, group)
+    }
+    attributes = special.get(op, group)
     regions = [combiner("add", x.element)] if "reduce" in op else []
     if operand.size:
         yield apply(

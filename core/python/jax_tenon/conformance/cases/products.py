@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from jax_tenon.conformance.case import Case, Tolerance, Type, apply, covers, type_of
 from jax_tenon.conformance.elements import ELEMENTS, F32, I32, I64, Array, Element, Operands, widened
+from jax_tenon.conformance.numpy_lax import lax
 
 _SUM = Tolerance(signed_zeros=False)
 _SOLVED = Tolerance(64, normwise=True)
@@ -22,6 +24,17 @@ def _einsum(formula: str, result: Element, *operands: Array) -> Array:
     if result.kind in "iu":  # in Python's integers, which do not overflow
         return widened(result.array(np.einsum(formula, *(widened(x).astype(object) for x in operands))))
     return np.einsum(formula, *map(widened, operands))
+
+
+def _dot_numbers(formula: str) -> str:
+    left, right, kept = formula.replace("->", ",").split(",")
+    batch, summed = ([c for c in left if c in right and (c in kept) == is_kept] for is_kept in (True, False))
+    fields = (
+        f"{side}_{role}_dimensions = {[names.index(c) for c in letters]}"
+        for role, letters in (("batching", batch), ("contracting", summed))
+        for side, names in (("lhs", left), ("rhs", right))
+    )
+    return f"#stablehlo.dot<{', '.join(fields)}>"
 
 
 @covers("dot_general")
@@ -40,12 +53,6 @@ def _dot_general(op: str, x: Operands) -> Iterator[Case]:
         ("kbil,ljbk->bij", (3, 2, 5, 2), (2, 7, 2, 3), result),
         ("k,k->", (depth,), (depth,), result),
     ):
-        first, second, kept = formula.replace("->", ",").split(",")
-        fields = [
-            f"{side}_{role}_dimensions = {[names.index(c) for c in first if c in second and (c in kept) == is_kept]}"
-            for role, is_kept in (("batching", True), ("contracting", False))
-            for side, names in (("lhs", first), ("rhs", second))
-        ]
         operands = [x.whole(*left), x.whole(*right)]
         expected = _einsum(formula, element, *operands)
         yield apply(
@@ -54,7 +61,7 @@ def _dot_general(op: str, x: Operands) -> Iterator[Case]:
             [Type(element, expected.shape)],
             expected=[expected],
             tolerance=_SUM,
-            dot_dimension_numbers=f"#stablehlo.dot<{', '.join(fields)}>",
+            dot_dimension_numbers=_dot_numbers(formula),
         )
     if x.element.is_inexact and x.element.bits >= 32:  # whole numbers would hide a narrowed product
         operands = [x.ordinary(29, 31), x.ordinary(31, 37)]
@@ -64,7 +71,7 @@ def _dot_general(op: str, x: Operands) -> Iterator[Case]:
             [Type(result, (29, 37))],
             expected=[_einsum("ik,kj->ij", result, *operands)],
             tolerance=_SOLVED,
-            dot_dimension_numbers="#stablehlo.dot<lhs_contracting_dimensions = [1], rhs_contracting_dimensions = [0]>",
+            dot_dimension_numbers=_dot_numbers("ik,kj->ij"),
             precision_config="[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]",
         )
 
@@ -79,6 +86,12 @@ def _older_product(op: str, x: Operands) -> Iterator[Case]:
     yield apply(
         op, operands, [Type(result, expected.shape)], expected=[expected], tolerance=_SUM, **attributes
     )
+
+
+def _orders(layout: str) -> list[list[int]]:
+    """For each array of a convolution: its batch or output axis, its feature or input axis, and the rest."""
+    arrays = (names.split(", ") for names in re.findall(r"\[(.*?)\]", layout))
+    return [[names.index(name) for name in "bofi01" if name in names] for names in arrays]
 
 
 @covers("convolution dynamic_conv")
@@ -106,10 +119,16 @@ def _convolution(op: str, x: Operands) -> Iterator[Case]:
             if op == "convolution"
             else {"constants": [I64.array(padding)]}
         )
+        operands, expected = [x.whole(*left), x.whole(*right)], None
+        if x.element.is_tiny_float:  # some versions of the interpreter add in the operands' type
+            strides, spacing, dilation = window.values()
+            geometry = strides, padding, spacing, dilation, _orders(layout), feature_groups, batch_groups
+            expected = [lax.conv_general_dilated(*map(widened, operands), *geometry)]
         yield apply(
             op,
-            [x.whole(*left), x.whole(*right)],
+            operands,
             [Type(_accumulator(x.element), shape)],
+            expected=expected,
             tolerance=_SUM,
             dimension_numbers=f"#stablehlo.conv<{layout}>",
             feature_group_count=feature_groups,

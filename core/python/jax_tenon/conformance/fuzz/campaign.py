@@ -32,6 +32,8 @@ def fuzz(platform: str, seconds: float, first_seed: int, most: int | None, folde
                         f"Fuzzing {describe_platform(worker, platform)}, from seed {first_seed}", flush=True
                     )
                     deadline = time.monotonic() + seconds
+                else:
+                    print(f"{programs} programs so far, {failures} failed", file=sys.stderr, flush=True)
                 for seed in seeds:
                     program = generate(seed)
                     agreed = second_opinion(oracle, program)
@@ -51,13 +53,12 @@ def fuzz(platform: str, seconds: float, first_seed: int, most: int | None, folde
                         break
             if time.monotonic() > deadline:
                 break
-            print(f"{programs} programs so far, {failures} failed", file=sys.stderr, flush=True)
     print(f"{programs} programs ({interpreted} also interpreted), {failures} failures", flush=True)
     return failures
 
 
 def _shifts(first_seed: int, most: int | None) -> Iterator[tuple[dict[str, str], range]]:
-    """The settings and seeds of each worker. A seed always gets the same settings, unless the user set them."""
+    """Each worker's settings and seeds. A seed always gets the same settings, unless the user set them."""
     for shift in itertools.count(first_seed // _PROGRAMS_PER_WORKER):
         start, stop = max(first_seed, shift * _PROGRAMS_PER_WORKER), (shift + 1) * _PROGRAMS_PER_WORKER
         seeds = range(start, stop if most is None else min(stop, first_seed + most))

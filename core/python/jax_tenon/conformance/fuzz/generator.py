@@ -115,8 +115,8 @@ class _Generator:
         limit = b.input("i32", (), trips // 2, trips) if b.chance(0.3) else f"i32({first + trips})"
         body = Block(f"{name}({counter}, state)", "{} = state")
         with b.inside(body, trips):
-            b.declare(counter, np.int32(first))
-            b.counters.append(b.call("convert_element_type", counter, "i32"))  # JAX may widen it
+            b.visible.remove(b.declare(counter, np.int32(first)))  # JAX may widen it
+            b.counters.append(b.call("convert_element_type", counter, "i32"))
             self.fill(body, carries)
         self.add("{}", f"lax.fori_loop(i32({first}), {limit}, {name}, {{}})", [body], carries)
 

@@ -26,7 +26,7 @@ def as_tuple(items: Sequence[object]) -> str:
 
 @dataclass
 class Step:
-    """`pattern = expression`. In a loop or branch, `{}` stands for `finals` in one and `carries` in the other."""
+    """`pattern = expression`. `{}` stands for `finals` in the one, and for `carries` in the other."""
 
     pattern: str
     expression: str

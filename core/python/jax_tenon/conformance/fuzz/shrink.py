@@ -59,10 +59,15 @@ def _edits(program: Program) -> Iterator[Edit]:
         for name in step.defined:
             yield partial(_make_input, name)
             for operand in dict.fromkeys(VARIABLE.findall(step.expression) + step.carries):
-                if program.types[operand] == program.types[name]:
+                if program.types[operand] == program.types[name] and not _is_widened(operand, program):
                     yield partial(_rename, {name: operand})
         for name in step.finals:
             yield partial(_drop_carry, name)
+
+
+def _is_widened(name: str, program: Program) -> bool:
+    """JAX chooses the type of a `fori_loop`'s counter, so the conversion of one must stay."""
+    return any(f"({name}, state)" in block.signature for block in program.body.walk())
 
 
 def _return(results: list[str], program: Program) -> None:

@@ -218,7 +218,7 @@ def window(b: Builder) -> None:
     x = b.small(b.pick(lambda x: x.rank and x.size and x.kind in "if"))
     axes = b.some_of(range(x.rank), 1)[-2:]
 
-    def each(*choices: object) -> tuple[int, ...]:
+    def each(*choices: object) -> tuple[object, ...]:
         return tuple(b.one_of(*choices) if d in axes else choices[0] for d in range(x.rank))
 
     name = b.one_of("add", "max", "min")

@@ -54,7 +54,8 @@ def _oracles_agree(source: str) -> bool | None:
     expected = expected_results(program, arguments)
     types = [type_of(x) for x in expected]
     signature = f"({listed(map(type_of, arguments))}) -> ({listed(types)})"
-    call = f"%r:{len(types)} = func.call @program({listed(f'%a{i}' for i in range(len(arguments)))}) : {signature}"
+    operands = listed(f"%a{i}" for i in range(len(arguments)))
+    call = f"%r:{len(types)} = func.call @program({operands}) : {signature}"
     functions = text[text.index("func.func") : text.rindex("}")].replace("public @main", "@program")
     case = Case(f"{call}\n\n{functions}", arguments, types)
     return all(np.array_equal(x, widened(y)) for x, y in zip(interpret([case])[0], expected, strict=True))

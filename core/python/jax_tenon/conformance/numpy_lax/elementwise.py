@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jax_tenon.conformance.numpy_lax.exact import (
+    AmbiguousError,
     Array,
     is_inexact,
     lax,
@@ -80,5 +81,6 @@ def complex_(real: Array, imaginary: Array) -> Array:
 def convert_element_type(x: Array, dtype: Any) -> Array:
     if is_inexact(x.dtype) and np.dtype(dtype).kind in "iu":
         limits = np.iinfo(dtype)
-        return np.clip(widened(x), limits.min, limits.max).astype(dtype)
+        if np.any((widened(x) < limits.min) | (widened(x) > limits.max)):
+            raise AmbiguousError("a platform saturates, but JAX wraps a constant as it traces")
     return narrowed(widened(x), dtype)
