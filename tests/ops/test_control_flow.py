@@ -1,0 +1,68 @@
+"""Loops, branches and barriers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from interpreter import check, numbers
+from jax import lax
+
+
+@pytest.mark.parametrize("count", [0, 1, 3, 20])
+def test_carries_that_trade_places(count):
+    def rotate(x, y, z, n):
+        def step(i, c):
+            return c[1], c[2].at[i % 5].add(c[0][0]), c[0][::-1]
+
+        return lax.fori_loop(0, count, step, (x, y, z)), lax.fori_loop(0, n, step, (x, x, z))
+
+    check(rotate, *(numbers(5, seed=seed) for seed in range(3)), np.int32(count))
+
+
+@pytest.mark.parametrize("index", [-1, 0, 1, 2, 7])
+def test_switch(index):
+    branches = [lambda x: x, lambda x: x.at[2].set(0), lambda x: jnp.cumsum(x)]
+    check(lambda i, x: (lax.switch(i, branches, x), x + 1), np.int32(index), numbers(6))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint], ids=["plain", "checkpoint"])
+def test_gradient_through_nested_control_flow(wrap):
+    def loss(w, xs):
+        def step(h, x):
+            h = lax.cond(x[0] > 0, lambda: jnp.tanh(w @ h + x), lambda: h / 2)
+            return h, lax.scan(lambda total, y: (total + y * y, None), 0.0, h)[0]
+
+        return lax.scan(wrap(step), xs[0], xs, reverse=True)[1].sum()
+
+    check(jax.grad(loss, (0, 1)), numbers(3, 3) / 9, numbers(10, 3) / 9, tolerance=1e-4)
+
+
+def test_a_batched_loop_stops_each_lane_in_time():
+    def collatz(n):
+        return lax.while_loop(
+            lambda c: c[0] > 1, lambda c: (jnp.where(c[0] & 1, 3 * c[0] + 1, c[0] >> 1), c[1] + 1), (n, 0)
+        )
+
+    check(jax.vmap(collatz), np.arange(1, 10, dtype=np.int32))
+
+
+def test_a_barrier_changes_no_value():
+    values = numbers(3, 4), np.int32(2), numbers(0), numbers(2, dtype=np.complex64), np.array([True])
+    for result, value in zip(jax.jit(lax.optimization_barrier)(values), values, strict=True):
+        np.testing.assert_array_equal(result, value, strict=True)
+
+
+def test_checkpoint_computes_again_and_saves_memory():
+    def layer(x, w):
+        return jnp.tanh(jnp.tanh(x @ w) @ w.T)
+
+    def scratch_bytes(layer):
+        def loss(x, weights):
+            for w in weights:
+                x = layer(x, w)
+            return x.sum()
+
+        arguments = np.ones((2048, 16), np.float32), [np.ones((16, 512), np.float32)] * 8
+        return jax.jit(jax.grad(loss, 1)).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+
+    assert scratch_bytes(jax.checkpoint(layer)) < scratch_bytes(layer) / 2

@@ -1,0 +1,80 @@
+"""Convolutions and pooling, in seeded random forms."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from interpreter import check, numbers
+from jax import lax
+
+
+def pick(rng, low, high, count):
+    return tuple(rng.integers(low, high + 1, count).tolist())
+
+
+def paddings(rng, low, rank):
+    return [pick(rng, low, 2, 2) for _ in range(rank)]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_convolution_and_its_gradients(seed):
+    rng = np.random.default_rng(seed)
+    rank, (features, batches) = 1 + seed % 2, [(1, 1), (2, 1), (1, 2)][seed % 3]
+    settings = pick(rng, 1, 2, rank), paddings(rng, -1, rank), pick(rng, 1, 3, rank), pick(rng, 1, 2, rank)
+
+    def convolve(x, kernel):
+        y, back = jax.vjp(
+            lambda *x: lax.conv_general_dilated(*x, *settings, None, features, batches), x, kernel
+        )
+        return y, back(y % 3)
+
+    check(convolve, numbers(2, 2 * features, *pick(rng, 5, 6, rank)), numbers(2, 2, *pick(rng, 1, 2, rank)))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_reduce_window(seed):
+    rng = np.random.default_rng(seed)
+    initial, op = [(0.0, lax.add), (-np.inf, lax.max)][seed % 2]
+    settings = (
+        pick(rng, 1, 3, 2),
+        pick(rng, 1, 3, 2),
+        paddings(rng, -1, 2),
+        *np.reshape(pick(rng, 1, 2, 4), (2, 2)),
+    )
+    check(lambda x: lax.reduce_window(x, initial, op, *settings), numbers(7, 8))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_gradient_of_max_pooling(seed):
+    rng = np.random.default_rng(seed)
+    sizes, strides = ((5, 5), (1, 1)) if seed == 0 else (pick(rng, 1, 3, 2), pick(rng, 1, 3, 2))
+    padding = ["SAME", "VALID"][seed % 2]
+    check(
+        jax.grad(lambda x: (lax.reduce_window(x, -np.inf, lax.max, sizes, strides, padding) ** 2).sum()),
+        numbers(7, 8),
+    )
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_running_totals(reverse):
+    check(lambda x: [f(x, 1, reverse) for f in (lax.cumsum, lax.cummax, lax.cummin)], numbers(3, 21))
+
+
+def common_divisor(x, y):
+    return lax.while_loop(lambda x: x[1] != 0, lambda x: (x[1], x[0] % x[1]), (x, y))[0]
+
+
+def test_reductions_with_a_loop_in_the_body():
+    x = 6 * abs(numbers(4, 5, 3, dtype=np.int32))
+    np.testing.assert_array_equal(lax.reduce(x, 0, common_divisor, (2, 0)), np.gcd.reduce(x, (0, 2)))
+    pooled = lax.reduce_window(x, 0, common_divisor, (2, 1, 1), (1, 1, 1), "VALID")
+    np.testing.assert_array_equal(pooled, np.gcd(x[1:], x[:-1]))
+
+
+def test_reduction_with_a_branch_and_an_array_in_the_body():
+    def larger(x, y):
+        return lax.cond(x[0] >= y[0], lambda: x, lambda: (jnp.stack([x[0], y[0]]).max(), y[1]))
+
+    x = np.random.default_rng(0).permutation(24).reshape(4, 6).astype(np.int32)
+    best, negated = lax.reduce((x, -x), (-1, 0), larger, (1,))
+    np.testing.assert_array_equal([best, -negated], [x.max(1)] * 2)
