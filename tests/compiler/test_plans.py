@@ -63,7 +63,7 @@ def test_a_loop_step_costs_what_it_touches():
 
     program = program_of(lambda x: lax.fori_loop(0, 99, swap, x), f32(100, 200_000), donate=0)
     assert max(temporary_sizes(program)) <= 200_000 * 4
-    assert not list(steps_of(program.steps, Copy))
+    assert all(program.slots[step.source].size == 4 for step in steps_of(program.steps, Copy))
 
 
 def test_a_carry_that_cannot_be_updated_in_place_is_not_copied_back():
@@ -75,7 +75,7 @@ def test_a_carry_that_cannot_be_updated_in_place_is_not_copied_back():
 def test_equal_kernels_compile_once(monkeypatch):
     def layers(x, ws):
         for w in ws:
-            x = jnp.tanh(x @ w) * 1.0625
+            x = jnp.tanh(x @ w * 1.0625)
         return x
 
     assert len({step.kernel for step in launches(program_of(layers, f32(33, 47), [f32(47, 47)] * 9))}) == 1

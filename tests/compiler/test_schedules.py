@@ -94,6 +94,37 @@ def test_an_update_reads_what_it_overwrites(whole):
     np.testing.assert_array_equal(jax.jit(shift)(x), 3 * np.concatenate([x[:2], x[:-2]]).ravel())
 
 
+def test_a_loop_that_fills_only_part_of_each_row_keeps_the_rest(whole):
+    x = whole(12, 14)
+    fill = jax.jit(
+        lambda x, row: lax.scan(lambda c, _: ((c[0] + 1, put(c[1], row, c[0])), None), (0, x), length=12)
+    )
+    expected = x.copy()
+    expected[:, :13] = 9
+    np.testing.assert_array_equal(fill(x, np.full((1, 13), 9, np.float32))[0][1], expected)
+
+
+def put(x, row, i):
+    return lax.dynamic_update_slice(x, row, (i, 0), allow_negative_indices=False)
+
+
+@pytest.mark.parametrize("exponent", [0, 2, 3, 4, -1, -2, 0.5, 1.5, 2.5, -0.5, -1.5])
+def test_constant_powers(exponent):
+    special = [0.0, -0.0, np.inf, -np.inf, np.nan, -2.5, 7e-20, 4.5e-26]
+    x = np.float32([*special, *np.geomspace(1e-6, 1e6, 999)])
+    with np.errstate(all="ignore"):
+        expected = np.power(x.astype(np.float64), np.full(x.shape, exponent)).astype(np.float32)
+    actual = np.asarray(jax.jit(lambda x: lax.pow(x, np.float32(exponent)))(x))
+    np.testing.assert_allclose(actual, expected, rtol=5 * 2**-23, atol=np.finfo(np.float32).tiny)
+    np.testing.assert_array_equal(np.signbit(actual[:4]), np.signbit(expected[:4]))
+
+
+def test_rows_that_tasks_do_not_divide_are_sorted_once(whole):
+    x = whole(11, 20_011) * whole(11, 20_011)
+    for _ in range(5):
+        np.testing.assert_array_equal(jnp.argsort(x), np.argsort(x, kind="stable"))
+
+
 def test_two_operands_of_a_call_keep_their_own_copies(whole):
     matrix = np.tril(whole(12, 12), -1) + np.eye(12, dtype=np.float32)
     solution = whole(12, 12)

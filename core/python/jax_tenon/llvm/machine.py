@@ -22,6 +22,11 @@ class Machine:
     def has_fma(self) -> bool:
         return not self.is_x86 or "fma" in self.features
 
+    @property
+    def has_quick_gather(self) -> bool:
+        """On most processors with only AVX2, separate loads beat the gather instruction."""
+        return "avx512f" in self.features
+
     def masks_loads(self, element_bytes: int) -> bool:
         """Whether one instruction can load only some lanes of a vector."""
         return ("avx2" if element_bytes >= 4 else "avx512bw") in self.features

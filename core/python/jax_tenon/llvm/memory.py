@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from jax_tenon.graph.types import BOOL, I32, I64, U8, DType
 from jax_tenon.llvm.values import POINTER, Value, type_suffix, type_text
 
@@ -41,6 +43,24 @@ def load(
         text = f.declare(name, type_text(stored, lanes), arguments)
     value = f.pure(text, stored, lanes, depth) if steady else f.effect(text, stored, lanes)
     return value.ne(0) if dtype is BOOL else value
+
+
+def gather(base: Value, offsets: Value, dtype: DType, *, steady: bool = False) -> Value:
+    """Loads an element for each lane of `offsets`."""
+    if base.function.machine.has_quick_gather:
+        return load(advance(base, offsets, dtype), dtype, steady=steady)
+    singles = (advance(base, offsets.lane(i).cast(I64), dtype) for i in range(offsets.lanes))
+    return assemble([load(address, dtype, steady=steady) for address in singles])
+
+
+def assemble(scalars: Sequence[Value]) -> Value:
+    f, dtype, lanes = scalars[0].function, scalars[0].dtype, len(scalars)
+    vector, depth = f"{type_text(dtype, lanes)} poison", 0
+    for position, x in enumerate(scalars):
+        depth = max(depth, x.depth)
+        result = f.pure(f"insertelement {vector}, {x}, i32 {position}", dtype, lanes, depth)
+        vector = repr(result)
+    return result
 
 
 def store(pointer: Value, value: Value) -> None:

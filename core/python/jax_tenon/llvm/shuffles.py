@@ -6,17 +6,8 @@ from collections.abc import Sequence
 
 from jax_tenon.graph.ops import Op
 from jax_tenon.llvm.arithmetic import apply
-from jax_tenon.llvm.values import Value, type_text
-
-
-def assemble(scalars: Sequence[Value]) -> Value:
-    f, dtype, lanes = scalars[0].function, scalars[0].dtype, len(scalars)
-    vector, depth = f"{type_text(dtype, lanes)} poison", 0
-    for position, x in enumerate(scalars):
-        depth = max(depth, x.depth)
-        result = f.pure(f"insertelement {vector}, {x}, i32 {position}", dtype, lanes, depth)
-        vector = repr(result)
-    return result
+from jax_tenon.llvm.memory import assemble
+from jax_tenon.llvm.values import Value
 
 
 def widen(x: Value, lanes: int, filler: int | float) -> Value:

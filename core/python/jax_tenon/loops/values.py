@@ -128,11 +128,12 @@ class Evaluator:
             pointer = memory.advance(pointer, term, array.dtype)
         return memory.advance(pointer, offset.offset, array.dtype)
 
-    def _addresses(self, array: Array, offset: Index, lane: Axis) -> Value:
+    def _base_and_offsets(self, array: Array, offset: Index, lane: Axis) -> tuple[Value, Value]:
         uniform = Index(tuple(t for t in offset.terms if lane not in t[0].axes), offset.offset)
-        return memory.advance(
-            self.address(array, uniform), self.index(offset - uniform).splat(lane.extent), array.dtype
-        )
+        return self.address(array, uniform), self.index(offset - uniform).splat(lane.extent)
+
+    def _addresses(self, array: Array, offset: Index, lane: Axis) -> Value:
+        return memory.advance(*self._base_and_offsets(array, offset, lane), array.dtype)
 
     # Memory.
 
@@ -151,11 +152,13 @@ class Evaluator:
             return memory.load(self.address(array, offset), dtype, steady=steady)
         lanes = lane.extent
         is_run = step is not None and 0 < abs(step) <= _WIDEST_SHUFFLED_STRIDE
+        if step is None and mask is None:
+            return memory.gather(*self._base_and_offsets(array, offset, lane), dtype, steady=steady)
         if step is None or (mask is not None and not is_run):
             return memory.load(self._addresses(array, offset, lane), dtype, mask=mask, steady=steady)
         if not is_run:
             addresses = (self.address(array, offset + i * step) for i in range(lanes))
-            return shuffles.assemble([memory.load(address, dtype, steady=steady) for address in addresses])
+            return memory.assemble([memory.load(address, dtype, steady=steady) for address in addresses])
         lowest, length = min(0, step * (lanes - 1)), abs(step) * (lanes - 1) + 1
         for line in range(0, length * dtype.size, _CACHE_LINE) if array in self.lookahead else ():
             memory.prefetch(self.address(array, offset + (self.lookahead[array] + line) // dtype.size))

@@ -16,6 +16,7 @@ from jax_tenon.graph.ops import Op, Shape
 from jax_tenon.loops.expr import Array, Expr, Form
 from jax_tenon.loops.index import Axis, Index
 from jax_tenon.passes.elements import Elements, Indices, is_dense
+from jax_tenon.passes.factors import LAID_OUT
 from jax_tenon.passes.layout import preferred_order
 from jax_tenon.passes.recompute import VIEWS, can_inline, cheap_values, deadlines, inlined_cost, is_broadcast
 from jax_tenon.passes.simplify.views import keeps_order
@@ -36,7 +37,7 @@ class Demand(NamedTuple):
     loops: tuple[Axis, ...]  # those that the value would be computed in, outermost first
     depth: int
     in_reduction: bool
-    in_small_product: bool
+    in_inner_loop: bool  # of a small product or a gather, where even cheap work shows
 
 
 class Copy(NamedTuple):
@@ -189,9 +190,9 @@ class _Fuser:
             dense = is_dense(value)
             site.has_product |= dense
             site.reductions += 1
-            self._context = demand._replace(
-                in_reduction=True, in_small_product=value.op is Op.DOT and not dense
-            )
+            self._context = demand._replace(in_reduction=True, in_inner_loop=value.op is Op.DOT and not dense)
+        elif value.op is Op.GATHER and value.size > _SMALL:
+            self._context = demand._replace(in_inner_loop=True)
         self._elements[site].define(value, at)
 
     def _store(self, value: Value, demands: dict[tuple[Site, Indices], Demand]) -> None:
@@ -252,6 +253,8 @@ class _Fuser:
 
     def _should_inline(self, value: Value, demands: dict[tuple[Site, Indices], Demand]) -> bool:
         op = value.op
+        if value.attribute is LAID_OUT:
+            return False
         # A tuple goes wherever its results do.
         if not demands or op is Op.REDUCE or op is Op.CONSTANT or op is Op.IOTA or is_broadcast(value):
             return True
@@ -264,7 +267,11 @@ class _Fuser:
             return True
         trips = sum(_trips(site, at, demand) for (site, at), demand in demands.items())
         if value in self._cheap and len(demands) <= _MOST_COPIES:
-            in_inner_loop = any(demand.in_small_product for demand in demands.values())
+            in_inner_loop = any(demand.in_inner_loop for demand in demands.values())
+            if op is Op.PAD and in_inner_loop and _pads_rows(value):
+                return (
+                    trips <= _MOST_COPIES * value.size
+                )  # past that, masking each load costs more than a copy
             if op is Op.CONCATENATE:
                 return value.size > _SMALL and not any(demand.in_reduction for demand in demands.values())
             return trips <= value.size or not in_inner_loop or op in (Op.CONVERT, Op.GATHER, Op.PAD)
@@ -278,10 +285,15 @@ class _Fuser:
         return op not in (Op.DOT, Op.RESULT) or _fits_as_reduction(value, site, demand)
 
 
+def _pads_rows(pad: Value) -> bool:
+    last = max([d for d, size in enumerate(pad.shape) if size > 1], default=0)
+    return any(pad.attribute[last])
+
+
 def _trips(site: Site, at: Indices, demand: Demand) -> int:
     loops = demand.loops
     last = site.axes[-1] if site.axes else None
-    shared = last and last.extent <= _SHORT_AXIS and not demand.in_small_product and site.special is None
+    shared = last and last.extent <= _SHORT_AXIS and not demand.in_inner_loop and site.special is None
     if shared and not any(last in index.axes for index in at):
         loops = tuple(axis for axis in loops if axis is not last)
     return math.prod([axis.extent for axis in loops])

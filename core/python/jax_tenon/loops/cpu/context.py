@@ -63,14 +63,14 @@ class Context:
         self.evaluator.pointers[array] = self.take(array.bytes, array)
         return array
 
-    def filling(self, array: Array, source: Expr) -> Iterator[None]:
-        """Gives the array memory, and yields where to fill it from `source`, an expression of the open loops.
+    def filling(self, array: Array, source: Expr, varying: frozenset[Axis]) -> Iterator[None]:
+        """Gives the array memory, and yields where to fill it from `source`, which varies with those loops.
 
-        If the tiles that follow each other would fill it alike, it is kept, and filled only when it changes.
+        If successive tiles would fill it alike, it is kept, and filled only when it changes.
         """
         loaded = {x.detail.array for x in post_order([source]) if x.op is Form.LOAD}
-        counters = [axis for axis in self.tile_counters if axis in source.axes]
-        repeats = self.tile_counters and self.tile_counters[-1] not in counters and source.axes <= {*counters}
+        counters = [axis for axis in self.tile_counters if axis in varying]
+        repeats = self.tile_counters and self.tile_counters[-1] not in counters and varying <= {*counters}
         if not repeats or not loaded <= self.inputs or self._kept + array.bytes > _MOST_KEPT_BYTES:
             self.local(array)
             yield

@@ -79,7 +79,10 @@ class Kernel(Item):
             return False
         stages = [member.stage for member in self.members]
         loaded = ((stage, x.detail.array) for stage in stages for x in stage.accesses if x.op is Form.LOAD)
-        return not stages[0].ordered and not any(array in stage.writes for stage, array in loaded)
+        # A sort uses its result as working memory, so two threads must never share a row.
+        if any(stage.ordered or stage.sort for stage in stages):
+            return False
+        return not any(array in stage.writes for stage, array in loaded)
 
     def emit(self, context: Context, task: Value) -> None:
         evaluator, stage, may_repeat = context.evaluator, self.members[0].stage, self.may_repeat

@@ -239,8 +239,9 @@ class _Product:
         panels, rest = divmod(columns.size, width)
         panel_size = volume(depth) * width
         array = Array(self._dtype, ((panels + bool(rest)) * panel_size,))
-        (source,) = Substitution(self._batch | _at([columns, *depth]))([x])
-        for _ in self._context.filling(array, source):
+        starts = self._batch | _at([columns, *depth])
+        varying = frozenset().union(*(starts[axis].axes if axis in starts else {axis} for axis in x.axes))
+        for _ in self._context.filling(array, x, varying):
             for first, count, size in ((0, panels, width), (panels, 1, rest)):
                 if count and size:
                     panel, within, (depth_axes, k) = Axis(count), Axis(size), _counters(depth)

@@ -34,12 +34,14 @@ def loop_order(model: CostModel) -> list[Axis]:
     shared += [(axes, cost) for axes, cost in model.weights.items() if cost > 3 and axes < everything]
 
     short = _short_axis(model)
+    # Vectors that are gathered from rows anyway need not be innermost.
+    reads_rows = bool(stage.reductions) and any(_stride(model, axis) > 4 for axis in model.vector_axes)
 
     def key(axis: Axis) -> tuple[object, ...]:
         sharing = sum(cost for axes, cost in shared if axis in axes)
         if axis in stage.ordered:
             return 0, stage.axes.index(axis)
-        return 1, axis is short, -sharing, axis in model.vector_axes, -_stride(model, axis)
+        return 1, axis is short, -sharing, axis in model.vector_axes and not reads_rows, -_stride(model, axis)
 
     return sorted(stage.axes, key=key)
 
@@ -59,14 +61,14 @@ def _stride(model: CostModel, axis: Axis) -> int:
     best = (False, 0, 0)
     for x in model.stage.accesses:
         if axis in x.axes:
-            stride = x.detail.offset.stride(axis)
+            stride = max([abs(c) for atom, c in x.detail.offset.terms if axis in atom.axes], default=0)
             size = model.stage.trips(x.axes)
             best = max(
                 best,
                 (
                     x.op is Form.LOAD and size >= model.stage.points,
                     size,
-                    1 << 40 if stride is None else abs(stride),
+                    stride,
                 ),
             )
     return best[2]

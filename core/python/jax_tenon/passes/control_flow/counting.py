@@ -57,14 +57,18 @@ def overwritten(body: Graph, carries: list[Value], count: int | None) -> tuple[i
             continue
         x, updates, keep, start = new.operands
         ((axis, limit),) = new.attribute.dynamic
-        is_slice = (
-            x is old and keep.splat is True and limit + 1 == count == x.shape[axis] == x.size // updates.size
-        )
+        is_slice = x is old and keep.splat is True and limit + 1 == count == x.shape[axis]
         is_unread = body.results.count(new) == 1 and old not in body.results and old is not updates
         plain = (
             all(t in ((), ((d, 1),)) for d, t in enumerate(new.attribute.terms)) and updates.rank == x.rank
         )
-        if is_slice and is_unread and plain and _progression(start, body, carries) in ((0, 1), (limit, -1)):
+        if (
+            is_slice
+            and is_unread
+            and plain
+            and x.size == updates.size * (limit + 1)
+            and _progression(start, body, carries) in ((0, 1), (limit, -1))
+        ):
             found.append(position)
     return tuple(found)
 

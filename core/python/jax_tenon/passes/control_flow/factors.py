@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from jax_tenon.graph import array as a
-from jax_tenon.graph.builder import Builder, emit
+from jax_tenon.graph.builder import Builder
 from jax_tenon.graph.ir import Graph, Value
-from jax_tenon.graph.ops import DotAxes, Op, Pairs
+from jax_tenon.graph.ops import Op
 from jax_tenon.graph.rewrite import copy_values
 from jax_tenon.passes.control_flow.counting import is_invariant
+from jax_tenon.passes.factors import with_factor_laid_out
 
 _LARGEST_TRANSPOSED_BYTES = 1 << 20
-LAID_OUT = "laid out"  # marks a reshape that keeps a transposed matrix in memory
 OPAQUE = frozenset({Op.WHILE, Op.CASE, Op.CUSTOM_CALL})
 
 
@@ -32,7 +32,7 @@ def with_factors_laid_out(body: Graph) -> Graph:
                 and value.operands[side] in fixed
             ):
                 builder.origin = value.origin
-                copies[value] = _product_by_rows(value, [copies[x] for x in value.operands], side)
+                copies[value] = with_factor_laid_out(value, [copies[x] for x in value.operands], side, False)
                 continue
             copy_values([value], copies)
         return builder.finish(copies[x] for x in body.results)
@@ -46,17 +46,3 @@ def _vector_side(dot: Value) -> int | None:
             is_small = x.size * x.dtype.size <= _LARGEST_TRANSPOSED_BYTES and x.op is not Op.CONVERT
             return side if sizes[-1] >= 8 and is_small else None
     return None
-
-
-def _product_by_rows(dot: Value, operands: list[Value], side: int) -> Value:
-    batch, contracted = dot.attribute
-    order = [pair[side] for pair in (*batch, *contracted)] + a.free_axes(operands[side], dot.attribute, side)
-    moved = a.transpose(operands[side], order)
-    if moved.op is Op.VIEW:
-        moved = emit(Op.RESHAPE, [moved], *moved.type, LAID_OUT)
-    operands[side] = moved
-
-    def renumbered(pairs: Pairs) -> Pairs:
-        return tuple((x, order.index(y)) if side else (order.index(x), y) for x, y in pairs)
-
-    return a.dot(operands[0], operands[1], DotAxes(renumbered(batch), renumbered(contracted)), dot.dtype)

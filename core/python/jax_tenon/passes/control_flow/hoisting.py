@@ -12,7 +12,8 @@ from jax_tenon.graph.ops import Op
 from jax_tenon.graph.rewrite import copy_values, remake
 from jax_tenon.graph.types import BOOL
 from jax_tenon.passes.control_flow.counting import Trips, is_invariant, overwritten
-from jax_tenon.passes.control_flow.factors import LAID_OUT, OPAQUE, with_factors_laid_out
+from jax_tenon.passes.control_flow.factors import OPAQUE, with_factors_laid_out
+from jax_tenon.passes.factors import LAID_OUT
 
 _SMALL = 4096
 FREE = frozenset({Op.CONSTANT, Op.IOTA, Op.VIEW, Op.RESHAPE})

@@ -106,22 +106,23 @@ def convert_constant(value: Value) -> Value | None:
 
 @RULES.on(Op.POW)
 def constant_exponent(value: Value) -> Value | None:
-    """Small whole and half powers are a few products and a square root, within 3 ULP."""
+    """Small whole and half powers are a few products and a square root, within 5 ULP."""
     x, exponent = value.operands[0], value.operands[1].splat
     if value.dtype not in (F32, F64) or exponent not in (0, 1, 2, 3, 4, -1, -2, 0.5, 1.5, 2.5, -0.5, -1.5):
         return None
     whole = int(abs(exponent))
+    power = a.full(x.shape, 1, x.dtype)
     if whole != abs(exponent):
         # Unlike a square root, a power is positive at -0 and at -infinity.
         x = a.where(x.eq(-math.inf), math.inf, x)
-        power = abs(a.sqrt(x))
-        for _ in range(whole):
-            power = power * abs(x)
-        return 1 / power if exponent < 0 else power
-    power = a.full(x.shape, 1, x.dtype)
+        power, x = abs(a.sqrt(x)), abs(x)
+    if exponent < 0:
+        # Inverting last would lose results whose inverse is subnormal.
+        power = 1 / power if whole != -exponent else power
+        x = 1 / x if whole == -exponent else power * power
     for _ in range(whole):
         power = power * x
-    return 1 / power if exponent < 0 else power
+    return power
 
 
 @RULES.on(*ELEMENTWISE_PRIMITIVES)

@@ -8,6 +8,7 @@ from jax_tenon.graph import array as a
 from jax_tenon.graph.ir import Graph, Value
 from jax_tenon.graph.ops import Op, identity
 from jax_tenon.graph.rewrite import RuleTable
+from jax_tenon.passes.factors import with_factor_laid_out
 
 RULES = RuleTable()
 
@@ -72,6 +73,16 @@ def position_of_extreme(value: Value) -> list[Value] | None:
     found = x.eq(a.broadcast_in(a.reduce(op, x, axis), x.shape, kept)) | x.ne(x)
     first = a.reduce(Op.MIN, a.where(found, positions, positions.dtype.limits[1]), axis)
     return [a.along(a.take_along(x, a.along(first, axis, None), axis), axis, 0), first]
+
+
+@RULES.on(Op.DOT)
+def few_columns(value: Value) -> Value | None:
+    """A tall matrix times a few columns is read along its rows, so the columns must lie that way too."""
+    (left, right), (batch, contracted) = value.operands, value.attribute
+    if batch or contracted != ((left.rank - 1, 0),) or right.rank != 2 or left.op is Op.VIEW:
+        return None
+    is_tall = right.shape[0] >= 16 and 1 < right.shape[1] <= 4 and left.size >= 256 * right.shape[0]
+    return with_factor_laid_out(value, value.operands, 1, depth_last=True) if is_tall else None
 
 
 @RULES.on(Op.SCAN)
