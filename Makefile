@@ -29,7 +29,7 @@ test-all: test ## Add sanitizers, AArch64, the baseline instruction set, slow te
 	tools/test-native address
 	tools/test-native thread
 	tools/test-native aarch64 plugins/cpu
-	TENON_CPU_ISA=baseline $(VENV)/bin/python -m pytest -m "not slow" plugins/cpu/tests
+	TENON_CPU_ISA=baseline $(VENV)/bin/python -m pytest -m "not slow" plugins/cpu/tests tests/compiler tests/conformance
 	tools/test-install 3.11 -m "not slow"
 	tools/test-install 3.12
 
