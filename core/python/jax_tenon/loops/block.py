@@ -17,11 +17,15 @@ class Item:
     # Written arrays that start out as another's contents, and take over its memory if it is free.
     updates: dict[Array, Array] = field(default_factory=dict)
     origin: Origin = field(default_factory=Origin)
+    fused: list[Origin] = field(default_factory=list)  # the operations that it computes, for people
     blocks: list[Block] = field(default_factory=list)
 
     def may_overwrite(self, written: Array, read: Array) -> bool:
         """Whether the item works even if the two arrays share their memory."""
         return False
+
+    def describe_schedule(self) -> str:
+        return ""
 
 
 @dataclass(eq=False)

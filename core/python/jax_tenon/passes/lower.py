@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,7 +17,10 @@ from jax_tenon.loops.stage import Stage
 from jax_tenon.passes.elements import Elements, Indices, combiner
 from jax_tenon.passes.fuse import Copy, Reshaped, fuse
 from jax_tenon.passes.order import read_before_update
+from jax_tenon.passes.recompute import VIEWS
 from jax_tenon.passes.sites import Site
+
+_UNLISTED = VIEWS | {Op.CONSTANT, Op.RESULT}
 
 
 def lower(graph: Graph, lanes: int) -> Block:
@@ -29,6 +33,7 @@ class _Lowering:
         self._fusion = fuse(graph, lanes)
         self._arrays: dict[Hashable, Array] = {}
         self._items: list[Item] = []
+        self._positions = {value: i for i, value in enumerate(graph.values)}
 
     def block(self) -> Block:
         for step in self._fusion.steps:
@@ -39,7 +44,7 @@ class _Lowering:
             else:
                 is_sort = step.op in (Op.SORT_KEYS, Op.SORT_ORDER)
                 self._items.append(self._sort(step) if is_sort else self._opaque(step))
-                self._items[-1].origin = step.origin
+                self._items[-1].origin, self._items[-1].fused = step.origin, [step.origin]
         results = [self._operand(None, i, x) for i, x in enumerate(self._graph.results)]
         return Block(
             [self._array(p) for p in self._graph.parameters], _without_unread(self._items, results), results
@@ -70,6 +75,7 @@ class _Lowering:
     def _add_stage(self, site: Site) -> None:
         computed_here = {output.source for output in site.outputs if output.target is output.source}
         stored = self._fusion.stored
+        computed = set() if site.special is None else {site.special}
         known: dict[tuple[Value, Indices], Expr] = {}
 
         def fetch(value: Value, at: Indices) -> Expr:
@@ -78,10 +84,13 @@ class _Lowering:
                 in_memory = (value in stored or value.op is Op.PARAMETER) and value not in computed_here
                 expr = e.load(Access(self._array(value), at)) if in_memory else elements.define(value, at)
                 known[value, at] = expr
+                if not in_memory and value.op not in _UNLISTED:
+                    computed.add(value)
             return expr
 
         elements = Elements(fetch)
         stage, special = site.build(elements, fetch, self._array), site.special
+        stage.fused = list(dict.fromkeys(x.origin for x in sorted(computed, key=self._positions.__getitem__)))
         if special is not None and special.op is Op.SCATTER:
             stage.updates = {self._array(special): self._operand(special, 0, special.operands[0])}
         elif stage.ragged is not None and stage.keep is not None:
@@ -150,7 +159,7 @@ def _without_unread(items: list[Item], results: list[Array]) -> list[Item]:
             stores = tuple(x for x in item.stores if x.detail.array in read)
             if not stores:
                 continue
-            item = Stage(item.axes, stores, origin=item.origin)
+            item = replace(item, stores=stores)
         read.update(item.reads, item.updates.values())
         kept.append(item)
     return kept[::-1]

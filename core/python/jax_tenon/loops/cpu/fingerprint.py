@@ -14,7 +14,7 @@ from jax_tenon.loops.schedule import Schedule
 from jax_tenon.loops.stage import Stage
 
 # Fields that are derived from others, or that only describe.
-_IGNORED = frozenset({"origin", "nodes", "blocks", "updates"})
+_IGNORED = frozenset({"origin", "fused", "nodes", "blocks", "updates"})
 
 
 def fingerprint(kernel: Kernel) -> Hashable:

@@ -56,11 +56,20 @@ class Kernel(Item):
             dict.fromkeys(array for stage in stages for array in stage.reads if array not in written)
         )
         self.updates = stages[0].updates
+        self.fused = list(dict.fromkeys(origin for stage in stages for origin in stage.fused))
         self.origin = next((stage for stage in stages if stage.product), stages[-1]).origin
 
     @property
     def flops(self) -> int:
         return sum(member.stage.flops for member in self.members)
+
+    def describe_schedule(self) -> str:
+        stages, tasks = len(self.members), self.task.extent
+        parts = [f"{stages} loop nests"] if stages > 1 else []
+        parts += ["blocked product"] * any(member.stage.product for member in self.members)
+        parts += [f"tiles of {size} out of {extent}" for extent, size in self.tilings if size < extent]
+        parts += ["partial totals"] * bool(self.partials)
+        return ", ".join([*parts, f"{tasks} tasks" if tasks > 1 else "one task"])
 
     def may_overwrite(self, written: Array, read: Array) -> bool:
         if len(self.members) > 1 or self.partials:

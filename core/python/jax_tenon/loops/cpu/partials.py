@@ -45,7 +45,7 @@ def split_totals(stage: Stage, task: Axis) -> tuple[Stage, dict[Array, Expr], St
         rows = (initial, e.load(Access(array, (row.index, *at))))
         totals[x] = Expr(Form.REDUCE, x.dtype, rows, Reduction((row,) * (row.extent > 1), op))
     return (
-        Stage(stage.axes, tuple(stores), origin=stage.origin, repeats=stage.repeats),
+        Stage(stage.axes, tuple(stores), origin=stage.origin, fused=stage.fused, repeats=stage.repeats),
         starts,
         stage.substituted(replace=totals),
     )
