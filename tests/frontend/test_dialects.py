@@ -8,12 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jaxlib import _jax
 from jaxlib.mlir.dialects import stablehlo
 from numpy.testing import assert_allclose, assert_array_equal
 from programs import main, read, run
 
 from jax_tenon.errors import InvalidProgramError
+from jax_tenon.frontend.module import read_program
 from jax_tenon.frontend.reader import READERS
+from jax_tenon.graph.ops import Op
 
 X = np.array([3, -1, 4, 1.5], np.float32)
 F4 = "tensor<4xf32>"
@@ -120,6 +123,18 @@ def test_dynamic_convolution():
 def test_chlo(name, exact):
     code = main(f"%x: {F4}", F4, f"%r = chlo.{name} %x : {F4} -> {F4}")
     assert_allclose(run(code, X)[0], [exact(x) for x in X], rtol=1e-5)
+
+
+def test_chlo_ragged_dot_as_an_op_and_as_a_composite():
+    types = "tensor<4x1xf32>", "tensor<2x1x1xf32>", "tensor<2xi32>"
+    body = f"""%r = "chlo.ragged_dot"(%x, %w, %n) {{ragged_dot_dimension_numbers = #chlo.ragged_dot<
+      lhs_contracting_dimensions = [1], rhs_contracting_dimensions = [1],
+      lhs_ragged_dimensions = [0], rhs_group_dimensions = [0]>}} : ({", ".join(types)}) -> {types[0]}"""
+    text = main("%x: {}, %w: {}, %n: {}".format(*types), types[0], body)
+    for code in (text.encode(), _jax.mlir.serialize_portable_artifact(text, "1.13.0")):
+        assert Op.GROUPED_DOT in {value.op for value in read_program(code).graph.values}
+        (result,) = run(code, X[:, None], np.float32([2, 10]).reshape(2, 1, 1), np.int32([1, 2]))
+        assert_array_equal(result.ravel(), [6, -10, 40, 0])
 
 
 def test_quantized_types():

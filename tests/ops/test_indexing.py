@@ -35,7 +35,10 @@ def test_slices_are_clamped(start):
         block = lax.dynamic_slice(x, [i], [3], **options)
         return block, lax.dynamic_update_slice(x, -block, [i], **options)
 
-    check(both, numbers(200), start)
+    x, first = np.arange(200), min(max(int(start), 0), 197)
+    block, updated = jax.jit(both)(x, start)
+    np.testing.assert_array_equal(block, x[first : first + 3])
+    np.testing.assert_array_equal(updated, np.where(np.isin(x, block), -x, x))
 
 
 def test_a_window_that_is_partly_outside_is_dropped():

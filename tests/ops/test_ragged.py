@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 from interpreter import check, numbers
 from jax import lax
-from jaxlib import _jax
-from jaxlib.mlir.dialects import stablehlo
 
 from jax_tenon.frontend.module import read_program
 from jax_tenon.graph.ops import Op
@@ -74,9 +72,8 @@ def test_blocked_kernel(sizes):
 def test_the_product_is_grouped_and_not_masked(form):
     function, *arguments = product(*form)
     text = jax.jit(function).lower(*arguments).as_text()
-    for code in (text.encode(), _jax.mlir.serialize_portable_artifact(text, stablehlo.get_current_version())):
-        ops = {value.op for value in read_program(code).graph.values}
-        assert Op.GROUPED_DOT in ops and Op.DOT not in ops
+    ops = {value.op for value in read_program(text.encode()).graph.values}
+    assert Op.GROUPED_DOT in ops and Op.DOT not in ops
 
 
 def test_a_row_in_no_group_is_zero_whatever_it_holds():

@@ -78,3 +78,9 @@ def test_reduction_with_a_branch_and_an_array_in_the_body():
     x = np.random.default_rng(0).permutation(24).reshape(4, 6).astype(np.int32)
     best, negated = lax.reduce((x, -x), (-1, 0), larger, (1,))
     np.testing.assert_array_equal([best, -negated], [x.max(1)] * 2)
+
+
+def test_padding_of_a_type_that_has_no_zero():
+    x, kernel = (np.array([[values]], jnp.float8_e8m0fnu) for values in ([1, 2, 4], [1, 8]))
+    result = lax.conv_general_dilated(x, kernel, (1,), [(1, 1)], preferred_element_type=np.float32)
+    np.testing.assert_array_equal(result.ravel(), [8, 17, 34, 4])

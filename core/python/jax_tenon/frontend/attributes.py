@@ -68,7 +68,8 @@ def read_printed_elements(text: str, type: TensorType) -> np.ndarray:
 
 def read_raw_elements(data: bytes, type: TensorType) -> np.ndarray:
     dtype, shape = type
-    raw, size = np.frombuffer(data, np.uint8), math.prod(shape)
+    raw: np.ndarray = np.frombuffer(data, np.uint8)
+    size = math.prod(shape)
     if dtype is BOOL:
         packed = raw.size == -(-size // 8) < size
         raw = np.unpackbits(raw, count=size, bitorder="little") if packed else raw & 1

@@ -51,7 +51,11 @@ def einsum(scope: Scope, op: Any, *operands: Value) -> Value:
     product = a.full(shape, 1, dtype)
     for term, x in zip(terms, operands, strict=True):
         product = product * a.broadcast_in(a.convert(x, dtype), shape, map(letters.index, term))
-    return a.reduce(Op.ADD, product, range(len(output), len(letters)))
+    return (
+        product
+        if len(letters) == len(output)
+        else a.reduce(Op.ADD, product, range(len(output), len(letters)))
+    )
 
 
 @reads("convolution", "dynamic_conv")

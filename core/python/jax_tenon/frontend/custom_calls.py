@@ -12,6 +12,7 @@ from jaxlib.mlir.dialects import stablehlo
 from jax_tenon.errors import InvalidProgramError, UnsupportedError
 from jax_tenon.frontend.attributes import flag, optional, read_dtype, read_elements, read_type
 from jax_tenon.frontend.control import as_results, known_function
+from jax_tenon.frontend.ragged import ragged_dot
 from jax_tenon.frontend.reader import Scope, leaves, reads
 from jax_tenon.graph import array as a
 from jax_tenon.graph import bodies
@@ -38,6 +39,9 @@ def custom_call(scope: Scope, op: Any, *nested: Any) -> Any:
         return [a.full(shape, 0, dtype) for dtype, shape in types]
     if target == "shape_assertion" or target.startswith("stablehlo.dynamic_"):
         raise UnsupportedError("shapes must be known when the program is compiled")
+    if target == "tenon.ragged_dot":
+        left, right, sizes = operands
+        return ragged_dot(left, right, sizes, op.attributes["dimension_numbers"], types[0])
     if target == "ApproxTopK":
         return _exact_top_k(scope, op, operands, types)
     if target.startswith("mhlo.") or target == "TopK":

@@ -6,7 +6,7 @@ import io
 import re
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -57,8 +57,9 @@ def _explained(context: Any, kind: type[TenonError], summary: str) -> Iterator[N
     diagnostics: list[str] = []
 
     def record(diagnostic: Any) -> bool:
-        place = re.search(r'"([^"]*)":(\d+):', str(diagnostic.location))
-        diagnostics.append(diagnostic.message + (f" (line {place[2]} of {place[1]})" if place else ""))
+        with suppress(UnicodeDecodeError):
+            place = re.search(r'"([^"]*)":(\d+):', str(diagnostic.location))
+            diagnostics.append(diagnostic.message + (f" (line {place[2]} of {place[1]})" if place else ""))
         return True
 
     handler = context.attach_diagnostic_handler(record)

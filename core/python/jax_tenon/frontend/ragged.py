@@ -38,7 +38,7 @@ def ragged_dot(left: Value, right: Value, sizes: Value, numbers: Any, result: Te
 
 
 def _dimension_numbers(attribute: Any) -> list[list[int]]:
-    """A composite lists them in order. The op itself names those that are not empty."""
+    """A composite or a custom call lists them in order. The CHLO op names those that are not empty."""
     if isinstance(attribute, ir.ArrayAttr):
         return [[axes[i] for i in range(len(axes))] for axes in attribute]
     named = dict(re.findall(r"(\w+)_dimensions = \[(.*?)\]", str(attribute)))

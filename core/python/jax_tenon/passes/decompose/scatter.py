@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from jax_tenon.graph import array as xp
-from jax_tenon.graph.builder import emit, trace
+from jax_tenon.graph.bodies import Body, scatter, scatter_in_turn
+from jax_tenon.graph.builder import trace
 from jax_tenon.graph.ir import Graph, Value
 from jax_tenon.graph.ops import Op
 from jax_tenon.graph.rewrite import inline
-from jax_tenon.graph.types import I32, I64
 from jax_tenon.passes.decompose.table import decomposes
 
 
@@ -37,39 +37,11 @@ def separate(region: Graph) -> list[Graph] | None:
 def joint_scatter(value: Value) -> Sequence[Value]:
     count = len(value.types)
     arrays, updates = value.operands[:count], value.operands[count : 2 * count]
-    keep, *starts = value.operands[2 * count :]
-    if not keep.size or not arrays[0].size:
+    where, window = value.operands[2 * count :], value.attribute
+    if not where[0].size or not arrays[0].size:
         return arrays
     regions = separate(value.regions[0])
     if regions is None:
-        return _one_update_at_a_time(value, arrays, updates, keep, starts)
-    results = []
-    for x, update, region in zip(arrays, updates, regions, strict=True):
-        combines = () if region.results[0] is region.parameters[1] else (region,)
-        results.append(emit(Op.SCATTER, (x, update, keep, *starts), *x.type, value.attribute, combines))
-    return results
-
-
-def _one_update_at_a_time(
-    value: Value, arrays: Sequence[Value], updates: Sequence[Value], keep: Value, starts: Sequence[Value]
-) -> list[Value]:
-    count, shape, size = len(arrays), arrays[0].shape, arrays[0].size
-    index = I32 if max(size, keep.size) <= I32.limits[1] else I64
-    numbering = xp.reshape(xp.iota((size,), 0, index), shape)
-    targets = emit(Op.GATHER, (numbering, *starts), index, keep.shape, value.attribute)
-
-    def element(x: Value, position: Value) -> Value:
-        return xp.at(xp.dynamic_slice(x, [position], (1,)), 0)
-
-    def step(i: Value, *operands: Value) -> list[Value]:
-        carries = operands[:count]
-        target, kept, *incoming = (element(x, i) for x in operands[count:])
-        old = [element(x, target) for x in carries]
-        new = inline(value.regions[0], [*old, *incoming])
-        written = (xp.at(xp.where(kept, a, b), None) for a, b in zip(new, old, strict=True))
-        return [i + 1, *(xp.dynamic_update(x, y, [target]) for x, y in zip(carries, written, strict=True))]
-
-    flat = [xp.reshape(x, (x.size,)) for x in (*arrays, targets, keep, *updates)]
-    carries = [xp.full((), 0, index), *flat[:count]]
-    _, *results = xp.while_loop(lambda i, *_: i < keep.size, step, carries, flat[count:])
-    return [xp.reshape(x, shape) for x in results]
+        return scatter_in_turn(Body(value.regions[0]), arrays, updates, where, window)
+    parts = zip(regions, arrays, updates, strict=True)
+    return [scatter(Body(region), [x], [update], where, window)[0] for region, x, update in parts]

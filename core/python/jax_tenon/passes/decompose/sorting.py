@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from jax_tenon.errors import UnsupportedError
 from jax_tenon.graph import array as a
 from jax_tenon.graph.builder import emit
 from jax_tenon.graph.ir import Graph, Value
@@ -47,6 +48,13 @@ def _keys(less: Value) -> list[tuple[Value, bool]] | None:
     return None
 
 
+def _require_countable(x: Value) -> None:
+    if x.shape[-1] > I32.limits[1]:
+        raise UnsupportedError(
+            f"Tenon does not support sorting {x.shape[-1]} elements: the limit is 2^31 - 1"
+        )
+
+
 def _permutation(arrays: Sequence[Value], comparator: Graph) -> Value:
     shape = arrays[0].shape
     found = _keys(comparator.results[0]) if is_elementwise(comparator) else None
@@ -70,6 +78,7 @@ def sort(value: Value) -> list[Value]:
         return list(value.operands)
     arrays = [a.move_axis(x, axis, -1) for x in value.operands]
     x, less = arrays[0], comparator.results[0]
+    _require_countable(x)
     if (
         less.op is Op.LT
         and less.operands == comparator.parameters
@@ -88,5 +97,6 @@ def sort(value: Value) -> list[Value]:
 @decomposes(Op.TOP_K)
 def top_k(value: Value) -> list[Value]:
     (x,) = value.operands
+    _require_countable(x)
     order = emit(Op.SORT_ORDER, [~_at_least_32_bits(_order_key(x))], I32, value.types[0].shape)
     return [a.take_along(x, order, -1), a.convert(order, value.types[1].dtype)]
