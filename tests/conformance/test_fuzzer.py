@@ -29,7 +29,7 @@ def depends_on_reversal(program):
     return not all(map(np.array_equal, *answers))
 
 
-def test_a_planted_wrong_answer_is_found_and_shrunk(tenon, plant, tmp_path):
+def test_a_planted_wrong_answer_is_found_and_shrunk(tenon, plant, tmp_path, monkeypatch):
     plant(reverse="lambda scope, op, x: x")
     programs = enumerate(map(generate, range(1000)))
     seed = next(seed for seed, x in programs if 8 <= x.step_count <= 20 and depends_on_reversal(x))
@@ -37,6 +37,7 @@ def test_a_planted_wrong_answer_is_found_and_shrunk(tenon, plant, tmp_path):
     assert status == 1, printed
     path = tmp_path / f"seed_{seed}.py"
     assert re.findall(r"lax\.(\w+)", path.read_text()) == ["rev"]
+    monkeypatch.setenv("JAX_PLATFORMS", "tenon_cpu")  # the fault is planted as Python starts
     again = subprocess.run([sys.executable, path], capture_output=True, text=True, timeout=300)
     assert "WrongAnswerError: result 0" in again.stderr
 
