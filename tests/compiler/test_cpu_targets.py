@@ -32,8 +32,8 @@ CASES = {
     "product": (lambda a, b: jax.nn.relu(a.T @ b), whole(300, 77), whole(300, 131)),
     "integer product": (
         lambda a, b: jnp.matmul(a, b, preferred_element_type=jnp.int32),
-        whole(50, 90, dtype=np.int8),
-        whole(90, 70, dtype=np.int8),
+        whole(50, 92, dtype=np.int8),
+        whole(92, 70, dtype=np.int8),
     ),
     "streamed": (lambda x, w: x @ w, whole(1, 333), whole(333, 701, dtype=jnp.bfloat16)),
     "rows": (lambda x: jnp.cumsum(x - x.max(1, keepdims=True), 1).sum(0), whole(301, 517)),

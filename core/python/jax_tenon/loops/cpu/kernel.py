@@ -187,13 +187,18 @@ class Kernel(Item):
                 indices, {old: (new,) for old, new, _ in changed}, relocate=relocate if tiles else None
             )
             tile.repeats *= math.prod(tiling.count for tiling in self.tilings)
-            tile = normalise(tile) if tile.product else tile
-            if tile.sort:
-                emit_sort(context, tile)
-            elif (roles := find_roles(tile)) is not None:
-                emit_product(context, tile, roles, overlaps, may_repeat)
-            else:
-                context.nest(tile, may_repeat)
+            with context.function.section(), context.evaluator.scope():
+                _emit_stage(context, tile, overlaps, may_repeat)
             for array in tiles:
                 if last_user[array] is member:
                     context.release(tiles[array])
+
+
+def _emit_stage(context: Context, stage: Stage, overlaps: bool, may_repeat: bool) -> None:
+    stage = normalise(stage) if stage.product else stage
+    if stage.sort:
+        emit_sort(context, stage)
+    elif (roles := find_roles(stage)) is not None:
+        emit_product(context, stage, roles, overlaps, may_repeat)
+    else:
+        context.nest(stage, may_repeat)

@@ -6,8 +6,8 @@ from functools import partial
 from typing import NamedTuple
 
 from jax_tenon.graph.ops import Op
-from jax_tenon.graph.types import BOOL, I16, I64, DType
-from jax_tenon.llvm import memory
+from jax_tenon.graph.types import BOOL, I8, I16, I64, DType
+from jax_tenon.llvm import memory, shuffles
 from jax_tenon.llvm.arithmetic import apply
 from jax_tenon.llvm.function import Function, Module, Variable
 from jax_tenon.llvm.values import POINTER, Value
@@ -21,13 +21,15 @@ class Block(NamedTuple):
     dtype: DType
     rows: int
     columns: int
-    paired: bool
+    group: int
 
 
-def register_block(target: CpuTarget, dtype: DType, paired: bool = False) -> tuple[int, int]:
+def register_block(target: CpuTarget, dtype: DType, group: int = 1) -> tuple[int, int]:
     """Rows and columns that fill the registers, less a row of the right operand and a broadcast."""
     machine = target.machine
-    is_fused = machine.has_fma if dtype.is_float else paired and bool(_PAIR_INSTRUCTIONS & machine.features)
+    is_fused = (
+        machine.has_fma if dtype.is_float else group > 1 and bool(_PAIR_INSTRUCTIONS & machine.features)
+    )
     rows = 6 if is_fused or machine.vector_registers > 16 else 4
     return rows, min(64, target.lanes(dtype) * (machine.vector_registers // 8))
 
@@ -36,25 +38,38 @@ def multiply_block(context: Context, block: Block, *arguments: Value) -> None:
     """Arguments: left, its row and depth strides; right, its depth stride; result, its row stride;
     the depth; and whether to add to the result. Strides count elements.
     """
-    name = f"tenon_product_{block.dtype}_{block.rows}x{block.columns}{'_paired' * block.paired}"
+    name = f"tenon_product_{block.dtype}_{block.rows}x{block.columns}x{block.group}"
     context.library.share(name, partial(_define, name, block))
     context.function.call(name, *arguments)
 
 
-def _multiply_add(x: Value, row: Value, total: Value, paired: bool) -> Value:
+def _multiply_add(x: Value, row: Value, total: Value, group: int) -> Value:
     dtype = total.dtype
     if dtype.is_float:
         return apply(Op.MUL_ADD, [x, row, total], dtype)
-    if not paired:
+    if group == 1:
         return apply(Op.ADD, [apply(Op.MUL, [x, row], dtype), total], dtype)
+    if group == 4:
+        return _dot_bytes(x, row, total)
     # LLVM turns this into pmaddwd, and with the sum into vpdpwssd where there is one.
     products = x.splat(row.lanes).bitcast(I16).cast(dtype) * row.bitcast(I16).cast(dtype)
     even, odd = (products.shuffle(range(i, products.lanes, 2)) for i in range(2))
     return total + (even + odd)
 
 
+def _dot_bytes(x: Value, row: Value, total: Value) -> Value:
+    """AArch64's sdot, one register at a time."""
+    f, lanes = x.function, row.lanes
+    row, total = (shuffles.widen(y, -(-lanes // 4) * 4, 0) for y in (row, total))
+    name, parts = "llvm.aarch64.neon.sdot.v4i32.v16i8", []
+    for start in range(0, lanes, 4):
+        before, four = (y.shuffle(range(start, start + 4)) for y in (total, row))
+        parts.append(f.call_pure(name, total.dtype, 4, before, four.bitcast(I8), x.splat(4).bitcast(I8)))
+    return shuffles.concatenate(parts).shuffle(range(lanes))
+
+
 def _define(name: str, block: Block, module: Module) -> None:
-    dtype, rows, columns, paired = block
+    dtype, rows, columns, group = block
     f = Function(module, name, [POINTER, I64, I64, POINTER, I64, POINTER, I64, I64, BOOL])
     left, left_row, left_depth, right, right_depth, result, result_row, depth, adds = f.parameters
     places = [memory.advance(result, result_row * i, dtype) for i in range(rows)]
@@ -67,7 +82,7 @@ def _define(name: str, block: Block, module: Module) -> None:
             factor = memory.load(
                 memory.advance(memory.advance(left, left_row * i, dtype), k * left_depth, dtype), dtype
             )
-            total.set(_multiply_add(factor, row, total.get(), paired))
+            total.set(_multiply_add(factor, row, total.get(), group))
     with f.when(adds):
         for place, total in zip(places, totals, strict=True):
             total.set(apply(Op.ADD, [memory.load(place, dtype, columns), total.get()], dtype))

@@ -27,7 +27,7 @@ class Roles(NamedTuple):
     rows: list[Axis]
     column: Axis
     depth: list[Axis]
-    paired: bool = False  # each element of a factor holds two 16-bit integers, one step of the depth apart
+    group: int = 1  # how many small integers, one step of the depth apart, each element of a factor holds
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -46,6 +46,7 @@ class ProductSchedule:
     collected_rows: int  # of the result, kept while the depth is done in steps
     packs_left: bool
     packs_right: bool
+    left_panel: int  # rows in each panel of a packed left factor, or 0 for no panels
 
 
 def _stride(x: Expr, axis: Axis) -> int:
@@ -102,20 +103,30 @@ def find_roles(stage: Stage) -> Roles | None:
     )
 
 
-def pair_small_integers(roles: Roles) -> Roles:
-    """Halves the depth of a product of widened 8 or 16-bit integers, for instructions that take pairs."""
-    sources = [x.operands[0] for x in (roles.left, roles.right) if x.op is Op.CONVERT and x.dtype is I32]
-    if len(sources) < 2 or any(x.dtype not in (I8, U8, I16) for x in sources) or roles.depth[-1].extent % 2:
+def group_small_integers(roles: Roles, target: CpuTarget) -> Roles:
+    """Packs widened small integers into 32 bits, for instructions that multiply and add several at once."""
+    sources = {x.operands[0].dtype if x.op is Op.CONVERT and x.dtype is I32 else None for x in roles[:2]}
+    group = 2 if target.machine.is_x86 else 4 if "dotprod" in target.machine.features else 1
+    last = roles.depth[-1]
+    if group == 1 or last.extent % group or not sources <= ({I8, U8, I16} if group == 2 else {I8}):
         return roles
-    pairs = Axis(roles.depth[-1].extent // 2, roles.depth[-1].nesting)
+    groups, bits = Axis(last.extent // group, last.nesting), 32 // group
 
-    def paired(x: Expr) -> Expr:
-        low, high = (Substitution({roles.depth[-1]: pairs.index * 2 + i})([x])[0] for i in range(2))
-        low = apply(Op.AND, I32, low, constant(0xFFFF, I32))
-        return apply(Op.OR, I32, low, apply(Op.SHIFT_LEFT, I32, high, constant(16, I32)))
+    def packed(x: Expr) -> Expr:
+        word = None
+        for i in range(group):
+            (part,) = Substitution({last: groups.index * group + i})([x])
+            part = apply(Op.AND, I32, part, constant((1 << bits) - 1, I32)) if i < group - 1 else part
+            word = (
+                apply(Op.OR, I32, word, apply(Op.SHIFT_LEFT, I32, part, constant(bits * i, I32)))
+                if word
+                else part
+            )
+        assert word is not None
+        return word
 
-    depth = [*roles.depth[:-1], pairs]
-    return roles._replace(left=paired(roles.left), right=paired(roles.right), depth=depth, paired=True)
+    depth = [*roles.depth[:-1], groups]
+    return roles._replace(left=packed(roles.left), right=packed(roles.right), depth=depth, group=group)
 
 
 def schedule_product(stage: Stage, roles: Roles, target: CpuTarget) -> ProductSchedule:
@@ -124,28 +135,27 @@ def schedule_product(stage: Stage, roles: Roles, target: CpuTarget) -> ProductSc
     rows, columns, depth = roles.sizes
     block_rows, block_columns = register_block(target, dtype)
     room = min(target.l2_bytes // 2, 384 << 10) // dtype.size
+    by_columns = unit_stride_axis(roles.left, roles.rows) is not None
     is_load = roles.left.op is Form.LOAD and not roles.left.detail.checks and len(roles.depth) <= 1
     reach = sum(_stride(roles.left, axis) * axis.extent for axis in roles.depth) * dtype.size
-    packs_left = not is_load or (
-        unit_stride_axis(roles.left, roles.depth) is None and reach > target.l1_bytes
-    )
+    along_depth = unit_stride_axis(roles.left, roles.depth) is not None
+    packs_left = not is_load or (not along_depth and reach > target.l1_bytes // 2)
     # The left factor is packed again for each block of columns, so then the blocks must be wide.
-    narrowest = min(columns, 128 if packs_left else 64)
+    narrowest = min(columns, 64 if not packs_left else 256 if by_columns else 128)
     step = block_size(depth, max(256, room // narrowest))
-    if stage.ragged is not None and stage.ragged.axis in roles.depth:
-        step = min(step, 64)
+    ragged = stage.ragged and stage.ragged.axis
+    step = min(step, 64) if ragged in roles.depth else step
     width = min(1024, max(block_columns, room // step // block_columns * block_columns))
     row_bytes = max([_stride(roles.right, axis) for axis in roles.depth[-1:]], default=0) * dtype.size
-    packs_right = rows > 2 * block_rows and row_bytes > 256 and depth * row_bytes > target.l1_bytes
-    packs_right = packs_right or (depth * row_bytes > target.l2_bytes and row_bytes > 256)
-    by_columns = packs_left and unit_stride_axis(roles.left, roles.rows) is not None
-    height = (
-        16
-        if by_columns
-        else max(block_rows, min(48, 8192 // min(width, columns), 16384 // step if packs_left else 48))
-    )
-    if stage.ragged is not None and stage.ragged.axis in roles.rows:
+    # Rows that are far apart compete for the same few places in the cache.
+    reach = depth * row_bytes * (1 if rows < 4 * block_rows else 8)
+    packs_right = row_bytes > 256 and reach > (target.l1_bytes if rows > 2 * block_rows else target.l2_bytes)
+    height = max(block_rows, min(48, 8192 // min(width, columns), 16384 // step if packs_left else 48))
+    left_panel = 0
+    if ragged in roles.rows:
         height = block_rows
-    return ProductSchedule(
-        height, width, step, max(height, room // min(width, columns)), packs_left, packs_right
-    )
+    elif by_columns and packs_left:
+        # Several cache lines of each row are read at once, but go to panels that fit the first cache.
+        height, left_panel = (64, 16) if roles.rows[-1].extent >= 64 else (16, 0)
+    collected_rows = max(height, room // min(width, columns))
+    return ProductSchedule(height, width, step, collected_rows, packs_left, packs_right, left_panel)
