@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from jax_tenon.conformance.case import Case, Type, by_case, calls, constant, module
-from jax_tenon.conformance.elements import ELEMENTS, Array, part_of
+from jax_tenon.conformance.elements import ELEMENTS, Array, Element, part_of
 
 _WIDEST = {"b": "i1", "i": "i64", "u": "ui64", "f": "f64", "c": "f64"}
 
@@ -50,17 +50,15 @@ def interpret(cases: Sequence[Case]) -> list[list[Array]]:
             lines.append(f"{new} = stablehlo.convert {new}_part : ({part}) -> {wide}")
             readable[new] = wide
     parts = iter(_evaluate(module(cases, {}, lines, readable), list(readable.values())))
-    return by_case(
-        cases,
-        (
-            _joined(next(parts), next(parts)) if x.element.kind == "c" else next(parts)
-            for x in results.values()
-        ),
-    )
+    return by_case(cases, (_next_result(parts, type.element) for type in results.values()))
 
 
-def _joined(real: Array, imaginary: Array) -> Array:
-    return np.stack([real, imaginary], -1).view(np.complex128)[..., 0]
+def _next_result(parts: Iterator[Array], element: Element) -> Array:
+    first = next(parts)
+    if element.kind == "c":
+        return np.stack([first, next(parts)], -1).view(np.complex128)[..., 0]
+    # Some versions of the interpreter widen this type's NaN to infinity, which it does not have.
+    return np.where(np.isinf(first), np.nan, first) if element.name == "f8E8M0FNU" else first
 
 
 def _evaluate(text: str, types: Sequence[Type]) -> list[Array]:
