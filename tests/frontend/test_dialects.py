@@ -2,6 +2,7 @@
 
 import importlib
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -142,7 +143,15 @@ def test_quantized_types():
     body = f"""%q = stablehlo.uniform_quantize %x : ({F4}) -> {q}
       %s = stablehlo.add %q, %q : {q}
       %r = stablehlo.uniform_dequantize %s : ({q}) -> {F4}"""
-    assert_array_equal(run(main(f"%x: {F4}", F4, body), np.float32([0.1, -1.4, 3, 99]))[0], [0, -3, 6, 62.5])
+    with ThreadPoolExecutor(1) as pool:  # a new thread has a new MLIR context, with few dialects loaded
+        (result,) = pool.submit(run, main(f"%x: {F4}", F4, body), np.float32([0.1, -1.4, 3, 99])).result()
+    assert_array_equal(result, [0, -3, 6, 62.5])
+
+
+def test_quantized_arguments_are_their_integers():
+    q = "tensor<3x!quant.uniform<i8:f32, 0.5:2>>"
+    (result,) = run(main(f"%x: {q}", q, f"%r = stablehlo.add %x, %x : {q}"), np.int8([2, 5, 100]))
+    assert_array_equal(result, np.int8([2, 8, 127]), strict=True)
 
 
 @pytest.mark.parametrize(

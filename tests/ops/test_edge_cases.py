@@ -8,6 +8,8 @@ from interpreter import check, numbers
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
+from jax_tenon.graph.types import BY_NAME
+
 EMPTY = {
     "sum": lambda np, x: (x.sum(0), x.sum(1), x.prod()),
     "product": lambda np, x: (x @ x.T, x.T @ x),
@@ -55,6 +57,29 @@ def test_pooling_over_more_axes_than_numpy_broadcasts():
     pooled = jax.grad(lambda x: lax.reduce_window(x, -np.inf, lax.max, sizes, sizes, "VALID").sum())
     gradient = pooled(np.arange(16, dtype=np.float32).reshape(shape))
     np.testing.assert_array_equal(gradient.reshape(4, 4), np.outer([0, 1, 0, 1], [0, 1, 0, 1]))
+
+
+@pytest.mark.parametrize(
+    "dtype", [t for t in BY_NAME.values() if t.is_narrow and t.bits not in (1, 6)], ids=str
+)
+def test_short_constants_keep_their_bits(dtype):
+    top = 1 << dtype.bits
+    patterns = [n % top for base in (0, top // 2) for n in range(base - 2, base + 4)]
+    patterns += [n % top for n in (*range(6, 17), 127, 128, 129, 255, 256, 257, 1023, 1024, 0x8080)]
+    x = np.array(patterns, f"u{dtype.size}").view(dtype.numpy)
+    with np.errstate(invalid="ignore"):
+        x = x[~np.isnan(x.astype(np.float32))]
+    assert np.asarray(jax.jit(lambda: jnp.asarray(x))()).tobytes() == x.tobytes()
+
+
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+def test_complex_constants_keep_subnormal_parts(dtype):
+    format = np.finfo(dtype)
+    x = np.array(
+        [format.smallest_subnormal, -format.tiny / 3, format.tiny, -0.0, format.max, 0.1], format.dtype
+    )
+    with jax.enable_x64():
+        assert np.asarray(jax.jit(lambda: jnp.asarray(x.view(dtype)))()).tobytes() == x.tobytes()
 
 
 @pytest.mark.slow

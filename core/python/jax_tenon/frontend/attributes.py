@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import re
+from fractions import Fraction
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from jaxlib.mlir import ir
 
@@ -62,8 +64,8 @@ def read_printed_elements(text: str, type: TensorType) -> np.ndarray:
         return np.zeros((), dtype.numpy)
     if text.startswith('"0x'):
         return read_raw_elements(bytes.fromhex(text[3:-1]), type)
-    numbers = [_read_number(word, dtype.real) for word in re.findall(r"[^\s,()\[\]]+", text)]
-    return np.array(numbers, dtype.real.numpy).view(dtype.numpy).reshape(shape if "[" in text else ())
+    words = [_read_bits(word, dtype.real) for word in re.findall(r"[^\s,()\[\]]+", text)]
+    return np.array(words, f"u{dtype.real.size}").view(dtype.numpy).reshape(shape if "[" in text else ())
 
 
 def read_raw_elements(data: bytes, type: TensorType) -> np.ndarray:
@@ -80,14 +82,19 @@ def read_raw_elements(data: bytes, type: TensorType) -> np.ndarray:
     return raw.view(dtype.numpy).reshape(shape)
 
 
-def _read_number(word: str, dtype: DType) -> Any:
-    if dtype is BOOL:
-        return word == "true"
-    if dtype.is_integer:
-        return int(word)
-    if word.startswith("0x"):
-        return np.array(int(word, 16), f"u{dtype.size}").view(dtype.numpy)[()]
-    return float(word)
+def _read_bits(word: str, dtype: DType) -> int:
+    if word in ("true", "false"):
+        return int(word == "true")
+    if not dtype.is_float or word.startswith("0x"):
+        return int(word, 0) % (1 << dtype.bits)
+    number, format = float(word), ml_dtypes.finfo(dtype.numpy)
+    if abs(number) >= 2.0 ** (format.minexp + 1):
+        return int(np.array(number).astype(dtype.numpy).view(f"u{dtype.size}"))
+    # jaxlib may call with subnormals flushed to zero, so the least numbers are rounded in integers.
+    steps = round(abs(Fraction(word)) * 2 ** (format.nmant - format.minexp))
+    if not format.nmant:
+        return steps - 1  # a type of powers of two starts at one step, not at zero
+    return steps | word.startswith("-") << dtype.bits - 1
 
 
 def optional(op: Any, name: str) -> Any:

@@ -77,6 +77,9 @@ def parse(code: bytes) -> Any:
     context, is_bytecode = _contexts.for_input(len(code)), code.startswith(_BYTECODE_MAGIC)
     if not is_bytecode:
         check_text(code)
+        if b"!quant." in code:  # the bindings cannot load that dialect, but reading an artifact does
+            empty = stablehlo.serialize_portable_artifact_str("module {}", stablehlo.get_current_version())
+            stablehlo.deserialize_portable_artifact(context, empty)
     with _explained(context, InvalidProgramError, "the program is not valid StableHLO"):
         if is_bytecode or b"vhlo.func_v" in code:
             return stablehlo.deserialize_portable_artifact(context, code)
