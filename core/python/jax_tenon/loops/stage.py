@@ -82,7 +82,9 @@ class Stage(Item):
     @property
     def flops(self) -> int:
         arithmetic = sum(self.trips(x.axes) for x in self.nodes if isinstance(x.op, Op) and x.dtype.is_float)
-        return arithmetic + sum(self.trips(x.axes.union(x.detail.axes)) for x in self.reductions)
+        total = arithmetic + sum(self.trips(x.axes.union(x.detail.axes)) for x in self.reductions)
+        # The groups share the ragged axis out between them.
+        return total // self.trips(self.ragged.low.axes) if self.ragged else total
 
     def trips(self, axes: frozenset[Axis]) -> int:
         return math.prod([axis.extent for axis in axes & self.loop_axes])

@@ -211,7 +211,7 @@ class _Fuser:
         sites: dict[Shape, Site] = {}
         offsets = [0] * value.rank
         for part in value.operands:
-            if part.shape not in sites or len(sites[part.shape].outputs) == _MOST_OUTPUTS:
+            if part.shape not in sites or len(sites[part.shape].outputs) == 2 * _MOST_OUTPUTS:
                 sites[part.shape] = self._new_site(value, part.shape)
             self._write(sites[part.shape], Output(value, part, tuple(offsets)))
             offsets[value.attribute] += part.shape[value.attribute]
@@ -273,7 +273,10 @@ class _Fuser:
                     trips <= _MOST_COPIES * value.size
                 )  # past that, masking each load costs more than a copy
             if op is Op.CONCATENATE:
-                return value.size > _SMALL and not any(demand.in_reduction for demand in demands.values())
+                is_plain = all(
+                    at[value.attribute].is_affine and not d.in_reduction for (_, at), d in demands.items()
+                )
+                return value.size > _SMALL and is_plain
             return trips <= value.size or not in_inner_loop or op in (Op.CONVERT, Op.GATHER, Op.PAD)
         if op is Op.CONCATENATE or trips > value.size:
             return False

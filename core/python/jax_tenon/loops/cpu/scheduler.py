@@ -31,7 +31,11 @@ def loop_order(model: CostModel) -> list[Axis]:
     stage = model.stage
     everything = frozenset(stage.axes)
     shared = [(x.axes & everything, 8) for x in stage.reductions]
-    shared += [(axes, cost) for axes, cost in model.weights.items() if cost > 3 and axes < everything]
+    for axes, cost in model.weights.items():
+        # Walking a large array down its columns costs more than all but heavy work does.
+        by_columns = stage.points > _HOT and any(_stride(model, axis) == 1 for axis in axes & everything)
+        if axes < everything and cost > (_STRAIGHT_CODE // 2 if by_columns else 3):
+            shared.append((axes, cost))
 
     short = _short_axis(model)
     # Vectors that are gathered from rows anyway need not be innermost.

@@ -1,0 +1,168 @@
+"""Fourier transforms of smooth lengths as elementwise butterflies, which suit CPUs better than products.
+
+Stockham's algorithm keeps an array [outer, rest, inner]. Each stage takes a factor off `rest` and puts
+a digit of the frequency on `inner`, so every stage but the first reads and writes long runs.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_tenon.graph import array as a
+from jax_tenon.graph.ir import Operand, Value
+from jax_tenon.graph.ops import Op
+from jax_tenon.graph.rewrite import RuleTable
+
+BUTTERFLIES = RuleTable()
+
+_RADICES = (8, 4, 2, 3, 5)
+_LONGEST = 1 << 16  # the twiddle factors take as much memory as one signal
+_LEAST_SIZE = 4096  # below this, the portable form compiles sooner
+
+
+class Pair(NamedTuple):
+    re: Value
+    im: Value
+
+    def plus(self, other: Pair) -> Pair:
+        return Pair(self.re + other.re, self.im + other.im)
+
+    def minus(self, other: Pair) -> Pair:
+        return Pair(self.re - other.re, self.im - other.im)
+
+    def times(self, re: Operand, im: Operand) -> Pair:
+        first = a.elementwise(Op.MUL_ADD, self.im, -im, self.re * re)
+        return Pair(first, a.elementwise(Op.MUL_ADD, self.re, im, self.im * re))
+
+    def scaled(self, factor: float) -> Pair:
+        return Pair(self.re * factor, self.im * factor)
+
+    def plus_i(self, other: Pair, sign: int) -> Pair:
+        """self + sign * i * other"""
+        if sign > 0:
+            return Pair(self.re - other.im, self.im + other.re)
+        return Pair(self.re + other.im, self.im - other.re)
+
+
+@BUTTERFLIES.on(Op.FFT)
+def smooth_fft(value: Value) -> Value | None:
+    (x,), (kind, lengths) = value.operands, value.attribute
+    is_real = kind in ("RFFT", "IRFFT")
+    last = lengths[-1] / (1 + is_real)
+    if x.size < _LEAST_SIZE or last % 8 or last < 64 or not all(map(_radices, (*lengths[:-1], int(last)))):
+        return None
+    sign = 1 if kind in ("IFFT", "IRFFT") else -1
+    z = _real_to_spectrum(x) if kind == "RFFT" else Pair(a.real(x), a.imag(x))
+    for axis in range(x.rank - len(lengths), x.rank - is_real)[::-1]:
+        z = _transform(z, axis, sign)
+    scale = 1 / math.prod(lengths)
+    if kind == "IRFFT":
+        return _spectrum_to_real(z) * scale
+    return a.make_complex(*(z.scaled(scale) if sign > 0 else z))
+
+
+def _radices(length: int) -> list[int]:
+    radices = []
+    for radix in _RADICES if length <= _LONGEST else ():
+        while length % radix == 0:
+            radices.append(radix)
+            length //= radix
+    return radices if length == 1 else []
+
+
+def _transform(z: Pair, axis: int, sign: int) -> Pair:
+    shape = z.re.shape
+    outer, rest, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    for radix in _radices(rest):
+        rest //= radix
+        digits = [a.reshape(part, (outer, radix, rest, inner)) for part in z]
+        outputs = _butterfly([Pair(*(a.along(part, 1, r) for part in digits)) for r in range(radix)], sign)
+        if rest > 1:
+            twiddles = _unit_circle(sign * np.outer(np.arange(radix), np.arange(rest)) / (radix * rest), z.re)
+            outputs[1:] = [
+                y.times(*(a.at(w, k, slice(None), None) for w in twiddles))
+                for k, y in enumerate(outputs)
+                if k
+            ]
+        # One array for both parts, so that one loop computes the whole butterfly.
+        inner *= radix
+        both = a.reshape(a.stack([y[part] for part in range(2) for y in outputs], 2), (outer, rest, 2, inner))
+        z = Pair(a.along(both, 2, 0), a.along(both, 2, 1))
+    return Pair(*(a.reshape(part, shape) for part in z))
+
+
+def _unit_circle(turns: np.ndarray, like: Value) -> tuple[Value, Value]:
+    points = np.exp(2j * np.pi * turns)
+    # Whole quarter turns are exact.
+    points = np.where(turns * 4 % 1 == 0, points.round(), points)
+    return a.constant(points.real, like.dtype), a.constant(points.imag, like.dtype)
+
+
+def _butterfly(x: Sequence[Pair], sign: int) -> list[Pair]:
+    n = len(x)
+    if n % 2:
+        return _odd_butterfly(x, sign)
+    even, odd = _butterfly(x[::2], sign), _butterfly(x[1::2], sign)
+    low, high = [], []
+    for k, (p, q) in enumerate(zip(even, odd, strict=True)):
+        if 4 * k == n:
+            low.append(p.plus_i(q, sign))
+            high.append(p.plus_i(q, -sign))
+        else:
+            turned = q.times(math.cos(math.tau * k / n), sign * math.sin(math.tau * k / n)) if k else q
+            low.append(p.plus(turned))
+            high.append(p.minus(turned))
+    return low + high
+
+
+def _odd_butterfly(x: Sequence[Pair], sign: int) -> list[Pair]:
+    """Frequencies k and n - k share their cosine terms, and their sine terms but for the sign."""
+    n, half = len(x), range(1, len(x) // 2 + 1)
+    y = [x[0]] * n
+    for j in half:
+        y[0] = y[0].plus(x[j].plus(x[n - j]))
+    for k in half:
+        cosines, sines = x[0], x[1].minus(x[n - 1]).scaled(math.sin(math.tau * k / n))
+        for j in half:
+            cosines = cosines.plus(x[j].plus(x[n - j]).scaled(math.cos(math.tau * j * k / n)))
+            if j > 1:
+                sines = sines.plus(x[j].minus(x[n - j]).scaled(math.sin(math.tau * j * k / n)))
+        y[k], y[n - k] = cosines.plus_i(sines, sign), cosines.plus_i(sines, -sign)
+    return y
+
+
+def _real_to_spectrum(x: Value) -> Pair:
+    """Transforms the even and the odd samples as one complex signal, and then parts them."""
+    half = x.shape[-1] // 2
+    z = _transform(Pair(a.at(x, slice(0, None, 2)), a.at(x, slice(1, None, 2))), x.rank - 1, -1)
+    first = Pair(*(a.at(part, slice(1)) for part in z))
+    ahead, mirror = (Pair(*(a.at(part, key) for part in z)) for key in (slice(1, None), slice(None, 0, -1)))
+    even, odd = (
+        Pair(ahead.re + mirror.re, ahead.im - mirror.im),
+        Pair(ahead.im + mirror.im, mirror.re - ahead.re),
+    )
+    middle = even.plus(odd.times(*_unit_circle(-np.arange(1, half) / (2 * half), x))).scaled(0.5)
+    zero = a.full(first.re.shape, 0, x.dtype)
+    parts = [first.re + first.im, middle.re, first.re - first.im, zero, middle.im, zero]
+    both = a.concatenate(parts, -1)
+    return Pair(a.at(both, slice(half + 1)), a.at(both, slice(half + 1, None)))
+
+
+def _spectrum_to_real(z: Pair) -> Value:
+    """The inverse, times the length. The imaginary parts at both ends are ignored."""
+    half, shape = z.re.shape[-1] - 1, z.re.shape[:-1]
+    is_end = a.iota((half,), 0).eq(0)
+    ahead, mirror = (
+        Pair(a.at(z.re, key), a.where(is_end, 0, a.at(z.im, key)))
+        for key in (slice(half), slice(None, 0, -1))
+    )
+    even, odd = (
+        Pair(ahead.re + mirror.re, ahead.im - mirror.im),
+        Pair(ahead.re - mirror.re, ahead.im + mirror.im),
+    )
+    joined = even.plus_i(odd.times(*_unit_circle(np.arange(half) / (2 * half), z.re)), 1)
+    return a.reshape(a.stack(_transform(joined, len(shape), 1), -1), (*shape, 2 * half))
