@@ -1,0 +1,1 @@
+"""`tenon explain`: watches a program compile and run, and draws what happened. Not public."""

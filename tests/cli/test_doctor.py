@@ -1,0 +1,125 @@
+import re
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+from jax_tenon.cli.doctor import SETTINGS
+
+BACKEND = """
+from jax_tenon import Backend
+
+class Broken(Backend):
+    name = __name__
+
+    def code_generator(self, target):
+        raise NotImplementedError
+"""
+
+
+def declare(site, distribution, entry_points=""):
+    folder = site / f"{distribution.replace('-', '_')}-9.9.dist-info"
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution}\nVersion: 9.9\n")
+    (folder / "entry_points.txt").write_text(entry_points)
+
+
+def write_package(site, name, code):
+    (site / name).mkdir(parents=True)
+    (site / name / "__init__.py").write_text(code)
+
+
+def install_backend(site, name, code=BACKEND):
+    write_package(site, name, code)
+    declare(site, f"tenon-{name}", f"[jax_tenon.backends]\n{name} = {name}:Broken\n")
+
+
+def problems(done):
+    found = re.findall(r"PROBLEM: (.*?)\n +fix: ([^\n]*)", done.stdout, re.S)
+    assert (done.returncode, done.stderr) == (1 if found else 0, "")
+    return found
+
+
+def has(found, cause, fix):
+    return any(re.search(cause, x, re.S) and fix in y for x, y in found)
+
+
+def test_a_healthy_install(tenon, tmp_path):
+    done = tenon(tmp_path, "doctor")
+    assert problems(done) == []
+    for package in ("jax-tenon", "jax", "jaxlib", "llvmlite"):
+        assert re.search(rf"{package} +{re.escape(metadata.version(package))}\n", done.stdout)
+    for text in ("target: arch=", "JAX picks tenon_cpu", "right answer", f"{tmp_path}/cache: 0 entries"):
+        assert text in done.stdout
+
+
+def test_each_broken_backend_gets_its_cause_and_fix(tenon, tmp_path):
+    site = tmp_path / "site"
+    install_backend(site, "unimportable", "import vendor_sdk_that_is_absent")
+    install_backend(site, "driverless")
+    install_backend(site, "damaged")
+    (site / "damaged/libtenon_damaged_driver.so").write_text("not a library")
+    install_backend(site, "fatal", "import os, signal\nos.kill(os.getpid(), signal.SIGKILL)")
+    done = tenon(tmp_path, "doctor", PYTHONPATH=str(site))
+    found = problems(done)
+    assert has(found, "tenon_unimportable .*vendor_sdk_that_is_absent", "reinstall tenon-unimportable")
+    assert has(found, "tenon_driverless .*driver is missing", "reinstall tenon-driverless")
+    assert has(found, "tenon_damaged .*libtenon_damaged_driver.so", "reinstall tenon-damaged")
+    assert has(found, "tenon_fatal .*crashed", "uninstall tenon-fatal")
+    assert has(found, "JAX cannot start.*crashed", "unusable backend above")
+    assert len(found) == 5
+    assert "target: arch=" in done.stdout
+
+
+def test_without_a_backend_a_core_or_a_working_jax(tenon, tmp_path):
+    site = tmp_path / "site"
+    write_package(site, "jax", "raise RuntimeError('jaxlib is too old')")
+    (site / "sitecustomize.py").write_text("import sys\nsys.modules['jax_tenon._core'] = None")
+    for entry in metadata.entry_points(group="jax_tenon.backends"):
+        declare(site, entry.dist.name)  # hides the installed one
+    found = problems(tenon(tmp_path, "doctor", PYTHONPATH=str(site)))
+    assert has(found, "no backend is installed", "pip install jax-tenon-cpu")
+    assert has(found, "JAX cannot be imported.*jaxlib is too old", "jax jaxlib")
+    assert has(found, "native core", "reinstall jax-tenon")
+
+
+def test_wrong_settings(tenon, tmp_path):
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache").chmod(0o777)
+    settings = {
+        "TENON_CPU_THREADS": "many",
+        "TENON_CAHCE": "off",
+        "TENON_VERIFY": "1",
+        "TENON_ACME_LANES": "4",
+    }
+    done = tenon(tmp_path, "doctor", JAX_PLATFORMS="tenon_gpu", **settings)
+    found = problems(done)
+    assert has(found, "tenon_cpu .*'many'", "unset TENON_CPU_THREADS")
+    assert has(found, "JAX cannot start.*tenon_gpu", "unset JAX_PLATFORMS")
+    assert has(found, "other users can write", "TENON_CACHE_DIR")
+    assert has(found, "TENON_CAHCE", "rename it to TENON_CACHE")
+    assert has(found, "TENON_VERIFY", "on or off")
+    assert len(found) == 5
+    assert "TENON_ACME_LANES=4" in done.stdout
+
+
+@pytest.mark.slow
+def test_choosing_stock_jax_is_explained_and_is_no_problem(tenon, tmp_path):
+    done = tenon(tmp_path, "doctor", JAX_PLATFORMS="cpu")
+    assert problems(done) == []
+    assert "JAX picks cpu, which is not Tenon's, because JAX_PLATFORMS is 'cpu'" in done.stdout
+
+
+@pytest.mark.slow
+def test_a_broken_compiler_is_found(tenon, tmp_path):
+    write_package(tmp_path / "site", "llvmlite", "raise OSError('libllvmlite.so is damaged')")
+    found = problems(tenon(tmp_path, "doctor", PYTHONPATH=str(tmp_path / "site")))
+    assert has(found, "test program fails.*libllvmlite.so is damaged", "llvmlite")
+
+
+def test_it_knows_every_setting_that_the_sources_read():
+    root = Path(__file__).parents[2]
+    folders = ("core/src", "core/python", "plugins/cpu/native", "plugins/cpu/src")
+    paths = [x for folder in folders for x in (root / folder).rglob("*") if x.suffix in (".py", ".cc")]
+    pattern = r'(?:Setting\(|getenv\(|environ\.get\(|environ\[)"(TENON_\w+)"'
+    assert {name for path in paths for name in re.findall(pattern, path.read_text())} == set(SETTINGS)
