@@ -190,6 +190,7 @@ class _Fuser:
             dense = is_dense(value)
             site.has_product |= dense
             site.reductions += 1
+            site.origin = value.origin if value.op is Op.DOT else site.origin
             self._context = demand._replace(in_reduction=True, in_inner_loop=value.op is Op.DOT and not dense)
         elif value.op is Op.GATHER and value.size > _SMALL:
             self._context = demand._replace(in_inner_loop=True)
