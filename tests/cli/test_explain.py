@@ -162,6 +162,15 @@ def test_with_no_program_there_is_no_page(tenon, tmp_path, name, code, status, m
 
 
 @pytest.mark.slow
+def test_a_program_too_large_to_run_still_gets_its_page(tenon, tmp_path):
+    (tmp_path / "huge.mlir").write_text(MLIR.replace("64x32", "1048576x1048576"))
+    done = tenon(tmp_path, "explain", "huge.mlir")
+    assert done.returncode == 2
+    assert "the program cannot run" in done.stderr
+    assert "never ran" in (tmp_path / "huge.explain.html").read_text()
+
+
+@pytest.mark.slow
 def test_work_on_other_threads_is_awaited(tenon, tmp_path):
     (tmp_path / "late.py").write_text(
         "import concurrent.futures, threading, jax\n"
@@ -237,6 +246,8 @@ def test_thousands_of_steps_make_a_small_page():
     html = render(["made"], [summary], Roofline("made", 1e10, 1e9), [])
     assert len(Page(html).texts("summary[@class='kernel']")) == 9
     assert len(html) < 1 << 20
+    _, near_peak = Page(html).root.iterfind(".//svg[@class='arena']")
+    assert len(near_peak.findall("rect")) == 41  # each of its 40 steps makes one, and the first reads one
 
 
 INSPECTOR = """<!doctype html><pre></pre><iframe src="page.html" width="1280" height="800"></iframe><script>

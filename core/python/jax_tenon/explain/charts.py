@@ -97,14 +97,20 @@ def _round_steps(total: int, radix: int) -> range:
     return range(0, total + 1, next(step for step in steps if step * 6 >= total))
 
 
-def arena_chart(summary: Summary) -> Element:
-    width, right, top, bottom = 1120, 1105, 24, 270
-    steps, arena = len(summary.steps), summary.plan.arena_bytes
-    x, y = _linear(0, steps, _LEFT, right), _linear(0, arena, bottom, top)
+def arena_chart(summary: Summary, shown: range) -> Element:
+    """`shown` is all the steps, or some around the peak."""
+    steps, arena, is_whole = len(shown), summary.plan.arena_bytes, len(shown) == len(summary.steps)
+    width, right, top, bottom = 1120, 1105, 24 if is_whole else 36, 270 if is_whole else 220
+    unclipped, y = _linear(shown.start, shown.stop, _LEFT, right), _linear(0, arena, bottom, top)
+
+    def x(step: float) -> float:
+        return min(max(unclipped(step), _LEFT), right)
+
+    peak = f"peak: {size(summary.plan.peak_live_bytes)} at step {summary.peak_step}"
     live = "".join(
         f"H{x(n):.1f}V{y(count):.1f}"
         for n, count in enumerate(summary.live_bytes)
-        if n == 0 or count != summary.live_bytes[n - 1]
+        if n in shown and (n == shown.start or count != summary.live_bytes[n - 1])
     )
     peak_at, rows = x(summary.peak_step + 0.5), min(_MOST_LOOP_ROWS, _loop_depth(summary))
     strip_bottom = bottom + 44 * bool(summary.seconds)
@@ -117,16 +123,16 @@ def arena_chart(summary: Summary) -> Element:
         tag("line.peak-line", x1=peak_at, x2=peak_at, y1=top - 6, y2=bottom),
         tag(
             "text.peak-label",
-            f"peak: {size(summary.plan.peak_live_bytes)} at step {summary.peak_step}",
+            peak if is_whole else f"the {steps} steps around the peak",
             x=min(max(peak_at, _LEFT + 90), right - 90),
             y=top - 11,
             text_anchor="middle",
         ),
-        _time_strip(summary, x, strip_bottom) if summary.seconds else None,
+        _time_strip(summary, shown, x, strip_bottom) if summary.seconds else None,
         _loop_bands(summary, x, strip_bottom + 6),
         (
             tag("text", f"{tick:,}", x=x(tick + 0.5), y=axis, text_anchor="middle")
-            for tick in _round_steps(steps - 1, 10)
+            for tick in shown[:: _round_steps(steps - 1, 10).step]
         ),
         tag("text", "step", x=_LEFT - 8, y=axis, text_anchor="end"),
         viewBox=f"0 0 {width} {axis + 8}",
@@ -142,7 +148,8 @@ def _buffers(summary: Summary, x: Scale, y: Scale) -> Iterator[Element]:
         return {"x": left, "y": top, "width": max(width, 0.6), "height": max(height, 0.6)}
 
     peak = set(summary.peak)
-    ranked = sorted(summary.plan.temporaries, key=lambda buffer: (buffer not in peak, -buffer.size))
+    visible = (b for b in summary.plan.temporaries if x(b.last_step + 1) > x(b.first_step))
+    ranked = sorted(visible, key=lambda buffer: (buffer not in peak, -buffer.size))
     if rest := ranked[_MOST_HOVERABLE_BUFFERS:]:
         outline = "M{x:.1f},{y:.1f}h{width:.1f}v{height:.1f}h-{width:.1f}z"
         yield tag("path.buffer", d="".join(outline.format(**box(buffer)) for buffer in rest))
@@ -157,9 +164,12 @@ def _buffers(summary: Summary, x: Scale, y: Scale) -> Iterator[Element]:
             yield tag("text.inside", label, x=place["x"] + 6, y=place["y"] + min(16, place["height"] - 4))
 
 
-def _time_strip(summary: Summary, x: Scale, bottom: float) -> list[Element]:
-    seconds = {number: summary.step_seconds[number] for number in summary.kernel_of}
-    longest, width = max(seconds.values(), default=0) or 1, max((x(1) - x(0)) * 0.9, 0.6)
+def _time_strip(summary: Summary, shown: range, x: Scale, bottom: float) -> list[Element]:
+    seconds = {number: summary.step_seconds[number] for number in summary.kernel_of if number in shown}
+    longest, width = (
+        max(seconds.values(), default=0) or 1,
+        max((x(shown.stop) - _LEFT) / len(shown) * 0.9, 0.6),
+    )
     bars = "".join(
         f"M{x(n + 0.05):.1f},{bottom}v-{34 * time / longest:.1f}h{width:.1f}V{bottom}z"
         for n, time in seconds.items()
@@ -174,7 +184,7 @@ def _loop_depth(summary: Summary) -> int:
 
 def _loop_bands(summary: Summary, x: Scale, top: float) -> Iterator[Element]:
     for region in summary.regions:
-        if region.depth < _MOST_LOOP_ROWS:
+        if region.depth < _MOST_LOOP_ROWS and x(region.last_step + 1) > x(region.first_step):
             left, y = x(region.first_step), top + 20 * region.depth
             width = x(region.last_step + 1) - left
             yield tag("rect.loop", tag("title", region.title), x=left, y=y, width=width, height=17, rx=3)

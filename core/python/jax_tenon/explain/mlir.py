@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ from jax.extend import backend
 from jaxlib import xla_client
 
 from jax_tenon.errors import TenonError
+from jax_tenon.explain.markup import size
 from jax_tenon.frontend.module import read_program
 from jax_tenon.graph.ops import Shape
 
@@ -47,6 +49,10 @@ def _load(code: bytes, device: Any) -> Callable[[], None]:
     source = read_program(code)
     devices, options = xla_client.DeviceList((device,)), backend.get_compile_options(1, 1)
     executable = device.client.compile_and_load(code, devices, options)
+    needed = sum(math.prod(x.shape) * x.dtype.size for x in source.graph.parameters)
+    # They are made on the host and then copied, and the device's memory may be the host's.
+    if 2 * needed > (device.memory_stats() or {}).get("bytes_limit", math.inf):
+        raise MemoryError(f"its inputs take {size(needed)}, over half of the device's memory")
     random = np.random.default_rng(0)
     inputs = [_generated(x.dtype.name, x.shape, random) for x in source.graph.parameters]
     kept = {i: jax.device_put(x, device) for i, x in enumerate(inputs) if i not in source.donations}

@@ -20,6 +20,7 @@ _LEAST_ARENA = 16 << 20  # or else of its arena
 _OPEN_ROWS = 12
 _MOST_ROWS = 2000
 _MOST_LINES = 10
+_ZOOMED_STEPS = 40
 _LIMITS = {
     "compute": "limited by arithmetic",
     "memory": "limited by memory",
@@ -47,15 +48,15 @@ def render(
     )
     header = tag(
         "header",
-        tag("p.brand", "tenon explain", roofline and tag("span", f" on {roofline.device}")),
+        tag("p.brand", "tenon explain", tag("span", f" on {roofline.device}") if roofline else None),
         tag("h1", os.path.basename(command[0]), " ", tag("code.quiet", shlex.join(command[1:]))),
         (tag("p.note", note) for note in (*notes, *_doubts(ranked, roofline))),
         _figures(
             (duration(total), f"in {counted(sum(len(x.runs) for x in ranked), 'run')}"),
             (f"{len(ranked):,}", "program" + "s" * (len(ranked) != 1)),
             (size(max(x.plan.arena_bytes for x in ranked)), "largest arena"),
-            roofline and (metric(roofline.flops_per_second, "FLOP/s"), "arithmetic ceiling"),
-            roofline and (metric(roofline.bytes_per_second, "B/s"), "memory ceiling"),
+            (metric(roofline.flops_per_second, "FLOP/s"), "arithmetic ceiling") if roofline else None,
+            (metric(roofline.bytes_per_second, "B/s"), "memory ceiling") if roofline else None,
         ),
         tag("nav", (x.link() for x in main)) if len(main) > 1 else None,
     )
@@ -70,7 +71,7 @@ def _titles(summaries: Sequence[Summary]) -> dict[Summary, str]:
         namesakes.setdefault(summary.program.name, []).append(summary)
     titles = {}
     for name, group in namesakes.items():
-        types = ([x.type for x in (*one.program.parameters, *one.program.outputs)] for one in group)
+        types = ([x.type for x in p.program.parameters] + [x.type for x in p.program.outputs] for p in group)
         differing = next((column for column in zip(*types) if len(set(column)) > 1), None)
         for i, summary in enumerate(group):
             titles[summary] = name + (
@@ -97,7 +98,7 @@ def _footer(roofline: Roofline | None) -> Element:
     return tag(
         "footer",
         tag("h3", "How to read this"),
-        roofline and tag("p", METHOD, " Other work on the machine lowers them, and other types differ."),
+        tag("p", METHOD, " A busy machine lowers them, and other types differ.") if roofline else None,
         tag(
             "p",
             "A kernel's share of the roof is the time that its FLOPs or its bytes need at those ceilings, "
@@ -198,7 +199,7 @@ class _Section:
             (f"{len(summary.steps):,}", "step" + "s" * (len(summary.steps) != 1)),
             (size(summary.plan.arena_bytes), "arena"),
         )
-        chart = roofline and roofline_chart(summary, roofline, self._anchor)
+        chart = roofline_chart(summary, roofline, self._anchor) if roofline else None
         kinds = {limit(kernel, roofline) for kernel in summary.kernels}
         legend = _legend((kind, text) for kind, text in _LIMITS.items() if kind in kinds)
         overview = tag(
@@ -254,14 +255,13 @@ class _Section:
         each, share = kernel.seconds_each, self._share_of(kernel.seconds)
         roof, kind = kernel.share_of_roof(self._roofline), limit(kernel, self._roofline)
         repeats = tag("span.badge", counted(len(kernel.steps), "step")) if kernel.steps[1:] else None
-        against_roof = roof is not None and ["above" if roof > NOISE else percent(roof), _bar(roof, kind)]
         cells: list[Child] = [
             [percent(share), _bar(share)] if each else "",
             f"{kernel.launches:,}",
             duration(each) if each else "",
             metric(kernel.flops / each, "") if each and kernel.flops else "",
             metric(kernel.bytes_accessed / each, "") if each and kernel.bytes_accessed else "",
-            against_roof or "",
+            "" if roof is None else ["above" if roof > NOISE else percent(roof), _bar(roof, kind)],
         ]
         row = tag(
             "summary.kernel",
@@ -305,11 +305,15 @@ class _Section:
         if not plan.arena_bytes:
             return tag("h3", "Memory"), tag("p.quiet", "The arena is empty. ", rest)
         arena = f"The arena takes {size(plan.arena_bytes)} for {counted(len(plan.temporaries), 'buffer')}. "
+        steps = len(summary.steps)
+        first = max(0, min(summary.peak_step - _ZOOMED_STEPS // 2, steps - _ZOOMED_STEPS))
+        near_peak = range(first, first + _ZOOMED_STEPS)
         keys = ("peak", "live at the peak"), ("buffer", "other buffers, by offset"), ("live", "live bytes")
         return (
             tag("h3", "Memory"),
             tag("p.quiet", arena, rest),
-            arena_chart(summary),
+            arena_chart(summary, range(steps)),
+            arena_chart(summary, near_peak) if steps > 3 * _ZOOMED_STEPS else None,
             _legend(keys),
             self._peak(),
         )
@@ -323,7 +327,9 @@ class _Section:
                 "div.held",
                 tag("code.name", summary.program.slots[buffer.slot].label),
                 tag("span.name", summary.step_names.get(owner, ""), " ", op and _place(op.place)),
-                tag("span.number.quiet", f"{buffer.first_step} to {buffer.last_step}"),
+                tag(
+                    "span.number.quiet", " to ".join(map(str, sorted({buffer.first_step, buffer.last_step})))
+                ),
                 tag("span.number", size(buffer.size)),
                 _bar(buffer.size / summary.plan.peak_live_bytes, "peak"),
             )
