@@ -16,7 +16,11 @@ def test_carries_that_trade_places(count):
 
         return lax.fori_loop(0, count, step, (x, y, z)), lax.fori_loop(0, n, step, (x, x, z))
 
-    check(rotate, *(numbers(5, seed=seed) for seed in range(3)), np.int32(count))
+    x, y, z = (numbers(5, seed=seed) for seed in range(3))
+    for result, expected in zip(jax.jit(rotate)(x, y, z, count), [(x, y, z), (x, x, z)], strict=True):
+        for i in range(count):
+            expected = expected[1], expected[2] + np.eye(5)[i % 5] * expected[0][0], expected[0][::-1]
+        np.testing.assert_array_equal(result, expected)
 
 
 @pytest.mark.parametrize("index", [-1, 0, 1, 2, 7])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from interpreter import check, numbers
 from jax import lax
+from jax._src import lax_reference
 
 
 def pick(rng, low, high, count):
@@ -16,19 +17,40 @@ def paddings(rng, low, rank):
     return [pick(rng, low, 2, 2) for _ in range(rank)]
 
 
+def convolve_in_numpy(x, kernel, strides, padding, x_dilation, kernel_dilation):
+    def spaced(x, padding, dilation):
+        config = [(0, 0, 0)] * 2 + [(*ends, gap - 1) for ends, gap in zip(padding, dilation, strict=True)]
+        return lax_reference.pad(x, np.float32(0), config)
+
+    x, kernel = spaced(x, padding, x_dilation), spaced(kernel, [(0, 0)] * len(strides), kernel_dilation)
+    return lax_reference.conv(x, kernel, strides, "VALID")
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_convolution_and_its_gradients(seed):
     rng = np.random.default_rng(seed)
     rank, (features, batches) = 1 + seed % 2, [(1, 1), (2, 1), (1, 2)][seed % 3]
     settings = pick(rng, 1, 2, rank), paddings(rng, -1, rank), pick(rng, 1, 3, rank), pick(rng, 1, 2, rank)
 
+    @jax.jit
     def convolve(x, kernel):
         y, back = jax.vjp(
             lambda *x: lax.conv_general_dilated(*x, *settings, None, features, batches), x, kernel
         )
         return y, back(y % 3)
 
-    check(convolve, numbers(2, 2 * features, *pick(rng, 5, 6, rank)), numbers(2, 2, *pick(rng, 1, 2, rank)))
+    def reference(x, kernel):
+        groups = features * batches
+        pairs = zip(np.split(x, groups, int(features > 1)), np.split(kernel, groups), strict=True)
+        return np.concatenate([convolve_in_numpy(*pair, *settings) for pair in pairs], 1)
+
+    x, kernel = numbers(2, 2 * features, *pick(rng, 5, 6, rank)), numbers(2, 2, *pick(rng, 1, 2, rank))
+    y, (x_gradient, kernel_gradient) = jax.tree.map(np.asarray, convolve(x, kernel))
+    np.testing.assert_array_equal(y, reference(x, kernel))
+    # A convolution is linear in each operand, so a gradient is checked exactly along any direction.
+    dx, dk = numbers(*x.shape, seed=1), numbers(*kernel.shape, seed=1)
+    assert np.vdot(x_gradient, dx) == np.vdot(y % 3, reference(dx, kernel))
+    assert np.vdot(kernel_gradient, dk) == np.vdot(y % 3, reference(x, dk))
 
 
 @pytest.mark.parametrize("seed", range(8))

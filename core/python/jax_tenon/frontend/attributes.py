@@ -91,7 +91,7 @@ def _read_bits(word: str, dtype: DType) -> int:
     if abs(number) >= 2.0 ** (format.minexp + 1):
         return int(np.array(number).astype(dtype.numpy).view(f"u{dtype.size}"))
     # jaxlib may call with subnormals flushed to zero, so the least numbers are rounded in integers.
-    steps = round(abs(Fraction(word)) * 2 ** (format.nmant - format.minexp))
+    steps: int = round(abs(Fraction(word)) * 2 ** (format.nmant - format.minexp))
     if not format.nmant:
         return steps - 1  # a type of powers of two starts at one step, not at zero
     return steps | word.startswith("-") << dtype.bits - 1
