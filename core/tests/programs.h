@@ -113,16 +113,19 @@ inline Bytes Quadruple(size_t count) {
 // Its "StableHLO" is the encoded program itself.
 class EchoHost : public Host {
  public:
-  std::string Compile(std::string_view, std::string_view code, std::string_view) override {
+  std::string CompilerVersion(std::string_view) override { return version; }
+  std::string Compile(const CompileRequest& request) override {
     ++compiles;
-    return std::string(code);
+    return std::string(request.source);
   }
+  int InterruptsToStop() override { return 1; }
   ffi::Handler FindHandler(std::string_view name) override {
     const auto found = handlers.find(std::string(name));
     if (found == handlers.end()) Fail(Code::kNotFound, "No handler ", name);
     return found->second;
   }
 
+  std::string version = "1";
   std::atomic<int> compiles = 0;
   std::map<std::string, ffi::Handler> handlers;
 };

@@ -1,4 +1,8 @@
 // Runs programs on the fake driver, as each kind of device that a driver can describe.
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
 #include <functional>
 #include <thread>
 
@@ -6,7 +10,9 @@
 #include "fake_driver.h"
 #include "programs.h"
 #include "runtime/client.h"
+#include "runtime/interrupts.h"
 #include "runtime/loaded_program.h"
+#include "runtime/recorder.h"
 #include "runtime/transfer.h"
 
 namespace tenon::testing {
@@ -42,7 +48,7 @@ struct Machine {
   }
 
   Loaded Load(const Bytes& bytes) {
-    const auto executable = client.Compile(bytes, "target");
+    const auto executable = client.compiler().Compile(bytes, "target");
     return {&device(), executable->program.outputs[0].type,
             std::make_shared<LoadedProgram>(executable, device(), host)};
   }
@@ -322,6 +328,58 @@ TEST(runtime, TheStopFlagEndsAnEndlessLoop) {
     const std::jthread user([&] { __atomic_store_n(&stop, 1, __ATOMIC_RELAXED); });
     CHECK_FAILS(kCancelled, "interrupted", run({}, {.stop = &stop}));
   });
+}
+
+TEST(runtime, RecordingsOpenAndCloseWhileProgramsRun) {
+  Machine machine;
+  const Loaded quadruple = machine.Load(Quadruple(1));
+  const BufferPtr x = machine.Put({1});
+  Recording whole;
+  std::vector<std::jthread> threads;
+  for (int i = 0; i < 4; ++i) {
+    threads.emplace_back([&] {
+      for (int run = 0; run < 20; ++run) {
+        const Recording brief;
+        CHECK(Get(quadruple({x.get()})) == Integers{4});
+      }
+    });
+  }
+  threads.clear();
+  const auto runs = whole.Finish();
+  CHECK(runs.size() == 80 && !Recording::AnyOpen());
+  for (const auto& run : runs) {
+    CHECK(run->totals.size() == 2 && run->totals[1].count == 1);
+    CHECK(run->spans.size() == 2 && run->spans[0].end <= run->spans[1].start);
+  }
+}
+
+TEST(runtime, ASignalStopsTheRunAndReachesTheOldHandler) {
+  static volatile std::sig_atomic_t handled = 0;
+  std::signal(SIGINT, [](int) { handled = 1; });
+  Machine machine;
+  const Loaded quadruple = machine.Load(Quadruple(1));
+  const BufferPtr x = machine.Put({1});
+  {
+    const InterruptScope scope(machine.host);
+    std::raise(SIGINT);
+    CHECK(handled == 1);
+    CHECK_FAILS(kCancelled, "interrupted", quadruple({x.get()}, {.stop = scope.flag()}));
+    std::jthread([&] { CHECK(InterruptScope(machine.host).flag() == nullptr); });
+  }
+  const InterruptScope later(machine.host);
+  CHECK(Get(quadruple({x.get()}, {.stop = later.flag()})) == Integers{4});
+  std::signal(SIGINT, SIG_DFL);
+}
+
+TEST(runtime, AnAsynchronousDeviceRefusesAForkedChild) {
+  const Machine machine;
+  if (fork() == 0) {
+    CHECK_FAILS(kFailedPrecondition, "forked", Device::Lease(machine.device()));
+    _exit(0);
+  }
+  int status = -1;
+  wait(&status);
+  CHECK(status == 0);
 }
 
 }  // namespace

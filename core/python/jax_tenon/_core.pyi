@@ -13,3 +13,15 @@ def describe_devices(driver_library: bytes, wanted: int, /) -> list[tuple[str, s
 class Recording:
     def finish(self) -> list[tuple[bytes, int, int, list[tuple[int, int]]]]:
         """Each run's program, device and nanoseconds, and each of its steps' count and nanoseconds."""
+
+def find_in_cache(key: bytes, /) -> bytes | None: ...
+def store_in_cache(key: bytes, value: bytes, /) -> None: ...
+def cache_settings() -> tuple[bytes, bool, int, str]:
+    """The folder, whether the cache is on, its capacity, and any problem with a setting."""
+
+def measure_cache() -> tuple[int, int]:
+    """The number of entries, and their bytes."""
+
+def clear_cache() -> None: ...
+def foreign_threads() -> int:
+    """How many threads that Python did not start are calling it for the core."""

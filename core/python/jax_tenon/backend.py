@@ -45,6 +45,13 @@ class Backend(abc.ABC):
                 return path
         raise TenonError(f"{package.__name__} has no {file_name}. Reinstall the backend's wheel.")
 
+    def cache_key(self) -> str:
+        """Whatever generated code depends on besides this package, its driver and the target.
+
+        The version of an outside compiler belongs here, and so does a setting that changes the code.
+        """
+        return ""
+
     @abc.abstractmethod
     def code_generator(self, target: str) -> CodeGenerator:
         """The generator for devices whose driver describes them with `target`."""

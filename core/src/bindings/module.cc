@@ -1,6 +1,10 @@
 // `jax_tenon._core`: the PJRT table, with Python as its host.
+#include <cxxabi.h>
 #include <nanobind/nanobind.h>
+#include <unistd.h>
 
+#include <atomic>
+#include <csignal>
 #include <map>
 #include <string>
 
@@ -9,6 +13,7 @@
 #include "pjrt/api.h"
 #include "runtime/driver_device.h"
 #include "runtime/ffi_host.h"
+#include "runtime/interrupts.h"
 #include "runtime/recorder.h"
 
 namespace nb = nanobind;
@@ -25,10 +30,36 @@ std::string_view View(nb::handle bytes) {
   return {checked.c_str(), checked.size()};
 }
 
+nb::bytes ToBytes(std::string_view bytes) { return nb::bytes(bytes.data(), bytes.size()); }
+
+// Once Python is shutting down, it ends a thread that asks for the GIL by unwinding its stack. No
+// frame above could survive that, so the thread sleeps here until the process ends.
+template <typename Body>
+auto OrSleepThroughExit(const Body& body) {
+  try {
+    return body();
+  } catch (const abi::__forced_unwind&) {
+    while (true) pause();
+  }
+}
+
+template <typename... Arguments>
+nb::object Call(nb::handle host, const char* name, const Arguments&... arguments) {
+  const nb::object function = host.attr(name);
+  const nb::tuple packed = nb::make_tuple(arguments...);
+  PyObject* result =
+      OrSleepThroughExit([&] { return PyObject_CallObject(function.ptr(), packed.ptr()); });
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
 // Holds the GIL. JAX compiles on threads that Python has not seen, whose state ends with this.
 class GilScope {
  public:
-  GilScope() = default;
+  GilScope() {
+    if (foreign_thread_) ++foreign_threads;
+    state_ = OrSleepThroughExit([] { return PyGILState_Ensure(); });
+  }
   GilScope(const GilScope&) = delete;
   GilScope& operator=(const GilScope&) = delete;
   ~GilScope() {
@@ -36,11 +67,14 @@ class GilScope {
     // as an MLIR context does.
     if (PY_VERSION_HEX < 0x030C0000 && foreign_thread_) PyThreadState_Clear(PyThreadState_Get());
     PyGILState_Release(state_);
+    if (foreign_thread_) --foreign_threads;
   }
+
+  static inline std::atomic<int> foreign_threads = 0;
 
  private:
   bool foreign_thread_ = PyGILState_GetThisThreadState() == nullptr;
-  PyGILState_STATE state_ = PyGILState_Ensure();
+  PyGILState_STATE state_;
 };
 
 // Calls `use` with `jax_tenon.jax_bridge.host` under the GIL, and turns what Python raises into an
@@ -54,7 +88,7 @@ auto WithPython(const Use& use) {
     try {
       return use(host);
     } catch (const nb::python_error& error) {
-      const nb::object status = host.attr("describe_error")(error.value());
+      const nb::object status = Call(host, "describe_error", error.value());
       Fail(static_cast<Code>(nb::cast<int>(status[0])), View(nb::object(status[1])));
     }
   } catch (const nb::python_error& error) {
@@ -110,8 +144,15 @@ ffi::Status CallPython(ffi::CallFrame* frame) {
   try {
     const nb::handle callable = FindCallable(*frame);
     WithPython([&](const nb::module_& host) {
-      host.attr("run_callback")(callable, DescribeBuffers(frame->operands, PyBUF_READ),
-                                DescribeBuffers(frame->results, PyBUF_WRITE));
+      try {
+        Call(host, "run_callback", callable, DescribeBuffers(frame->operands, PyBUF_READ),
+             DescribeBuffers(frame->results, PyBUF_WRITE));
+      } catch (const nb::python_error& error) {
+        if (!error.matches(PyExc_KeyboardInterrupt)) throw;
+        // The caller of the program is the one who must see it.
+        if (InterruptScope::Interrupted()) PyErr_SetInterruptEx(SIGINT);
+        Fail(Code::kCancelled, "A callback was interrupted.");
+      }
     });
     return nullptr;
   } catch (const Error& error) {
@@ -121,12 +162,28 @@ ffi::Status CallPython(ffi::CallFrame* frame) {
 
 class PythonHost final : public Host {
  public:
-  std::string Compile(std::string_view backend, std::string_view code,
-                      std::string_view target) override {
+  std::string CompilerVersion(std::string_view backend) override {
     return WithPython([&](const nb::module_& host) {
-      const nb::object program = host.attr("compile_program")(
-          ToPython(backend), nb::bytes(code.data(), code.size()), ToPython(target));
+      return std::string(View(Call(host, "compiler_version", ToPython(backend))));
+    });
+  }
+
+  std::string Compile(const CompileRequest& request) override {
+    return WithPython([&](const nb::module_& host) {
+      const nb::object program =
+          Call(host, "compile_program", ToPython(request.backend), ToBytes(request.source),
+               ToPython(request.target), ToPython(request.cache_key));
       return std::string(View(program));
+    });
+  }
+
+  // A handler of the user's may only want to finish the step and save, so it gets one chance. This
+  // runs no bytecode, which could take an interrupt that is already waiting.
+  int InterruptsToStop() override {
+    if (Py_IsInitialized() == 0) return 0;
+    return WithPython([](const nb::module_& /*host*/) {
+      const nb::module_ signal = nb::module_::import_("_signal");
+      return Call(signal, "getsignal", SIGINT).is(signal.attr("default_int_handler")) ? 1 : 2;
     });
   }
 
@@ -136,7 +193,7 @@ class PythonHost final : public Host {
       return {.execute = CallPython, .packs_sub_byte = false};
     }
     return WithPython([&](const nb::module_& host) {
-      const nb::object stages = host.attr("find_handler")(ToPython(name));
+      const nb::object stages = Call(host, "find_handler", ToPython(name));
       const auto function = [](const nb::object& capsule) {
         if (capsule.is_none()) return ffi::HandlerFunction{};
         return reinterpret_cast<ffi::HandlerFunction>(nb::cast<nb::capsule>(capsule).data());
@@ -149,7 +206,7 @@ class PythonHost final : public Host {
 nb::capsule PjrtApi(int64_t major, int64_t minor, int64_t patch) {
   // Never destroyed: other threads may be compiling while the process exits.
   static auto* const host = new PythonHost;
-  return {pjrt::GetApi({host, {major, minor, patch}}), "pjrt_c_api"};
+  return {pjrt::GetApi({host, {major, minor, patch}, &DiskCache::Shared()}), "pjrt_c_api"};
 }
 
 void RegisterFfiType(const char* name, const nb::capsule& type_id, nb::handle type_info) {
@@ -160,8 +217,6 @@ void RegisterFfiType(const char* name, const nb::capsule& type_id, nb::handle ty
   auto& id = *static_cast<int64_t*>(type_id.data());
   id = ffi::RegisterType(name, id, info != nullptr ? info->deleter : nullptr);
 }
-
-nb::bytes ToBytes(std::string_view bytes) { return nb::bytes(bytes.data(), bytes.size()); }
 
 nb::tuple MemoryPlan(const nb::bytes& encoded) {
   const Program program = ReadProgram(View(encoded));
@@ -202,6 +257,26 @@ nb::list DescribeDevices(const nb::bytes& driver_library, int wanted) {
   return devices;
 }
 
+nb::object FindInCache(const nb::bytes& key) {
+  const std::optional<std::string> value = DiskCache::Shared().Find(View(key));
+  return value ? nb::object(ToBytes(*value)) : nb::none();
+}
+
+void StoreInCache(const nb::bytes& key, const nb::bytes& value) {
+  DiskCache::Shared().Store(View(key), View(value));
+}
+
+nb::tuple CacheSettings() {
+  const DiskCacheSettings& settings = DiskCache::Shared().settings();
+  return nb::make_tuple(ToBytes(settings.folder), settings.enabled, settings.capacity,
+                        ToPython(settings.problem));
+}
+
+nb::tuple MeasureCache() {
+  const DiskCache::Usage usage = DiskCache::Shared().Measure();
+  return nb::make_tuple(usage.entries, usage.bytes);
+}
+
 }  // namespace
 }  // namespace tenon
 
@@ -209,6 +284,12 @@ NB_MODULE(_core, module) {
   module.def("pjrt_api", &tenon::PjrtApi);
   module.def("register_ffi_type", &tenon::RegisterFfiType, nb::arg("name"), nb::arg("type_id"),
              nb::arg("type_info").none());
+  module.def("find_in_cache", &tenon::FindInCache);
+  module.def("store_in_cache", &tenon::StoreInCache);
+  module.def("cache_settings", &tenon::CacheSettings);
+  module.def("measure_cache", &tenon::MeasureCache);
+  module.def("clear_cache", [] { tenon::DiskCache::Shared().Clear(); });
+  module.def("foreign_threads", [] { return tenon::GilScope::foreign_threads.load(); });
   module.def("memory_plan", &tenon::MemoryPlan);
   module.def("describe_devices", &tenon::DescribeDevices);
   nb::class_<tenon::Recording>(module, "Recording")

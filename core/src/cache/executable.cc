@@ -1,6 +1,8 @@
 #include "cache/executable.h"
 
 #include <algorithm>
+#include <array>
+#include <cstdio>
 #include <functional>
 #include <utility>
 
@@ -159,10 +161,40 @@ class Describer {
   std::string text_;
 };
 
+std::string FormatBytes(size_t bytes) {
+  constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
+  if (bytes < 1024) return Concat(bytes, " bytes");
+  size_t unit = 0;
+  double amount = static_cast<double>(bytes) / 1024;
+  for (; amount >= 1024; amount /= 1024) ++unit;
+  std::array<char, 32> text{};
+  std::snprintf(text.data(), text.size(), "%.1f %s", amount, kUnits[unit]);
+  return text.data();
+}
+
+// For each slot, the label of the first step that names it, which is the one that writes it.
+std::vector<std::string_view> FirstUsers(const Program& program) {
+  std::vector<std::string_view> users(program.slots.size());
+  const auto name = [&](SlotIndex slot, std::string_view label) {
+    if (users[slot].empty()) users[slot] = label;
+  };
+  ForEachStep(program.steps, [&](const Step& step) {
+    if (const auto* launch = std::get_if<Launch>(&step.what)) {
+      for (const SlotIndex slot : launch->arguments) name(slot, launch->label);
+    } else if (const auto* call = std::get_if<CustomCall>(&step.what)) {
+      for (const Operand& result : call->results) name(result.slot, call->label);
+    }
+  });
+  return users;
+}
+
 }  // namespace
 
-Executable::Executable(std::string cache_key, std::string_view encoded_program)
-    : key(std::move(cache_key)), program(ReadProgram(encoded_program)), plan(MakePlan(program)) {}
+Executable::Executable(std::string cache_key, std::string_view encoded_program, Recipe made_from)
+    : key(std::move(cache_key)),
+      recipe(std::move(made_from)),
+      program(ReadProgram(encoded_program)),
+      plan(MakePlan(program)) {}
 
 MemoryUse MeasureMemory(const Executable& executable) {
   const Program& program = executable.program;
@@ -182,6 +214,32 @@ Cost EstimateCost(const Program& program) {
   Cost total;
   AddCost(program, program.steps, 1, total);
   return total;
+}
+
+std::string DescribeMemoryNeeds(const Executable& executable) {
+  constexpr size_t kListed = 5;
+  const Program& program = executable.program;
+  const std::vector<Place>& places = executable.plan.places;
+  const MemoryUse use = MeasureMemory(executable);
+  std::string text =
+      Concat(program.name, " needs ", FormatBytes(use.arena), " for temporaries and ",
+             FormatBytes(use.outputs - use.aliased), " for results, besides ",
+             FormatBytes(use.arguments), " of arguments. Its largest buffers are:");
+  std::vector<SlotIndex> slots;
+  for (SlotIndex i = 0; i < places.size(); ++i) {
+    if (places[i].is_temporary || places[i].kind == Place::Kind::kOutput) slots.push_back(i);
+  }
+  std::ranges::sort(slots, {}, [&](SlotIndex i) { return std::pair(~program.slots[i].size, i); });
+  slots.resize(std::min(slots.size(), kListed));
+  const std::vector<std::string_view> users = FirstUsers(program);
+  for (const SlotIndex i : slots) {
+    Append(text, "\n  ", FormatBytes(program.slots[i].size), ": ", program.slots[i].label);
+    if (!places[i].is_temporary) {
+      Append(text, ", ", program.outputs[places[i].index].type->ToString());
+    }
+    if (!users[i].empty()) Append(text, ", from ", users[i]);
+  }
+  return text;
 }
 
 std::string Describe(const Executable& executable) { return Describer(executable).Run(); }

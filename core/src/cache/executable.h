@@ -9,11 +9,20 @@
 
 namespace tenon {
 
+// All that a program is made from.
+struct Recipe {
+  std::string source;  // StableHLO
+  std::string backend;
+  std::string compiler_version;
+  std::string target;
+};
+
 // A program and its memory plan. It never changes and belongs to no device.
 struct Executable {
-  Executable(std::string cache_key, std::string_view encoded_program);
+  Executable(std::string cache_key, std::string_view encoded_program, Recipe made_from = {});
 
   std::string key;
+  Recipe recipe;
   Program program;
   Plan plan;
 };
@@ -33,6 +42,9 @@ struct Cost {
 };
 // A `While` counts as one iteration, and a `Branch` as its dearest branch.
 Cost EstimateCost(const Program& program);
+
+// What a run allocates, and the largest buffers with the ops that make them.
+std::string DescribeMemoryNeeds(const Executable& executable);
 
 // The plan and the steps, one to a line. It is in braces, which HLO's printer leaves as they are.
 std::string Describe(const Executable& executable);

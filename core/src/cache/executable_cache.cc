@@ -5,7 +5,7 @@ namespace tenon {
 size_t ExecutableCache::Weight(const Executable& executable) {
   // Decoded slots and steps take a few times their encoded size, and grow together.
   constexpr size_t kPerSlot = 256;
-  return sizeof(Executable) + executable.program.encoded.size() +
+  return sizeof(Executable) + executable.program.encoded.size() + executable.recipe.source.size() +
          (kPerSlot * executable.program.slots.size());
 }
 

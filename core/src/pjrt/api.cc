@@ -6,8 +6,9 @@ namespace tenon::pjrt {
 namespace {
 
 Environment& MutableEnvironment() {
-  static Environment environment;
-  return environment;
+  // Never destroyed: other threads may be compiling while the process exits.
+  static auto* const environment = new Environment;
+  return *environment;
 }
 
 void InitializePlugin(PJRT_Plugin_Initialize_Args& /*args*/) {}
@@ -40,18 +41,6 @@ void BindMissing(PJRT_Api& api) {
   TENON_MISSING(PJRT_CopyToDeviceStream_TotalBytes);
   TENON_MISSING(PJRT_CopyToDeviceStream_GranuleSize);
   TENON_MISSING(PJRT_CopyToDeviceStream_CurrentBytes);
-  TENON_MISSING(PJRT_TopologyDescription_Create);
-  TENON_MISSING(PJRT_TopologyDescription_Destroy);
-  TENON_MISSING(PJRT_TopologyDescription_PlatformName);
-  TENON_MISSING(PJRT_TopologyDescription_PlatformVersion);
-  TENON_MISSING(PJRT_TopologyDescription_GetDeviceDescriptions);
-  TENON_MISSING(PJRT_TopologyDescription_Serialize);
-  TENON_MISSING(PJRT_TopologyDescription_Deserialize);
-  TENON_MISSING(PJRT_TopologyDescription_Attributes);
-  TENON_MISSING(PJRT_Compile);
-  TENON_MISSING(PJRT_Client_TopologyDescription);
-  TENON_MISSING(PJRT_Executable_Serialize);
-  TENON_MISSING(PJRT_Executable_DeserializeAndLoad);
   TENON_MISSING(PJRT_Buffer_GetMemoryLayout);
   TENON_MISSING(PJRT_Client_CreateBuffersForAsyncHostToDevice);
   TENON_MISSING(PJRT_AsyncHostToDeviceTransferManager_Destroy);
@@ -89,6 +78,7 @@ PaddedApi MakeApi(const Environment& environment) {
   BindBuffers(api);
   BindExecutable(api);
   BindLoadedExecutable(api);
+  BindTopologies(api);
   BindExtensions(api);
   BindMissing(api);
   return {api, {}};

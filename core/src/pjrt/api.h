@@ -3,24 +3,32 @@
 
 #include <array>
 #include <cstdint>
+#include <string>
 
+#include "cache/disk_cache.h"
 #include "pjrt_c_api.h"
 #include "runtime/host.h"
 
 namespace tenon::pjrt {
+
+// One table serves every backend. A client or a topology chooses its own with these options.
+struct ClientOptions {
+  std::string backend;         // the name that the host's compiler is given
+  std::string driver_library;  // a path
+  std::string platform_name;   // what the client reports; by default `tenon_BACKEND`
+  int64_t device_count = 0;    // how many devices to ask the driver for
+};
 
 // What every client in the process shares.
 struct Environment {
   Host* host = nullptr;
   // The newest StableHLO that the compiler reads. Clients write nothing newer.
   std::array<int64_t, 3> stablehlo_version{};
+  DiskCache* disk_cache = nullptr;
+  ClientOptions defaults{};
+  std::string problem{};  // if not empty, why no client can be made
 };
 
-// One table serves every backend. A client's options choose its own:
-//   backend         string  the name that the host's compiler is given
-//   driver_library  string  the path of the driver
-//   platform_name   string  what the client reports; by default `tenon_BACKEND`
-//   device_count    int64   how many devices to ask the driver for
 // The first call fixes the environment.
 const PJRT_Api* GetApi(const Environment& environment);
 

@@ -6,61 +6,19 @@
 namespace tenon::pjrt {
 namespace {
 
-constexpr int64_t kMaxDevices = 1 << 16;
 // On a device with host memory the last two are only other names for the first.
 constexpr std::array<std::string_view, 3> kMemoryKinds = {"device", "pinned_host", "unpinned_host"};
 
-struct ClientOptions {
-  std::string backend;
-  std::string driver_library;
-  std::string platform_name;
-  int64_t device_count = 0;
-};
-
-// Ignores other options, since JAX passes the same ones to every plugin.
-ClientOptions ReadClientOptions(std::span<const PJRT_NamedValue> values) {
-  ClientOptions options;
-  for (const PJRT_NamedValue& value : values) {
-    const std::string_view name(value.name, value.name_size);
-    const auto require = [&](PJRT_NamedValue_Type type) {
-      if (value.type != type) Fail(Code::kInvalidArgument, "Option ", name, " has the wrong type.");
-    };
-    const auto text = [&] {
-      require(PJRT_NamedValue_kString);
-      return std::string(value.string_value, value.value_size);
-    };
-    if (name == "backend") options.backend = text();
-    if (name == "driver_library") options.driver_library = text();
-    if (name == "platform_name") options.platform_name = text();
-    if (name == "device_count") {
-      require(PJRT_NamedValue_kInt64);
-      options.device_count = value.int64_value;
-    }
-  }
-  if (options.backend.empty() || options.driver_library.empty()) {
-    Fail(Code::kInvalidArgument, "A Tenon client needs the options backend and driver_library.");
-  }
-  if (options.device_count < 0 || options.device_count > kMaxDevices) {
-    Fail(Code::kInvalidArgument, "Cannot make ", options.device_count, " devices.");
-  }
-  return options;
-}
-
-void AddDevice(PJRT_Client& client, Device& device, std::string_view platform) {
-  const int id = device.ordinal();
-  PJRT_Device& added = client.owned_devices.emplace_back(PJRT_Device{
-      &client,
-      &device,
-      {id, device.hardware()->info().kind, Concat(platform, ":", id),
-       Concat("TenonDevice(", platform, ", id=", id, ")")},
-      {},
-  });
+void AddDevice(PJRT_Client& client, Device& device) {
+  const PJRT_DeviceDescription& description = *client.topology->descriptions[client.devices.size()];
+  PJRT_Device& added =
+      client.owned_devices.emplace_back(PJRT_Device{&client, &device, description, {}});
   client.devices.push_back(&added);
   const size_t kinds = device.has_host_memory() ? kMemoryKinds.size() : 1;
   for (size_t i = 0; i < kinds; ++i) {
     PJRT_Memory& memory = client.owned_memories.emplace_back(
         PJRT_Memory{&added, static_cast<int>(client.memories.size()), static_cast<int>(i),
-                    kMemoryKinds[i], Concat(platform, ":", id, ":", kMemoryKinds[i])});
+                    kMemoryKinds[i], Concat(description.short_text, ":", kMemoryKinds[i])});
     added.memories.push_back(&memory);
     client.memories.push_back(&memory);
   }
@@ -68,25 +26,31 @@ void AddDevice(PJRT_Client& client, Device& device, std::string_view platform) {
 
 void CreateClient(PJRT_Client_Create_Args& args) {
   const ClientOptions options = ReadClientOptions({args.create_options, args.num_options});
-  const std::string platform = "tenon_" + options.backend;
+  const Environment& environment = CurrentEnvironment();
   auto client = std::make_unique<PJRT_Client>();
-  client->client =
-      std::make_unique<Client>(options.backend, LoadDriver(options.driver_library),
-                               static_cast<int>(options.device_count), *CurrentEnvironment().host);
-  client->platform_name = options.platform_name.empty() ? platform : options.platform_name;
-  client->platform_version = Concat(platform, " ", TENON_VERSION);
-  for (const auto& device : client->client->devices()) AddDevice(*client, *device, platform);
+  client->client = std::make_unique<Client>(options.backend, LoadDriver(options.driver_library),
+                                            static_cast<int>(options.device_count),
+                                            *environment.host, environment.disk_cache);
+  Topology topology{options.backend, options.platform_name, {}};
+  for (const auto& device : client->client->devices()) {
+    topology.devices.push_back(
+        {device->hardware()->info().kind, device->hardware()->info().target});
+  }
+  client->topology = std::make_unique<PJRT_TopologyDescription>(std::move(topology));
+  for (const auto& device : client->client->devices()) AddDevice(*client, *device);
   args.client = client.release();
 }
 
 void DestroyClient(PJRT_Client_Destroy_Args& args) { delete args.client; }
 
 void PlatformName(PJRT_Client_PlatformName_Args& args) {
-  SetString(args.client->platform_name, args.platform_name, args.platform_name_size);
+  SetString(args.client->topology->topology.platform_name, args.platform_name,
+            args.platform_name_size);
 }
 
 void PlatformVersion(PJRT_Client_PlatformVersion_Args& args) {
-  SetString(args.client->platform_version, args.platform_version, args.platform_version_size);
+  SetString(args.client->topology->platform_version, args.platform_version,
+            args.platform_version_size);
 }
 
 void ClientProcessIndex(PJRT_Client_ProcessIndex_Args& args) { args.process_index = 0; }
@@ -127,6 +91,35 @@ void DefaultAssignment(PJRT_Client_DefaultDeviceAssignment_Args& args) {
 }
 
 }  // namespace
+
+ClientOptions ReadClientOptions(std::span<const PJRT_NamedValue> values) {
+  const Environment& environment = CurrentEnvironment();
+  if (!environment.problem.empty()) Fail(Code::kFailedPrecondition, environment.problem);
+  ClientOptions options = environment.defaults;
+  for (const PJRT_NamedValue& value : values) {
+    const std::string_view name(value.name, value.name_size);
+    const auto require = [&](PJRT_NamedValue_Type type) {
+      if (value.type != type) Fail(Code::kInvalidArgument, "Option ", name, " has the wrong type.");
+    };
+    const auto text = [&] {
+      require(PJRT_NamedValue_kString);
+      return std::string(value.string_value, value.value_size);
+    };
+    if (name == "backend") options.backend = text();
+    if (name == "driver_library") options.driver_library = text();
+    if (name == "platform_name") options.platform_name = text();
+    if (name == "device_count") {
+      require(PJRT_NamedValue_kInt64);
+      options.device_count = value.int64_value;
+    }
+  }
+  if (options.backend.empty()) Fail(Code::kInvalidArgument, "The option backend is missing.");
+  if (options.platform_name.empty()) options.platform_name = "tenon_" + options.backend;
+  if (options.device_count < 0 || options.device_count > kMaxDevices) {
+    Fail(Code::kInvalidArgument, "Cannot make ", options.device_count, " devices.");
+  }
+  return options;
+}
 
 PJRT_Device* FindDevice(const PJRT_Client& client, int64_t id) {
   if (id < 0 || id >= std::ssize(client.devices)) {

@@ -48,9 +48,10 @@ void DeviceMemoryStats(PJRT_Device_MemoryStats_Args& args) {
   args.peak_bytes_in_use = static_cast<int64_t>(stats.peak_bytes_in_use);
   args.num_allocs = static_cast<int64_t>(stats.allocations);
   args.bytes_limit = static_cast<int64_t>(hardware.info().memory_bytes);
-  args.peak_bytes_in_use_is_set = args.num_allocs_is_set = true;
+  args.largest_alloc_size = static_cast<int64_t>(stats.largest_allocation);
+  args.peak_bytes_in_use_is_set = args.num_allocs_is_set = args.largest_alloc_size_is_set = true;
   args.bytes_limit_is_set = args.bytes_limit != 0;
-  args.largest_alloc_size_is_set = args.bytes_reserved_is_set = false;
+  args.bytes_reserved_is_set = false;
   args.peak_bytes_reserved_is_set = args.bytes_reservable_limit_is_set = false;
   args.largest_free_block_bytes_is_set = false;
   args.pool_bytes_is_set = args.peak_pool_bytes_is_set = false;

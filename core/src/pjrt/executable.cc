@@ -2,8 +2,9 @@
 
 #include "pjrt/messages.h"
 
-PJRT_Executable::PJRT_Executable(std::shared_ptr<const tenon::Executable> compiled)
-    : executable(std::move(compiled)) {
+PJRT_Executable::PJRT_Executable(std::shared_ptr<const tenon::Executable> compiled,
+                                 const tenon::pjrt::CompileOptions& compiled_with)
+    : executable(std::move(compiled)), options(compiled_with) {
   const tenon::Program& program = executable->program;
   for (const tenon::Parameter& parameter : program.parameters)
     parameter_layouts.Add(parameter.type);
@@ -24,6 +25,10 @@ PJRT_Executable::PJRT_Executable(std::shared_ptr<const tenon::Executable> compil
   add_cost("flops", cost.flops);
   add_cost("bytes accessed", cost.bytes_accessed);
 }
+
+struct PJRT_SerializedExecutable {
+  std::string bytes;
+};
 
 namespace tenon::pjrt {
 namespace {
@@ -100,9 +105,20 @@ void OptimizedProgram(PJRT_Executable_OptimizedProgram_Args& args) {
   }
 }
 
+void SerializeExecutable(PJRT_Executable_Serialize_Args& args) {
+  const Executable& executable = *args.executable->executable;
+  const Recipe& recipe = executable.recipe;
+  args.serialized_executable = new PJRT_SerializedExecutable{
+      WriteSaved({recipe.source, EncodeCompileOptions(args.executable->options), recipe.backend,
+                  recipe.compiler_version, recipe.target, executable.program.encoded})};
+  args.serialized_executable_deleter = [](PJRT_SerializedExecutable* saved) { delete saved; };
+  SetString(args.serialized_executable->bytes, args.serialized_bytes, args.serialized_bytes_size);
+}
+
 }  // namespace
 
 void BindExecutable(PJRT_Api& api) {
+  TENON_BIND(api, PJRT_Executable_Serialize, SerializeExecutable);
   TENON_BIND(api, PJRT_Executable_Destroy, DestroyExecutable);
   TENON_BIND(api, PJRT_Executable_Name, ExecutableName);
   TENON_BIND(api, PJRT_Executable_Fingerprint, Fingerprint);

@@ -11,9 +11,11 @@
 
 // Holds, in the shapes that PJRT returns them, the answers to questions about an executable.
 struct PJRT_Executable {
-  explicit PJRT_Executable(std::shared_ptr<const tenon::Executable> compiled);
+  PJRT_Executable(std::shared_ptr<const tenon::Executable> compiled,
+                  const tenon::pjrt::CompileOptions& compiled_with);
 
   std::shared_ptr<const tenon::Executable> executable;
+  tenon::pjrt::CompileOptions options;
   std::vector<PJRT_Buffer_Type> output_elements;
   std::vector<int64_t> output_dims;
   std::vector<size_t> output_ranks;

@@ -2,6 +2,7 @@
 
 #include "pjrt/executable.h"
 #include "pjrt/objects.h"
+#include "runtime/builtin_handlers.h"
 
 namespace tenon::pjrt {
 
@@ -48,8 +49,8 @@ void RegisterFfiType(FfiTypeArgs& args) {
 
 void AddUserData(FfiUserDataArgs& args) { args.context->user_data.push_back(args.user_data); }
 
-void RegisterFfiHandler(FfiHandlerArgs& /*args*/) {
-  Fail(Code::kUnimplemented, "Tenon does not implement PJRT_FFI_Register_Handler.");
+void RegisterFfiHandler(FfiHandlerArgs& args) {
+  RegisterHandler({args.name, args.name_size}, args.handler);
 }
 
 }  // namespace
@@ -71,7 +72,7 @@ void BindExtensions(PJRT_Api& api) {
       .of_outputs = Extension<OutputLayouts>,
       .of_parameters = Extension<ParameterLayouts>,
   };
-  api.extension_start = &layouts_extension.base;
+  api.extension_start = ProfilerExtension(&layouts_extension.base);
 }
 
 }  // namespace tenon::pjrt

@@ -105,6 +105,9 @@ struct FfiUserDataArgs {
 
 struct FfiHandlerArgs {
   size_t struct_size;
+  const char* name;
+  size_t name_size;
+  ffi::HandlerFunction handler;
 };
 
 struct FfiExtension {
@@ -113,6 +116,9 @@ struct FfiExtension {
   PJRT_Error* (*add_user_data)(FfiUserDataArgs*);
   PJRT_Error* (*register_handler)(FfiHandlerArgs*);
 };
+
+// Links the profiler extension in front of `next`.
+PJRT_Extension_Base* ProfilerExtension(PJRT_Extension_Base* next);
 
 }  // namespace tenon::pjrt
 

@@ -1,15 +1,18 @@
 // Compiling and executing.
+#include <algorithm>
 #include <array>
 #include <map>
 #include <memory_resource>
 
 #include "pjrt/executable.h"
 #include "pjrt/messages.h"
+#include "runtime/interrupts.h"
 #include "runtime/loaded_program.h"
 
 struct PJRT_LoadedExecutable {
   PJRT_Client* client = nullptr;
   std::shared_ptr<const tenon::Executable> executable;
+  tenon::pjrt::CompileOptions options;
   std::vector<PJRT_Device*> devices;  // empty if it is portable
 
   std::mutex mutex;
@@ -45,30 +48,41 @@ std::shared_ptr<const LoadedProgram> LoadOn(PJRT_LoadedExecutable& self,
   return self.loaded.emplace(&device, loaded).first->second;
 }
 
-void CompileAndLoad(PJRT_Client_Compile_Args& args) {
-  if (args.program == nullptr || !TENON_HAS(*args.program, format_size)) {
-    Fail(Code::kInvalidArgument, "There is no program to compile.");
-  }
-  const std::string_view format(args.program->format, args.program->format_size);
-  if (format != "mlir") {
-    Fail(Code::kUnimplemented, "Tenon compiles StableHLO (format \"mlir\"), not \"", format, "\".");
-  }
-  const CompileOptions options =
-      ParseCompileOptions({args.compile_options, args.compile_options_size});
-  if (options.replicas > 1 || options.partitions > 1) {
-    Fail(Code::kUnimplemented, "Tenon runs each program on one device, but this one has ",
-         options.partitions, " partitions and ", options.replicas,
-         " replicas. Set JAX_PLATFORMS=cpu to run it on stock JAX.");
-  }
-
-  PJRT_Device* device = FindDevice(*args.client, options.portable ? 0 : options.device);
+// `obtain` gives the executable for a target.
+template <typename Obtain>
+PJRT_LoadedExecutable* NewLoaded(PJRT_Client* client, std::string_view compile_options,
+                                 const Obtain& obtain) {
   auto self = std::make_unique<PJRT_LoadedExecutable>();
-  self->client = args.client;
-  self->executable = args.client->client->Compile({args.program->code, args.program->code_size},
-                                                  TargetOf(*device));
-  if (!options.portable) self->devices = {device};
+  self->client = client;
+  self->options = ReadCompileOptions(compile_options);
+  PJRT_Device* device = FindDevice(*client, self->options.portable ? 0 : self->options.device);
+  self->executable = obtain(client->client->compiler(), TargetOf(*device));
+  if (!self->options.portable) self->devices = {device};
   LoadOn(*self, *device);
-  args.executable = self.release();
+  return self.release();
+}
+
+void CompileAndLoad(PJRT_Client_Compile_Args& args) {
+  const std::string_view source = SourceOf(args.program);
+  args.executable = NewLoaded(args.client, {args.compile_options, args.compile_options_size},
+                              [&](Compiler& compiler, std::string_view target) {
+                                return compiler.Compile(source, target);
+                              });
+}
+
+void DeserializeAndLoad(PJRT_Executable_DeserializeAndLoad_Args& args) {
+  const SavedExecutable saved =
+      ReadSaved({args.serialized_executable, args.serialized_executable_size});
+  std::string_view options = saved.compile_options;
+  if (TENON_HAS(args, overridden_serialized_compile_options_size) &&
+      args.overridden_serialized_compile_options != nullptr &&
+      args.overridden_serialized_compile_options_size > 0) {
+    options = {args.overridden_serialized_compile_options,
+               args.overridden_serialized_compile_options_size};
+  }
+  args.loaded_executable = NewLoaded(
+      args.client, options,
+      [&](Compiler& compiler, std::string_view target) { return compiler.Restore(saved, target); });
 }
 
 const PJRT_Device& ChooseDevice(const PJRT_LoadedExecutable& self, const PJRT_Device* asked) {
@@ -101,6 +115,24 @@ RunOptions ReadRunOptions(const PJRT_ExecuteOptions* given) {
   return options;
 }
 
+// An interrupt fails the results, not the call. So Python raises KeyboardInterrupt alone, as soon
+// as the call returns.
+EventPtr RunInterruptibly(const LoadedProgram& program, Host& host,
+                          std::span<Buffer* const> arguments, RunOptions options,
+                          std::span<std::shared_ptr<Storage>> results) {
+  const InterruptScope interrupts(host);
+  options.stop = interrupts.flag();
+  try {
+    return program.Run(arguments, options, results);
+  } catch (const Error& error) {
+    const bool started = std::ranges::find(results, nullptr) == results.end();
+    if (error.code() != Code::kCancelled || !InterruptScope::Interrupted() || !started) throw;
+    auto failed = std::make_shared<Event>();
+    failed->Complete(error);
+    return failed;
+  }
+}
+
 void Execute(PJRT_LoadedExecutable_Execute_Args& args) {
   PJRT_LoadedExecutable& self = *args.executable;
   if (args.num_devices != 1) {
@@ -118,7 +150,8 @@ void Execute(PJRT_LoadedExecutable_Execute_Args& args) {
     arguments[i] = argument != nullptr ? &argument->buffer : nullptr;
   }
   std::pmr::vector<std::shared_ptr<Storage>> results(outputs.size(), &scratch);
-  const EventPtr done = LoadOn(self, device)->Run(arguments, ReadRunOptions(args.options), results);
+  const EventPtr done = RunInterruptibly(*LoadOn(self, device), self.client->client->host(),
+                                         arguments, ReadRunOptions(args.options), results);
 
   for (size_t i = 0; i < outputs.size(); ++i) {
     args.output_lists[0][i] = new PJRT_Buffer(FindMemory(device, outputs[i].memory_kind),
@@ -142,7 +175,8 @@ void LoadedIsDeleted(PJRT_LoadedExecutable_IsDeleted_Args& args) {
 }
 
 void GetExecutable(PJRT_LoadedExecutable_GetExecutable_Args& args) {
-  args.executable = new PJRT_Executable(args.loaded_executable->executable);
+  args.executable =
+      new PJRT_Executable(args.loaded_executable->executable, args.loaded_executable->options);
 }
 
 void LoadedDevices(PJRT_LoadedExecutable_AddressableDevices_Args& args) {
@@ -172,7 +206,29 @@ void DestroyContext(PJRT_ExecuteContext_Destroy_Args& args) { delete args.contex
 
 }  // namespace
 
+std::string_view SourceOf(const PJRT_Program* program) {
+  if (program == nullptr || !TENON_HAS(*program, format_size)) {
+    Fail(Code::kInvalidArgument, "There is no program to compile.");
+  }
+  const std::string_view format(program->format, program->format_size);
+  if (format != "mlir") {
+    Fail(Code::kUnimplemented, "Tenon compiles StableHLO (format \"mlir\"), not \"", format, "\".");
+  }
+  return {program->code, program->code_size};
+}
+
+CompileOptions ReadCompileOptions(std::string_view message) {
+  const CompileOptions options = ParseCompileOptions(message);
+  if (options.replicas > 1 || options.partitions > 1) {
+    Fail(Code::kUnimplemented, "Tenon runs each program on one device, but this one has ",
+         options.partitions, " partitions and ", options.replicas,
+         " replicas. Set JAX_PLATFORMS=cpu to run it on stock JAX.");
+  }
+  return options;
+}
+
 void BindLoadedExecutable(PJRT_Api& api) {
+  TENON_BIND_TO(api, PJRT_Executable_DeserializeAndLoad, DeserializeAndLoad, loaded_executable);
   TENON_BIND(api, PJRT_Client_Compile, CompileAndLoad);
   TENON_BIND(api, PJRT_LoadedExecutable_Execute, Execute);
   TENON_BIND(api, PJRT_LoadedExecutable_Destroy, DestroyLoaded);

@@ -42,6 +42,21 @@ constexpr int kEntries = 1, kOutput = 1, kParameter = 2, kKind = 4;
 namespace config_field {
 constexpr int kModule = 1, kConfig = 2, kSignature = 1, kReplicas = 4, kPartitions = 5;
 }
+namespace topology_field {
+constexpr int kPlatformName = 2, kSpecific = 9, kTypeUrl = 1, kValue = 2;
+// Tenon's own, inside that value.
+constexpr int kBackend = 1, kDevices = 2, kKind = 1, kTarget = 2;
+}  // namespace topology_field
+constexpr std::string_view kTopologyType = "type.googleapis.com/tenon.Topology";
+
+// A field's last occurrence is the one that counts.
+std::string_view FieldOf(std::string_view message, uint64_t field) {
+  std::string_view found;
+  for (ProtoReader reader(message); reader.Next();) {
+    if (reader.field() == field) found = reader.bytes();
+  }
+  return found;
+}
 
 std::optional<int64_t> FirstAssignedDevice(std::string_view assignment) {
   for (ProtoReader outer(assignment); outer.Next();) {
@@ -131,6 +146,49 @@ CompileOptions ParseCompileOptions(std::string_view message) {
     if (reader.field() == options_field::kPortable) options.portable = reader.number() != 0;
   }
   return options;
+}
+
+std::string EncodeCompileOptions(const CompileOptions& options) {
+  ProtoWriter build;
+  build.Number(build_field::kDeviceOrdinal, options.device)
+      .Number(build_field::kReplicas, options.replicas)
+      .Number(build_field::kPartitions, options.partitions);
+  return ProtoWriter()
+      .Message(options_field::kBuildOptions, build)
+      .Number(options_field::kPortable, options.portable ? 1 : 0)
+      .bytes();
+}
+
+std::string EncodeTopology(const Topology& topology) {
+  using namespace topology_field;
+  ProtoWriter own;
+  own.Bytes(kBackend, topology.backend);
+  for (const Topology::Device& device : topology.devices) {
+    own.Message(kDevices, ProtoWriter().Bytes(kKind, device.kind).Bytes(kTarget, device.target));
+  }
+  return ProtoWriter()
+      .Bytes(kPlatformName, topology.platform_name)
+      .Message(kSpecific, ProtoWriter().Bytes(kTypeUrl, kTopologyType).Message(kValue, own))
+      .bytes();
+}
+
+Topology ParseTopology(std::string_view message) {
+  using namespace topology_field;
+  const std::string_view specific = FieldOf(message, kSpecific);
+  if (FieldOf(specific, kTypeUrl) != kTopologyType) {
+    Fail(Code::kInvalidArgument, "The topology is not one of Tenon's.");
+  }
+  const std::string_view own = FieldOf(specific, kValue);
+  Topology topology{Concat(FieldOf(own, kBackend)), Concat(FieldOf(message, kPlatformName)), {}};
+  for (ProtoReader reader(own); reader.Next();) {
+    if (reader.field() != kDevices) continue;
+    topology.devices.push_back(
+        {Concat(FieldOf(reader.bytes(), kKind)), Concat(FieldOf(reader.bytes(), kTarget))});
+  }
+  if (topology.devices.empty() || std::ssize(topology.devices) > kMaxDevices) {
+    Fail(Code::kInvalidArgument, "A topology cannot have ", topology.devices.size(), " devices.");
+  }
+  return topology;
 }
 
 std::string EncodeDeviceAssignment(int device) {

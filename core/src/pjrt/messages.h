@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "cache/executable.h"
 
@@ -19,6 +20,26 @@ struct CompileOptions {
   bool portable = false;  // each execution names its device
 };
 CompileOptions ParseCompileOptions(std::string_view message);
+std::string EncodeCompileOptions(const CompileOptions& options);
+
+inline constexpr int64_t kMaxDevices = 1 << 16;
+
+// Enough about some devices to compile for them. There is at least one.
+struct Topology {
+  struct Device {
+    std::string kind;
+    std::string target;
+    bool operator==(const Device&) const = default;
+  };
+
+  std::string backend;
+  std::string platform_name;
+  std::vector<Device> devices;
+  bool operator==(const Topology&) const = default;
+};
+// A PjRtTopologyDescriptionProto.
+std::string EncodeTopology(const Topology& topology);
+Topology ParseTopology(std::string_view message);
 
 // A DeviceAssignmentProto.
 std::string EncodeDeviceAssignment(int device);

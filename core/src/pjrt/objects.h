@@ -12,6 +12,7 @@
 
 #include "base/error.h"
 #include "pjrt/api.h"
+#include "pjrt/messages.h"
 #include "runtime/buffer.h"
 #include "runtime/client.h"
 
@@ -45,10 +46,22 @@ struct PJRT_Device {
   std::vector<PJRT_Memory*> memories;  // the default first
 };
 
-struct PJRT_Client {
-  std::unique_ptr<tenon::Client> client;
-  std::string platform_name;
+struct PJRT_TopologyDescription {
+  explicit PJRT_TopologyDescription(tenon::pjrt::Topology described);
+  PJRT_TopologyDescription(const PJRT_TopologyDescription&) = delete;
+  PJRT_TopologyDescription& operator=(const PJRT_TopologyDescription&) = delete;
+  ~PJRT_TopologyDescription() = default;
+
+  tenon::pjrt::Topology topology;
   std::string platform_version;
+  std::deque<PJRT_DeviceDescription> owned_descriptions;
+  std::vector<PJRT_DeviceDescription*> descriptions;
+  PJRT_NamedValue target_attribute;
+};
+
+struct PJRT_Client {
+  std::unique_ptr<PJRT_TopologyDescription> topology;
+  std::unique_ptr<tenon::Client> client;
   std::deque<PJRT_Device> owned_devices;
   std::deque<PJRT_Memory> owned_memories;
   std::vector<PJRT_Device*> devices;
@@ -114,6 +127,11 @@ void SetList(const std::vector<T>& items, const T*& data, size_t& size) {
 
 const Environment& CurrentEnvironment();
 PJRT_NamedValue NamedValue(std::string_view name, PJRT_NamedValue_Type type);
+// Ignores other options, since JAX passes the same ones to every plugin.
+ClientOptions ReadClientOptions(std::span<const PJRT_NamedValue> values);
+// These two refuse what Tenon cannot compile.
+std::string_view SourceOf(const PJRT_Program* program);
+CompileOptions ReadCompileOptions(std::string_view message);
 PJRT_Event* NewEvent(EventPtr event);
 PJRT_Device* FindDevice(const PJRT_Client& client, int64_t id);
 // An empty kind is the default.
@@ -125,6 +143,7 @@ void BindDevices(PJRT_Api& api);
 void BindBuffers(PJRT_Api& api);
 void BindExecutable(PJRT_Api& api);
 void BindLoadedExecutable(PJRT_Api& api);
+void BindTopologies(PJRT_Api& api);
 void BindExtensions(PJRT_Api& api);
 
 }  // namespace tenon::pjrt

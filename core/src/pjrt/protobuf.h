@@ -87,7 +87,7 @@ class ProtoReader {
 
  private:
   [[noreturn]] static void Malformed() {
-    Fail(Code::kInvalidArgument, "The compile options are not a valid protobuf message.");
+    Fail(Code::kInvalidArgument, "The options or the topology are not a valid protobuf message.");
   }
 
   std::string_view Take(size_t size) {

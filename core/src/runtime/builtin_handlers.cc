@@ -2,6 +2,8 @@
 
 #include <atomic>
 #include <cstring>
+#include <map>
+#include <mutex>
 
 #include "base/array_type.h"
 #include "base/error.h"
@@ -22,10 +24,35 @@ ffi::Status NextSeed(ffi::CallFrame* frame) {
   return nullptr;
 }
 
+struct HandlerTable {
+  std::mutex mutex;
+  std::map<std::string, ffi::HandlerFunction, std::less<>> by_name{{"tenon_next_seed", NextSeed}};
+};
+
+// Never destroyed: other threads may be compiling while the process exits.
+HandlerTable& Handlers() {
+  static auto* const table = new HandlerTable;
+  return *table;
+}
+
 }  // namespace
 
+void RegisterHandler(std::string_view target, ffi::HandlerFunction execute) {
+  if (execute == nullptr) Fail(Code::kInvalidArgument, "The handler for ", target, " is null.");
+  const std::scoped_lock lock(Handlers().mutex);
+  if (Handlers().by_name.emplace(target, execute).first->second != execute) {
+    Fail(Code::kInvalidArgument, "Another handler is already registered for ", target, ".");
+  }
+}
+
 ffi::Handler ResolveHandler(std::string_view target, Host& host) {
-  if (target == "tenon_next_seed") return {.execute = NextSeed};
+  {
+    HandlerTable& table = Handlers();
+    const std::scoped_lock lock(table.mutex);
+    if (const auto found = table.by_name.find(target); found != table.by_name.end()) {
+      return {.execute = found->second};
+    }
+  }
   return host.FindHandler(target);
 }
 

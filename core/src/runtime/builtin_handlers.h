@@ -8,7 +8,10 @@
 
 namespace tenon {
 
-// The handler for a custom call: the core's own if it has one, or else the host's.
+// Adds a handler for the whole process. A name cannot be given to a second handler.
+void RegisterHandler(std::string_view target, ffi::HandlerFunction execute);
+
+// The handler for a custom call: the core's own, a registered one, or else the host's.
 ffi::Handler ResolveHandler(std::string_view target, Host& host);
 
 }  // namespace tenon

@@ -3,10 +3,9 @@
 
 #include <memory>
 #include <string>
-#include <string_view>
 #include <vector>
 
-#include "cache/executable_cache.h"
+#include "runtime/compiler.h"
 #include "runtime/device.h"
 #include "runtime/host.h"
 
@@ -15,20 +14,18 @@ namespace tenon {
 // One backend's devices, and the programs compiled for them. Thread-safe.
 class Client {
  public:
-  // `wanted_devices` is 0 to leave the count to the driver.
-  Client(std::string backend, const TenonDriver& driver, int wanted_devices, Host& host);
+  // `wanted_devices` is 0 to leave the count to the driver. `disk` may be null.
+  Client(const std::string& backend, const TenonDriver& driver, int wanted_devices, Host& host,
+         DiskCache* disk = nullptr);
 
   const std::vector<std::unique_ptr<Device>>& devices() const { return devices_; }
   Host& host() const { return host_; }
-
-  // Asks the host only on a cache miss.
-  std::shared_ptr<const Executable> Compile(std::string_view code, std::string_view target);
+  Compiler& compiler() { return compiler_; }
 
  private:
-  std::string backend_;
   Host& host_;
   std::vector<std::unique_ptr<Device>> devices_;
-  ExecutableCache cache_;
+  Compiler compiler_;
 };
 
 }  // namespace tenon

@@ -1,5 +1,7 @@
 #include "runtime/device.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <thread>
 #include <utility>
@@ -16,6 +18,7 @@ constexpr std::chrono::seconds kLargeArenaPatience{10};
 
 Device::Device(const TenonDriver& driver, int ordinal)
     : ordinal_(ordinal),
+      process_(getpid()),
       hardware_(std::make_shared<DriverDevice>(driver, ordinal)),
       max_idle_(std::max<size_t>(kMinIdleArenas, std::thread::hardware_concurrency())) {
   idle_.reserve(max_idle_);
@@ -40,11 +43,16 @@ std::shared_ptr<Storage> Device::Allocate(size_t size) {
     const std::scoped_lock lock(mutex_);
     idle_.clear();
   }
-  if (completions_) completions_->Flush();
+  if (completions_ && getpid() == process_) completions_->Flush();
   return std::make_shared<Storage>(hardware_, size);
 }
 
 Device::Workspace Device::TakeWorkspace(size_t arena_bytes) {
+  // The threads that finish an asynchronous device's work are not copied by `fork`.
+  if (completions_ && getpid() != process_) {
+    Fail(Code::kFailedPrecondition, "This device was opened before the process forked. ",
+         "Start child processes with multiprocessing's \"spawn\" method.");
+  }
   {
     const std::scoped_lock lock(mutex_);
     if (!idle_.empty()) {
@@ -105,6 +113,8 @@ EventPtr Device::Lease::Finish(InFlight work) {
       stream().Drain();  // before `work` lets go of its memory
       throw;
     }
+  } else {
+    for (const EventPtr& input : work.inputs) Await(input);
   }
   finished_ = true;
   return event;

@@ -1,6 +1,8 @@
 #ifndef TENON_RUNTIME_DEVICE_H_
 #define TENON_RUNTIME_DEVICE_H_
 
+#include <sys/types.h>
+
 #include <chrono>
 #include <memory>
 #include <mutex>
@@ -71,6 +73,7 @@ class Device {
   void ReturnWorkspace(Workspace workspace);
 
   int ordinal_;
+  pid_t process_;
   std::shared_ptr<DriverDevice> hardware_;
   std::shared_ptr<Stream> only_stream_;
   size_t max_idle_;

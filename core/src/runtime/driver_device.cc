@@ -18,9 +18,16 @@ std::byte* Nowhere() {
   return nowhere.data();
 }
 
+void RaiseTo(std::atomic<size_t>& highest, size_t value) {
+  size_t seen = highest;
+  while (seen < value && !highest.compare_exchange_weak(seen, value)) {
+  }
+}
+
 }  // namespace
 
 const TenonDriver& LoadDriver(const std::string& path) {
+  if (path.empty()) Fail(Code::kInvalidArgument, "The option driver_library is missing.");
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) Fail(Code::kUnavailable, "Cannot load the driver: ", dlerror());
   const auto get = reinterpret_cast<TenonGetDriverFunction>(dlsym(library, "TenonGetDriver"));
@@ -69,10 +76,8 @@ Storage::Storage(std::shared_ptr<DriverDevice> device, size_t size)
 
   AllocationStats& stats = device_->stats();
   ++stats.allocations;
-  const size_t in_use = stats.bytes_in_use += size;
-  size_t peak = stats.peak_bytes_in_use;
-  while (peak < in_use && !stats.peak_bytes_in_use.compare_exchange_weak(peak, in_use)) {
-  }
+  RaiseTo(stats.peak_bytes_in_use, stats.bytes_in_use += size);
+  RaiseTo(stats.largest_allocation, size);
 }
 
 Storage::Storage(const void* data, size_t size, std::function<void()> on_release)

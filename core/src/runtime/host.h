@@ -8,16 +8,28 @@
 
 namespace tenon {
 
+struct CompileRequest {
+  std::string_view backend;
+  std::string_view source;  // StableHLO
+  std::string_view target;
+  // Where the disk cache will hold the program. Empty if that cache is off.
+  std::string_view cache_key;
+};
+
 // What the core asks of the process around it. Nothing else in the core knows about Python.
 // Any thread may call, with no lock held. Failures throw `Error`.
 class Host {
  public:
   virtual ~Host() = default;
 
-  // Turns StableHLO into an encoded program.
-  virtual std::string Compile(std::string_view backend, std::string_view code,
-                              std::string_view target) = 0;
+  // Changes whenever the backend's compiler might give another program for the same request.
+  virtual std::string CompilerVersion(std::string_view backend) = 0;
+  // Returns an encoded program.
+  virtual std::string Compile(const CompileRequest& request) = 0;
   virtual ffi::Handler FindHandler(std::string_view name) = 0;
+  // How many times SIGINT must arrive to stop a run on the main thread, given the handler that the
+  // process has now. With 0, Tenon leaves the signal alone.
+  virtual int InterruptsToStop() { return 0; }
 };
 
 }  // namespace tenon

@@ -99,7 +99,8 @@ class LoadedProgram::StepRunner {
         .grid = {launch.grid[0], launch.grid[1], launch.grid[2]},
         .block = {launch.block[0], launch.block[1], launch.block[2]},
         .shared_bytes = launch.shared_bytes,
-        .stop = stop_,
+        // An asynchronous kernel that stopped after `Run` had returned would go unnoticed.
+        .stop = loaded_.device_.is_synchronous() ? stop_ : &kNeverStop,
     });
   }
 
@@ -228,6 +229,7 @@ void LoadedProgram::CheckArguments(std::span<Buffer* const> arguments,
       Fail(Code::kInvalidArgument, "Argument ", i, " of ", program.name, " is ",
            buffer->type().ToString(), ", but it was compiled for ", expected.ToString(), ".");
     }
+    if (device_.is_synchronous() && buffer->ready() != nullptr) Await(buffer->ready());
   }
   if (donates_) CheckDonations(arguments, options);
 }
@@ -256,9 +258,20 @@ void LoadedProgram::CheckDonations(std::span<Buffer* const> arguments,
 
 EventPtr LoadedProgram::Run(std::span<Buffer* const> arguments, const RunOptions& options,
                             std::span<std::shared_ptr<Storage>> outputs) const {
+  CheckArguments(arguments, options);
+  bool started = false;
+  try {
+    return Submit(arguments, options, outputs, started);
+  } catch (const Error& error) {
+    if (started || error.code() != Code::kResourceExhausted) throw;
+    Fail(error.code(), error.what(), "\n", DescribeMemoryNeeds(*executable_));
+  }
+}
+
+EventPtr LoadedProgram::Submit(std::span<Buffer* const> arguments, const RunOptions& options,
+                               std::span<std::shared_ptr<Storage>> outputs, bool& started) const {
   const Program& program = executable_->program;
   const Plan& plan = executable_->plan;
-  CheckArguments(arguments, options);
 
   std::array<std::byte, 2048> stack;
   std::pmr::monotonic_buffer_resource scratch(stack.data(), stack.size());
@@ -297,6 +310,7 @@ EventPtr LoadedProgram::Run(std::span<Buffer* const> arguments, const RunOptions
     if (outputs[i] == nullptr) outputs[i] = writable[plan.places[program.outputs[i].slot].index];
   }
 
+  started = true;
   StepRunner(*this, lease.stream(), options, bases, step_arguments).RunProgram();
 
   InFlight work;

@@ -17,7 +17,7 @@ namespace tenon {
 struct RunOptions {
   std::span<const int64_t> keep_arguments;  // not to be donated after all
   std::span<const ffi::UserData> user_data;
-  // Turns nonzero to end the run early. It must outlive the work. May be null.
+  // Turns nonzero to end the run early. May be null.
   const volatile int32_t* stop = nullptr;
 };
 
@@ -43,6 +43,8 @@ class LoadedProgram : public std::enable_shared_from_this<LoadedProgram> {
   static constexpr size_t kConstantBase = 1;
   static constexpr size_t kFirstParameterBase = 2;
 
+  EventPtr Submit(std::span<Buffer* const> arguments, const RunOptions& options,
+                  std::span<std::shared_ptr<Storage>> outputs, bool& started) const;
   void PlaceSlots();
   void UploadConstants(size_t size);
   void CheckArguments(std::span<Buffer* const> arguments, const RunOptions& options) const;

@@ -7,7 +7,8 @@ from typing import Any
 
 from jaxlib import _jax, xla_client
 
-from jax_tenon.errors import TenonError, UnsupportedError
+from jax_tenon.errors import UnsupportedError
+from jax_tenon.pjrt_status import UnknownTargetError
 
 _HOST = "Host"  # XLA's name for the CPU
 _TYPED_FFI = 1
@@ -15,10 +16,6 @@ _TYPED_FFI = 1
 # jaxlib's own registry does not give back a handler's instantiate stage, so registrations are
 # recorded on their way to it.
 _recorded: dict[str, dict[str, object]] = {}
-
-
-class UnknownTargetError(TenonError):
-    """A custom call names a handler that nobody registered. PJRT reports NOT_FOUND."""
 
 
 @functools.cache

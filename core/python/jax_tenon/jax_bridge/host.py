@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
-import traceback
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import ml_dtypes  # noqa: F401 (teaches NumPy the names of its types)
 import numpy as np
 
+from jax_tenon import compiler_version as versions
 from jax_tenon.backend import Backend
-from jax_tenon.errors import InvalidProgramError, TenonError, UnsupportedError
-from jax_tenon.jax_bridge.ffi import UnknownTargetError, find_handler
+from jax_tenon.errors import TenonError
+from jax_tenon.jax_bridge import compiling
+from jax_tenon.jax_bridge.ffi import find_handler
+from jax_tenon.pjrt_status import describe_error, format_traceback
 
-__all__ = ["BACKENDS", "compile_program", "describe_error", "find_handler", "run_callback"]
+__all__ = [
+    "BACKENDS",
+    "compile_program",
+    "compiler_version",
+    "describe_error",
+    "find_handler",
+    "run_callback",
+]
 
 BACKENDS: dict[str, Backend] = {}
-
-_INTERNAL = 13
-_PJRT_CODES: dict[type[BaseException], int] = {
-    KeyboardInterrupt: 1,
-    InvalidProgramError: 3,
-    UnknownTargetError: 5,
-    MemoryError: 8,
-    UnsupportedError: 12,
-}
 
 # An element type's name, a shape, and the memory, which is valid only during the call.
 _Buffer: TypeAlias = tuple[str, list[int], memoryview]
@@ -34,11 +35,23 @@ class _CallbackError(TenonError):
     pass
 
 
-def compile_program(backend: str, code: bytes, target: str) -> bytes:
-    # Imported late, so that a run from the cache loads neither the compiler nor LLVM.
-    from jax_tenon import compiler
+@functools.cache
+def _version_of(backend: Backend) -> str:
+    """Taken once, before the compiler is imported, so that later edits to its files do not count."""
+    return versions.compiler_version(backend)
 
-    return compiler.compile_program(BACKENDS[backend], code, target)
+
+def compiler_version(backend: str) -> bytes:
+    if backend not in BACKENDS:
+        raise TenonError(f"The backend tenon_{backend} is not installed.")
+    return _version_of(BACKENDS[backend]).encode()
+
+
+def compile_program(backend: str, code: bytes, target: str, cache_key: str = "") -> bytes:
+    from jax_tenon.disk_cache import find_or_compile
+
+    with compiling.cancellable():
+        return find_or_compile(BACKENDS[backend], _version_of(BACKENDS[backend]), code, target, cache_key)
 
 
 def run_callback(
@@ -56,15 +69,4 @@ def run_callback(
             if element != "token":
                 np.ndarray(shape, element, memory)[...] = value
     except Exception as error:
-        raise _CallbackError(f"CpuCallback error calling callback: {_traceback(error)}") from None
-
-
-def describe_error(error: BaseException) -> tuple[int, bytes]:
-    """The PJRT code and the message for an exception. Only an unexpected one shows its traceback."""
-    code = next((code for kind, code in _PJRT_CODES.items() if isinstance(error, kind)), _INTERNAL)
-    message = str(error) if isinstance(error, TenonError) else _traceback(error)
-    return code, message.replace("\0", "\\0").encode(errors="backslashreplace")
-
-
-def _traceback(error: BaseException) -> str:
-    return "".join(traceback.format_exception(error)).rstrip()
+        raise _CallbackError(f"CpuCallback error calling callback: {format_traceback(error)}") from None

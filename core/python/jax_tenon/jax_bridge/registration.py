@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import re
@@ -12,12 +13,12 @@ from typing import Any
 
 import jax
 from jax._src import distributed, xla_bridge
-from jaxlib import xla_client
+from jaxlib import _profiler, xla_client
 from jaxlib.mlir.dialects import stablehlo
 
 from jax_tenon.backend import Backend
 from jax_tenon.errors import TenonError
-from jax_tenon.jax_bridge import dlpack, ffi, host, lowerings
+from jax_tenon.jax_bridge import compiling, dlpack, ffi, host, lowerings
 
 _logger = logging.getLogger("jax_tenon")
 
@@ -39,7 +40,9 @@ def register(backend: Backend) -> None:
     """Adds a platform. Its driver is not loaded until JAX asks for the client."""
     platform = _Platform(backend)
     priority = _CPU_PRIORITY if backend.replaces_stock_cpu else _ACCELERATOR_PRIORITY
-    xla_bridge.register_backend_factory(backend.platform, platform.client, priority=priority)
+    xla_bridge.register_backend_factory(
+        backend.platform, platform.client, priority=priority, make_topology=platform.topology
+    )
     host.BACKENDS[backend.name] = backend
     if backend.replaces_stock_cpu:
         _replace_stock_cpu(platform)
@@ -57,6 +60,16 @@ def _register_broken(platform: str, cause: Exception) -> None:
 def _requested_platforms() -> list[str]:
     requested: str | None = jax.config.values["jax_platforms"]
     return requested.split(",") if requested else []
+
+
+@functools.cache
+def _pjrt_api() -> Any:
+    """One table, and so one profiler, serves every backend."""
+    from jax_tenon import _core
+
+    api: Any = _core.pjrt_api(*map(int, stablehlo.get_current_version().split(".")))
+    _profiler.register_plugin_profiler(api)
+    return api
 
 
 class _Platform:
@@ -77,23 +90,29 @@ class _Platform:
                 xla_bridge._backends["cpu"] = client
         return client
 
-    def _create_client(self) -> Any:
-        from jax_tenon import _core
+    def topology(self, target: str = "", device_count: int = 0) -> Any:
+        """Devices to compile for, which need not be here. With no target they are this machine's."""
+        options = self._options() | ({"device_count": device_count} if device_count else {})
+        lowerings.install(self.backend.reported_platform)
+        return xla_client.make_c_api_device_topology(_pjrt_api(), target, **options)
 
+    def _options(self) -> dict[str, str | int]:
+        return {
+            "backend": self.backend.name,
+            "driver_library": os.fspath(self.backend.driver_library()),
+            "platform_name": self.backend.reported_platform,
+            "device_count": _wanted_cpu_devices() if self.backend.replaces_stock_cpu else 0,
+        }
+
+    def _create_client(self) -> Any:
         backend = self.backend
         if distributed.global_state.num_processes > 1:
             raise TenonError("Tenon's platforms span one process, but jax.distributed has several.")
         if not xla_client.pjrt_plugin_loaded(backend.platform):
-            version = map(int, stablehlo.get_current_version().split("."))
-            xla_client.load_pjrt_plugin_with_c_api(backend.platform, _core.pjrt_api(*version))
+            xla_client.load_pjrt_plugin_with_c_api(backend.platform, _pjrt_api())
             xla_client.initialize_pjrt_plugin(backend.platform)
-        options: dict[str, str | int] = {
-            "backend": backend.name,
-            "driver_library": os.fspath(backend.driver_library()),
-            "platform_name": backend.reported_platform,
-            "device_count": _wanted_cpu_devices() if backend.replaces_stock_cpu else 0,
-        }
-        client = xla_client.make_c_api_client(backend.platform, options)
+        client = xla_client.make_c_api_client(backend.platform, self._options())
+        compiling.install()
         ffi.watch_registrations()
         dlpack.allow_copying_imports()
         lowerings.install(backend.reported_platform)

@@ -1,0 +1,91 @@
+"""`tenon library PLATFORM`: a PJRT library for clients other than JAX."""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import os
+import stat
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax_tenon
+from jax_tenon.backend import Backend
+from jax_tenon.errors import TenonError
+
+_CORE_LIBRARY = "libtenon_pjrt.so"
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser("library", help="print the path of a library that exports GetPjrtApi")
+    parser.add_argument("platform", help="such as tenon_cpu")
+    parser.add_argument(
+        "--output", type=Path, metavar="FOLDER", help="where to write it (default: in the cache's folder)"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from jax_tenon.inspection import load_backend
+
+    backend = load_backend(arguments.platform)
+    try:
+        print(_write_library(backend, arguments.output or _default_folder()))
+    except OSError as error:
+        raise TenonError(f"Cannot write the library: {error}. Choose a folder with --output.") from None
+    return 0
+
+
+def _default_folder() -> Path:
+    """One for each Python environment."""
+    from jax_tenon import disk_cache
+
+    status = disk_cache.status()
+    if status.problem:
+        raise TenonError(f"The cache's folder is unusable ({status.problem}). Choose one with --output.")
+    status.folder.mkdir(mode=stat.S_IRWXU, parents=True, exist_ok=True)
+    folder = status.folder / f"library-{hashlib.blake2b(os.fsencode(sys.prefix), digest_size=6).hexdigest()}"
+    folder.mkdir(mode=stat.S_IRWXU, exist_ok=True)
+    return folder
+
+
+def _write_library(backend: Backend, folder: Path) -> Path:
+    """Writes three files, which work from any folder that holds them all."""
+    from jaxlib.mlir.dialects import stablehlo
+
+    from jax_tenon.compiler_version import compiler_version
+
+    driver = backend.driver_library()
+    settings = {
+        "backend": backend.name,
+        "platform_name": backend.reported_platform,
+        "driver": driver.name,
+        "compiler": compiler_version(backend),
+        "stablehlo": stablehlo.get_current_version(),
+        "python": sys.executable,
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    library = folder.absolute() / f"lib{backend.platform}_pjrt.so"
+    _replace(library, _core_library().read_bytes())
+    _replace(folder / driver.name, driver.read_bytes())
+    _replace(Path(f"{library}.conf"), os.fsencode("".join(f"{k}={v}\n" for k, v in settings.items())))
+    return library
+
+
+def _core_library() -> Path:
+    # An editable install spreads the package over several folders.
+    for folder in jax_tenon.__path__:
+        if (path := Path(folder, _CORE_LIBRARY)).is_file():
+            return path
+    raise TenonError(f"jax_tenon has no {_CORE_LIBRARY}. Reinstall jax-tenon.")
+
+
+def _replace(path: Path, contents: bytes) -> None:
+    """By renaming, since writing over a library would crash whoever has it loaded."""
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        fresh = Path(folder, path.name)
+        fresh.write_bytes(contents)
+        fresh.chmod(0o644)
+        fresh.replace(path)

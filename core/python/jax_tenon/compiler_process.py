@@ -1,0 +1,37 @@
+"""The compiler as a child process, for PJRT clients with no Python. See core/src/library/library.cc."""
+
+from __future__ import annotations
+
+import sys
+
+from jax_tenon.compiler_version import compiler_version
+from jax_tenon.disk_cache import find_or_compile
+from jax_tenon.errors import TenonError
+from jax_tenon.inspection import load_backend
+from jax_tenon.pjrt_status import describe_error
+
+_REPLY_DESCRIPTOR = 3
+
+
+def _compile(name: str, version: str, target: str, key: str) -> bytes:
+    backend = load_backend(name)
+    # The library files what it gets under the version that it was made with.
+    if compiler_version(backend) != version:
+        raise TenonError(f"Tenon has changed since this library was made. Run `tenon library {name}` again.")
+    return find_or_compile(backend, version, sys.stdin.buffer.read(), target, key)
+
+
+def main() -> None:
+    try:
+        code, payload = 0, _compile(*sys.argv[1:])
+    except (Exception, KeyboardInterrupt) as error:
+        code, payload = describe_error(error)
+    with open(_REPLY_DESCRIPTOR, "wb") as reply:
+        reply.write(b"\0")
+        reply.write(payload)
+        reply.seek(0)
+        reply.write(bytes([code + 1]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+#include "runtime/compiler.h"
+
+#include <utility>
+
+#include "base/digest.h"
+#include "base/error.h"
+
+namespace tenon {
+namespace {
+
+constexpr size_t kMemoryCacheBytes = size_t{256} << 20U;
+
+}  // namespace
+
+Compiler::Compiler(std::string backend, Host& host, DiskCache* disk)
+    : backend_(std::move(backend)),
+      host_(host),
+      version_(host.CompilerVersion(backend_)),
+      disk_(disk != nullptr && disk->settings().enabled ? disk : nullptr),
+      memory_(kMemoryCacheBytes) {}
+
+// All that the compiler is given. The compile options only choose the device, and so the target.
+std::string Compiler::KeyOf(std::string_view source, std::string_view target) const {
+  return Digest(Concat(Digest(source), Digest(target), Digest(version_), backend_));
+}
+
+std::shared_ptr<const Executable> Compiler::Adopt(const std::string& key, std::string_view program,
+                                                  std::string_view source,
+                                                  std::string_view target) {
+  auto executable = std::make_shared<const Executable>(
+      key, program, Recipe{std::string(source), backend_, version_, std::string(target)});
+  memory_.Insert(executable);
+  return executable;
+}
+
+std::shared_ptr<const Executable> Compiler::Compile(std::string_view source,
+                                                    std::string_view target) {
+  const std::string key = KeyOf(source, target);
+  if (auto cached = memory_.Find(key)) return cached;
+  if (const auto stored = disk_ != nullptr ? disk_->Find(key) : std::nullopt) {
+    try {
+      return Adopt(key, *stored, source, target);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it is compiled and stored again.
+    }
+  }
+  // Threads that miss together each compile. Waiting for another could deadlock with the GIL.
+  const std::string program =
+      host_.Compile({backend_, source, target, disk_ != nullptr ? key : std::string_view()});
+  auto executable = Adopt(key, program, source, target);
+  if (disk_ != nullptr) disk_->Store(key, program);
+  return executable;
+}
+
+std::shared_ptr<const Executable> Compiler::Restore(const SavedExecutable& saved,
+                                                    std::string_view target) {
+  const bool same_compiler = saved.backend == backend_ && saved.compiler_version == version_;
+  if (same_compiler && saved.target == target) {
+    return Adopt(KeyOf(saved.source, target), saved.program, saved.source, target);
+  }
+  try {
+    return Compile(saved.source, target);
+  } catch (const Error& error) {
+    if (error.code() == Code::kCancelled) throw;
+    const std::string cause = same_compiler
+                                  ? Concat("for the target ", saved.target, ", not ", target)
+                                  : "by another version of Tenon or its backend";
+    Fail(error.code(), "The executable was saved ", cause,
+         ", and compiling it again failed: ", error.what());
+  }
+}
+
+}  // namespace tenon

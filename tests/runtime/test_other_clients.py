@@ -1,0 +1,89 @@
+"""The PJRT library, from C and from pypjrt."""
+
+import importlib.metadata
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "c_client"
+ANSWER = "11 42 93 164\n"
+
+
+def run(*command, status=0):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stderr if status else done.stdout
+
+
+@pytest.fixture(scope="module")
+def library():
+    return Path(run(sys.executable, "-m", "jax_tenon.cli.main", "library", "tenon_cpu").strip())
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    headers = importlib.metadata.distribution("xla-cpu-pjrt").locate_file("xla_plugins/xla_cpu_pjrt/include")
+    path = tmp_path_factory.mktemp("client") / "client"
+    run("cc", "-Wall", "-Werror", "-isystem", headers, EXAMPLE / "client.c", "-o", path, "-ldl")
+    return path
+
+
+def moved(library, folder, **settings):
+    """A copy of the library's folder, with other settings."""
+    copy = shutil.copytree(library.parent, folder) / library.name
+    path = Path(f"{copy}.conf")
+    for key, value in settings.items():
+        path.write_text(re.sub(f"(?m)^{key}=.*", f"{key}={value}", path.read_text()))
+    return copy
+
+
+def test_c_compiles_and_saves_and_then_needs_no_python(client, library, tmp_path):
+    saved = tmp_path / "saved"
+    assert run(client, library, EXAMPLE / "program.mlir", saved) == ANSWER
+    alone = moved(library, tmp_path / "alone", python=tmp_path / "no-python")
+    assert run(client, alone, saved) == ANSWER
+    assert "Compiling needs Python" in run(client, alone, EXAMPLE / "program.mlir", status=1)
+    other = moved(library, tmp_path / "other", compiler="other")
+    errors = run(client, other, saved, status=1)
+    assert "saved by another version" in errors
+    assert "Run `tenon library cpu` again" in errors
+
+
+def test_a_version_1_file_is_rebuilt(client, library):
+    assert run(client, library, Path(__file__).parent / "data" / "version1.tenon") == ANSWER
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        ("add %product, %x :", "add %product :", "not valid StableHLO"),
+        (
+            "add %product, %x : tensor<4xf32>",
+            "custom_call @mine(%x) {api_version = 4 : i32, backend_config = {}}"
+            " : (tensor<4xf32>) -> tensor<4xf32>",
+            "No FFI handler is registered for mine",
+        ),
+    ],
+)
+def test_errors_name_their_cause(client, library, tmp_path, old, new, expected):
+    program = tmp_path / "program.mlir"
+    program.write_text((EXAMPLE / "program.mlir").read_text().replace(old, new))
+    assert expected in run(client, library, program, status=1)
+
+
+def test_a_library_without_its_settings_says_so(client, library, tmp_path):
+    assert "tenon library" in run(client, shutil.copy(library, tmp_path), EXAMPLE / "program.mlir", status=1)
+
+
+def test_pypjrt_finds_no_failure(library, tmp_path):
+    run(sys.executable, "-m", "pypjrt.conform", library, "--json", tmp_path / "report.json")
+    checks = json.loads((tmp_path / "report.json").read_text())["checks"]
+    results = {check["id"]: check["result"] for check in checks}
+    assert "fail" not in results.values()
+    for name in ("compile.deserialize_and_load", "topology.client_free_compile", "execute.single_device"):
+        assert results[name] == "pass"
