@@ -104,9 +104,9 @@ def test_ragged_dot_stays_whole_only_for_tenon(run_python):
         arguments = np.ones((6, 4), "f"), np.ones((2, 4, 3), "f"), np.array([2, 4], "i")
         def is_whole(platform):
             placed = jax.device_put(arguments, jax.devices(platform)[0])
-            return "chlo.ragged_dot" in f.lower(*placed).as_text()
+            return "tenon.ragged_dot" in f.lower(*placed).as_text()
         assert is_whole("tenon_cpu") and not is_whole("cpu")
-        assert "chlo.ragged_dot" not in jax.export.export(f)(*arguments).mlir_module()
+        assert "tenon.ragged_dot" not in jax.export.export(f)(*arguments).mlir_module()
         """,
         JAX_PLATFORMS="tenon_cpu,cpu",
     )

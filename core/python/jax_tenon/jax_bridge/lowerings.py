@@ -5,9 +5,12 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import numpy as np
 from jax._src import xla_bridge
 from jax._src.interpreters import mlir
 from jax._src.lax import lax
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
 
 
 @functools.cache
@@ -26,7 +29,22 @@ def _is_for_tenon(ctx: Any) -> bool:
 
 
 def _lower_ragged_dot(ctx: Any, *operands: Any, **params: Any) -> Any:
-    if not _is_for_tenon(ctx):
+    """JAX's rule expands into masked dense products, and jaxlib cannot serialise every `chlo.ragged_dot`."""
+    has_algorithm = isinstance(params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset)
+    has_options = any(
+        params.get(name) is not None for name in ("group_offset", "out_sharding", "reduction_order")
+    )
+    if has_algorithm or has_options or not _is_for_tenon(ctx):
         return mlir._lowerings[lax.ragged_dot_general_p].rule(ctx, *operands, **params)
-    # The rule that JAX uses for TPUs. Its common rule expands into masked dense products.
-    return lax._ragged_dot_general_lower(ctx, *operands, platform="tenon", **params)
+    numbers = params["ragged_dot_dimension_numbers"]
+    contracted, batch = numbers.dot_dimension_numbers
+    axes = (*batch, *contracted, numbers.lhs_ragged_dimensions, numbers.rhs_group_dimensions)
+    listed = ir.ArrayAttr.get([ir.DenseElementsAttr.get(np.array(each, np.int64)) for each in axes])
+    (result,) = ctx.avals_out
+    call = stablehlo.CustomCallOp(
+        [ir.RankedTensorType.get(result.shape, mlir.dtype_to_ir_type(result.dtype))],
+        operands,
+        "tenon.ragged_dot",
+    )
+    call.attributes["dimension_numbers"] = listed
+    return call.results
