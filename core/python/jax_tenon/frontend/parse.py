@@ -21,21 +21,23 @@ from jax_tenon.frontend.limits import check_text
 _BYTECODE_MAGIC = b"ML\xefR"
 # A context is slow to make, but never frees a constant, so it is replaced after this much input.
 _BYTES_PER_CONTEXT = 4 << 20
+_MOST_CONTEXTS = 8
 _LONGEST_MESSAGE = 2000
 
 
-class _Contexts(threading.local):
-    context: Any = None
-    bytes_left = 0
-
-    def for_input(self, size: int) -> Any:
-        if self.bytes_left <= 0:
-            self.context, self.bytes_left = _new_context(), _BYTES_PER_CONTEXT
-        self.bytes_left -= size
-        return self.context
+# By thread, with the input that each may still take. Some JAX versions compile on threads that Python
+# forgets between calls, so thread-local storage would not last.
+_contexts: dict[int, tuple[Any, int]] = {}
 
 
-_contexts = _Contexts()
+def _context_for(size: int) -> Any:
+    context, bytes_left = _contexts.pop(threading.get_ident(), (None, 0))
+    if bytes_left <= 0:
+        context, bytes_left = _new_context(), _BYTES_PER_CONTEXT
+    if len(_contexts) >= _MOST_CONTEXTS:
+        _contexts.clear()
+    _contexts[threading.get_ident()] = context, bytes_left - size
+    return context
 
 
 def _new_context() -> Any:
@@ -74,7 +76,7 @@ def _explained(context: Any, kind: type[TenonError], summary: str) -> Iterator[N
 
 
 def parse(code: bytes) -> Any:
-    context, is_bytecode = _contexts.for_input(len(code)), code.startswith(_BYTECODE_MAGIC)
+    context, is_bytecode = _context_for(len(code)), code.startswith(_BYTECODE_MAGIC)
     if not is_bytecode:
         check_text(code)
         if b"!quant." in code:  # the bindings cannot load that dialect, but reading an artifact does

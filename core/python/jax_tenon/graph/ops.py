@@ -97,7 +97,7 @@ class Op(StrEnum):
     # of unsigned 32 or 64-bit keys, or of any operands by a comparator region.
     SORT_ORDER = auto()
     # (*carries, *invariants); regions: (condition, body), which take all the operands, and the body
-    # returns the carries; attribute: Trips, once the loop has been analysed; a tuple of results.
+    # returns the carries; attribute: its trips, once the loop has been analysed; a tuple of results.
     WHILE = auto()
     CASE = auto()  # (selector, *operands); each region takes the operands; a tuple of results
     CUSTOM_CALL = auto()  # attribute: Call; a tuple of results
@@ -183,12 +183,6 @@ class Convolution(NamedTuple):
     window: Sliding
     feature_groups: int
     batch_groups: int
-
-
-class Trips(NamedTuple):
-    """How often a loop runs. If that is known, its condition is ignored."""
-
-    known: int | None
 
 
 class Solve(NamedTuple):

@@ -245,16 +245,20 @@ class Function:
             self.line(f"br label %{name}.end\n{name}.end:")
 
     def rarely(
-        self, condition: Value, usual: Sequence[Value], otherwise: Callable[[], Sequence[Value]]
+        self,
+        condition: Value,
+        usual: Sequence[Value],
+        otherwise: Callable[[], Sequence[Value]],
+        tag: object = None,
     ) -> list[Value]:
         """`usual`, or in the rare case that `condition` holds, what `otherwise` makes.
 
         The branch is shared and hoisted as a pure instruction is. So `otherwise` must be determined
-        by these operands, and use no value from a deeper scope than theirs.
+        by these operands and `tag`, and use no value from a deeper scope than theirs.
         """
         depth = max(self._scopes[-1].floor, condition.depth, *(x.depth for x in usual))
         known = self._scopes[depth].known
-        keys = [f"rarely {condition} {usual} {i}" for i in range(len(usual))]
+        keys = [f"rarely {condition} {usual} {tag} {i}" for i in range(len(usual))]
         if keys[0] not in known:
             inner = self._scopes[depth + 1 :]
             del self._scopes[depth + 1 :]

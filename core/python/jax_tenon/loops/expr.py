@@ -229,6 +229,13 @@ def load(access: Access) -> Expr:
     return Expr(Form.LOAD, array.dtype, (), access)
 
 
+def reduce(dtype: DType, operands: tuple[Expr, ...], reduction: Reduction) -> Expr:
+    """The element of a dense reduction is always a product of two factors, even if that could be folded."""
+    if reduction.dense and operands[1].op is not Op.MUL:
+        operands = operands[0], Expr(Op.MUL, dtype, (operands[1], constant(1, dtype)))
+    return Expr(Form.REDUCE, dtype, operands, reduction)
+
+
 def store(access: Access, value: Expr) -> Expr:
     return Expr(Form.STORE, access.array.dtype, (value,), access)
 

@@ -61,10 +61,11 @@ def lane_in(axes: Iterable[Axis]) -> Axis | None:
 class Compound(Atom):
     """A function of another index and a number."""
 
-    __slots__ = ("inner", "number")
+    __slots__ = ("depth", "inner", "number")
 
     def __init__(self, inner: Index, number: int) -> None:
         self.inner, self.number = inner, number
+        self.depth: int = 1 + inner.depth
         super().__init__(*self._range(), inner.axes)
 
     def _range(self) -> tuple[int, int]:
@@ -170,6 +171,11 @@ class Index:
     @property
     def is_affine(self) -> bool:
         return all(isinstance(atom, Axis) for atom, _ in self.terms)
+
+    @property
+    def depth(self) -> int:
+        """How deeply its divisions and clamps nest."""
+        return max([atom.depth for atom, _ in self.terms if isinstance(atom, Compound)], default=0)
 
     def stride(self, axis: Axis) -> int | None:
         """How much one step along the axis adds, or None if that varies."""

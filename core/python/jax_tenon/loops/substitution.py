@@ -56,7 +56,8 @@ class Substitution:
             return e.within(self.index(x.detail[0]), x.detail[1])
         if op is Form.REDUCE:
             axes = tuple(new for axis in x.detail.axes for new in self._rebind.get(axis, (axis,)))
-            return Expr(op, x.dtype, operands, x.detail._replace(axes=axes))
+            assert self._changed.isdisjoint(axes), "a substitution reached an axis that a reduction binds"
+            return e.reduce(x.dtype, operands, x.detail._replace(axes=axes))
         if operands == x.operands:
             return x
         return (

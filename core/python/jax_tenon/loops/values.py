@@ -186,7 +186,9 @@ class Evaluator:
             )
             return [spare]
 
-        return f.rarely((first < 0) | (first > array.size - length), [address], copy)[0]
+        return f.rarely(
+            (first < 0) | (first > array.size - length), [address], copy, (length, array.dtype, array.size)
+        )[0]
 
     def _load_transposed(self, loads: list[Expr]) -> None:
         """Four strided loads of neighbouring elements are one transposed block."""

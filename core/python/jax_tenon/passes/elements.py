@@ -60,9 +60,7 @@ def sum_of_products(left: Expr, right: Expr, axes: tuple[Axis, ...], dense: bool
     dtype: DType = left.dtype
     product = e.apply(Op.MUL, dtype, left, right)
     return (
-        Expr(Form.REDUCE, dtype, (e.constant(0, dtype), product), Reduction(axes, Op.ADD, dense))
-        if axes
-        else product
+        e.reduce(dtype, (e.constant(0, dtype), product), Reduction(axes, Op.ADD, dense)) if axes else product
     )
 
 
@@ -177,6 +175,8 @@ class Elements:
     def _dot(self, value: Value, at: Indices) -> Expr:
         batch, contracted = value.attribute
         axes = self._new_axes(tuple(value.operands[0].shape[d] for d, _ in contracted), at)
+        if is_dense(value):  # it is emitted apart from any other reduction
+            axes = tuple(Axis(axis.extent, axis.nesting) for axis in axes)
         inner = iter(axes)
         shared = [
             *at[: len(batch)],

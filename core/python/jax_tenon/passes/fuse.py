@@ -24,6 +24,7 @@ from jax_tenon.passes.sites import Output, Site
 
 _DEEPEST = 150  # keeps recursion over an expression well inside Python's limit
 _MOST_COPIES = 12
+_MOST_NESTED_DIVISIONS = 4
 _MOST_OUTPUTS = 8
 _MOST_REDUCTIONS = 8  # in one nest, since each keeps totals in registers
 _SIBLINGS_TRIED = 3
@@ -37,6 +38,7 @@ class Demand(NamedTuple):
     loops: tuple[Axis, ...]  # those that the value would be computed in, outermost first
     depth: int
     in_reduction: bool
+    in_product: bool  # in a factor of a dense product, which may be packed more than once
     in_inner_loop: bool  # of a small product or a gather, where even cheap work shows
 
 
@@ -76,7 +78,7 @@ class _Fuser:
         self._needed_in_memory: dict[Value, int] = {}  # by which turn
         self._position = len(graph.values)
         self._site: Site
-        self._context = Demand((), 0, False, False)
+        self._context = Demand((), 0, False, False, False)
 
     def run(self) -> Fusion:
         for position, result in enumerate(self._graph.results):
@@ -116,7 +118,8 @@ class _Fuser:
         return site
 
     def _enter(self, site: Site) -> None:
-        self._site, self._context = site, Demand(site.axes, 0, False, False)
+        is_product = site.special is not None and site.special.op is Op.GROUPED_DOT
+        self._site, self._context = site, Demand(site.axes, 0, False, is_product, False)
 
     def _write(self, site: Site, output: Output) -> None:
         site.outputs.append(output)
@@ -191,7 +194,11 @@ class _Fuser:
             site.has_product |= dense
             site.reductions += 1
             site.origin = value.origin if value.op is Op.DOT else site.origin
-            self._context = demand._replace(in_reduction=True, in_inner_loop=value.op is Op.DOT and not dense)
+            self._context = demand._replace(
+                in_reduction=True,
+                in_product=dense or demand.in_product,
+                in_inner_loop=value.op is Op.DOT and not dense,
+            )
         elif value.op is Op.GATHER and value.size > _SMALL:
             self._context = demand._replace(in_inner_loop=True)
         self._elements[site].define(value, at)
@@ -206,7 +213,7 @@ class _Fuser:
         site = self._host(value, demands) or self._new_site(value, value.shape)
         site.outputs.append(Output(value, value))
         depth = demands[site, site.at].depth if (site, site.at) in demands else 0
-        self._inline(value, site, site.at, Demand(site.axes, depth, False, False))
+        self._inline(value, site, site.at, Demand(site.axes, depth, False, False, False))
 
     def _store_parts(self, value: Value) -> None:
         sites: dict[Shape, Site] = {}
@@ -265,7 +272,7 @@ class _Fuser:
         if any(demand.depth > _DEEPEST for demand in demands.values()):
             return False
         if op in VIEWS:
-            return True
+            return all(index.depth <= _MOST_NESTED_DIVISIONS for _, at in demands for index in at)
         trips = sum(_trips(site, at, demand) for (site, at), demand in demands.items())
         if value in self._cheap and len(demands) <= _MOST_COPIES:
             in_inner_loop = any(demand.in_inner_loop for demand in demands.values())
@@ -314,7 +321,7 @@ def _fits_as_product(value: Value, site: Site, at: tuple[Index, ...], demand: De
 def _fits_as_reduction(value: Value, site: Site, demand: Demand) -> bool:
     """A long reduction stays outermost, to be streamed and shared out, unless it runs along rows."""
     direction = _direction(value)
-    if site.reductions >= _MOST_REDUCTIONS:
+    if site.reductions >= _MOST_REDUCTIONS or demand.in_product:
         return False
     if direction is None:
         return True

@@ -10,7 +10,7 @@ from jax_tenon.graph.ir import Origin, Value
 from jax_tenon.graph.ops import Op, Shape
 from jax_tenon.graph.types import BOOL, I32
 from jax_tenon.loops import expr as e
-from jax_tenon.loops.expr import Access, Array, Expr, Form, Reduction
+from jax_tenon.loops.expr import Access, Array, Form, Reduction
 from jax_tenon.loops.index import Axis, Index
 from jax_tenon.loops.stage import Ragged, Stage
 from jax_tenon.passes.elements import Elements, Fetch, Indices, evaluate_region
@@ -84,7 +84,7 @@ class Site:
             fetch(right, (group,) * (not splits_sum) + (depth.index, column)),
         )
         operands = e.constant(0, value.dtype), e.apply(Op.MUL, value.dtype, *factors)
-        total = Expr(Form.REDUCE, value.dtype, operands, Reduction((depth,), Op.ADD, dense=True))
+        total = e.reduce(value.dtype, operands, Reduction((depth,), Op.ADD, dense=True))
         ragged = depth if splits_sum else self.all_axes[1]
         low, high = (e.position(e.lookup(fetch(bounds, (group + i,)), ragged.extent), I32) for i in (0, 1))
         keep = None

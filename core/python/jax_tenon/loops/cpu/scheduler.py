@@ -117,7 +117,7 @@ class _Scheduler:
     def _rows_ahead(self) -> dict[Axis, list[Expr]]:
         """Rows of a large table that are picked by data, which no hardware prefetcher can foresee."""
         ahead: dict[Axis, list[Expr]] = {}
-        for x in self._stage.accesses:
+        for x in self._stage.accesses if self._stage.scan is None else ():
             picks, array = x.inputs[len(x.operands) :], x.detail.array
             if (
                 x.op is not Form.LOAD
