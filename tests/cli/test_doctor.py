@@ -71,6 +71,7 @@ def test_each_broken_backend_gets_its_cause_and_fix(tenon, tmp_path):
     assert "target: arch=" in done.stdout
 
 
+@pytest.mark.slow
 def test_without_a_backend_a_core_or_a_working_jax(tenon, tmp_path):
     site = tmp_path / "site"
     write_package(site, "jax", "raise RuntimeError('jaxlib is too old')")
@@ -83,6 +84,7 @@ def test_without_a_backend_a_core_or_a_working_jax(tenon, tmp_path):
     assert has(found, "native core", "reinstall jax-tenon")
 
 
+@pytest.mark.slow
 def test_wrong_settings(tenon, tmp_path):
     (tmp_path / "cache").mkdir()
     (tmp_path / "cache").chmod(0o777)
