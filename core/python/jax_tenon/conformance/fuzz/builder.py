@@ -102,7 +102,7 @@ class Builder:
         rank = self.one_of(0, 1, 1, 2, 2, 2, 2, 2, 3, 3, 3, 4, 5) if rank is None else rank
         drawn = [tuple(self.length() for _ in range(rank)) for _ in range(self.one_of(1, 12, 12))]
         fitting = [shape for shape in drawn if math.prod(shape) <= self.most_elements]
-        return max(fitting, key=math.prod, default=(self.lengths[0],) * rank)
+        return max(fitting, key=math.prod, default=(1,) * rank)
 
     def name(self, prefix: str = "v") -> str:
         return f"{prefix}{next(self._numbers)}"

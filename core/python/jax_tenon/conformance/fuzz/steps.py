@@ -261,6 +261,22 @@ def dot(b: Builder) -> None:
         combine(b, product, b.like(product.dtype, product.shape))
 
 
+def layers(b: Builder) -> None:
+    """Products among norms and other row-wise work, with sizes that often coincide, as in a network."""
+    width = b.one_of(*(n for n in (17, 24, 32, 45, 64, 130, 256) if n * n <= max(b.most_elements, 600)))
+    rows = b.one_of(width, b.length(b.most_elements / width), max(1, b.most_elements // width // b.repeats))
+    x = b.like(b.one_of("f32", "f32", "f64", "i32"), (rows, width))
+    for _ in range(b.one_of(1, 2, 3)):
+        for axis in b.one_of((), (1,), (1,), (0,), (1, 1), (0, 1)):
+            total = b.call(b.one_of("reduce_sum", "reduce_max"), _summable(b, x, x.shape[axis]), (axis,))
+            spread = b.call("broadcast_in_dim", total, x.shape, (1 - axis,))
+            x = b.call(b.one_of("add", "sub", "max"), x, spread)
+        weights = b.like(x.dtype, (width, width))
+        factors = [b.small(y, 2000 if y is x else 12) for y in (x, weights)]
+        product = b.call("dot_general", *factors, (((1,), (b.one_of(0, 1),)), ((), ())))
+        x = b.small(b.call("add", product, factors[0]) if b.chance(0.3) else product, 40)
+
+
 def ragged_dot(b: Builder) -> None:
     x = b.small(b.pick(lambda x: x.rank == 2 and x.size and x.kind == "f"))
     groups = b.one_of(1, 2, 3, 8)
@@ -426,6 +442,7 @@ WEIGHTS = {
     cumulative: 1.5,
     window: 2,
     dot: 8,
+    layers: 4,
     ragged_dot: 1.5,
     convolution: 3,
     dynamic_slice: 2,
