@@ -19,6 +19,12 @@ def riffle(_xp, x):
     return x
 
 
+def rolls(xp, x):
+    for _ in range(200):
+        x = xp.roll(x, 1)
+    return x
+
+
 def padded_runs(xp, x):
     p = xp.pad(x, 1)
     return p[0:24:3] + 10 * p[0:16:2]
@@ -45,6 +51,7 @@ CASES = {
         whole(20, 30, dtype=np.int32),
     ),
     "chain of reshapes": (riffle, np.arange(210.0, dtype=np.float32)),
+    "chain of rolls": (rolls, np.arange(300.0, dtype=np.float32)),
     "padded runs from one start": (padded_runs, np.arange(1.0, 31, dtype=np.float32)),
     "computed group size": (one_ragged_group, whole(16, 8), whole(1, 8, 8), np.int32(np.arange(16) % 2)),
 }

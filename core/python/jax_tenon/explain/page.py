@@ -104,7 +104,7 @@ def _footer(roofline: Roofline | None) -> Element:
             "A kernel's share of the roof is the time that its FLOPs or its bytes need at those ceilings, "
             "whichever is longer, over its measured time. Every floating-point operation is one FLOP, even "
             "an exponential. Every array that a kernel names counts once and in full, so a kernel that "
-            "works in cache, or touches part of an array, can be faster than memory.",
+            "works in cache can be faster than memory.",
         ),
         tag(
             "p",

@@ -76,6 +76,8 @@ class Builder:
         self.most_elements, lengths = self.random.choice(_SCALES)
         # Few lengths and types in one program, so that its values often fit together.
         self.lengths = [self.random.choice(choices) for choices in lengths]
+        if self.chance(0.15):  # loops over axes of equal length are the likeliest to be confused
+            self.lengths = [max(n for n in (1, *self.lengths) if n * n <= self.most_elements)]
         self.dtypes = ["f32"] * 3 + self.random.choices(["f32", "f32", "i32", "bf16", *TYPES], k=2)
         if self.chance(0.3):
             self.dtypes = self.dtypes[3:]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from jax_tenon.graph.ir import Graph, Value
 from jax_tenon.graph.ops import Op
+from jax_tenon.graph.types import I32, I64
 
 
 class Trips(NamedTuple):
@@ -45,48 +46,49 @@ def is_invariant(body: Graph, position: int) -> bool:
 
 def overwritten(body: Graph, carries: list[Value], count: int | None) -> tuple[int, ...]:
     """The carries that the loop fills, one slice a trip, and never reads. Their first contents are unused."""
-    users, found = body.users(), []
+    if count is None:
+        return ()
+    users, progressions, found = body.users(), _progressions(body, carries), []
     for position, (old, new) in enumerate(zip(body.parameters, body.results)):
+        is_unread = users[old] == [new] and not users[new] and old not in body.results
         if (
-            new.op is not Op.SCATTER
-            or new.regions
-            or users[old] != [new]
-            or users[new]
-            or len(new.operands) != 4
+            is_unread
+            and body.results.count(new) == 1
+            and _writes_one_slice(new, count)
+            and new.operands[0] is old
         ):
-            continue
-        x, updates, keep, start = new.operands
-        ((axis, limit),) = new.attribute.dynamic
-        is_slice = x is old and keep.splat is True and limit + 1 == count == x.shape[axis]
-        is_unread = body.results.count(new) == 1 and old not in body.results and old is not updates
-        plain = (
-            all(t in ((), ((d, 1),)) for d, t in enumerate(new.attribute.terms)) and updates.rank == x.rank
-        )
-        if (
-            is_slice
-            and is_unread
-            and plain
-            and x.size == updates.size * (limit + 1)
-            and _progression(start, body, carries) in ((0, 1), (limit, -1))
-        ):
-            found.append(position)
+            found += [position] * (progressions.get(new.operands[3]) in ((0, 1), (count - 1, -1)))
     return tuple(found)
 
 
-def _progression(x: Value, body: Graph, carries: list[Value]) -> tuple[int, int] | None:
-    """The first value and the step, if every element of an int32 or int64 goes up evenly with each trip."""
-    if not x.dtype.is_signed or x.dtype.bits < 32:
-        return None
-    if x.splat is not None:
-        return x.splat, 0
-    if x.op is Op.VIEW:
-        return _progression(x.operands[0], body, carries)
-    if x.op is Op.PARAMETER and x.attribute < len(carries):
-        first, after = carries[x.attribute].splat, body.results[x.attribute]
+def _writes_one_slice(value: Value, count: int) -> bool:
+    """Whether it overwrites one of the `count` slices along an axis, and the whole of that slice."""
+    if value.op is not Op.SCATTER or value.regions or len(value.operands) != 4:
+        return False
+    _, updates, keep, _ = value.operands
+    ((axis, limit),) = value.attribute.dynamic
+    is_whole = updates.shape == tuple(1 if d == axis else n for d, n in enumerate(value.shape))
+    in_place = all(
+        terms == ((d, 1),)
+        for d, terms in enumerate(value.attribute.terms)
+        if is_whole and updates.shape[d] > 1
+    )
+    return is_whole and in_place and keep.splat is True and limit + 1 == count == value.shape[axis]
+
+
+def _progressions(body: Graph, carries: list[Value]) -> dict[Value, tuple[int, int]]:
+    """The first value and the step of each int32 or int64 whose elements all go up evenly with each trip."""
+    found: dict[Value, tuple[int, int]] = {}
+    for x, first, after in zip(body.parameters, carries, body.results):
         steps = after.op is Op.ADD and after.operands[0] is x and after.operands[1].splat is not None
-        return (first, after.operands[1].splat) if steps and first is not None else None
-    if x.op in (Op.ADD, Op.SUB) and x.operands[0] is not x.operands[1]:
-        left, right = (_progression(y, body, carries) for y in x.operands)
-        sign = 1 if x.op is Op.ADD else -1
-        return (left[0] + sign * right[0], left[1] + sign * right[1]) if left and right else None
-    return None
+        if x.dtype in (I32, I64) and steps and first.splat is not None:
+            found[x] = first.splat, after.operands[1].splat
+    for x in body.values:
+        if x.dtype in (I32, I64) and x.splat is not None:
+            found[x] = x.splat, 0
+        elif x.op is Op.VIEW and x.operands[0] in found:
+            found[x] = found[x.operands[0]]
+        elif x.op in (Op.ADD, Op.SUB) and all(y in found for y in x.operands):
+            (left, right), sign = (found[y] for y in x.operands), 1 if x.op is Op.ADD else -1
+            found[x] = left[0] + sign * right[0], left[1] + sign * right[1]
+    return found

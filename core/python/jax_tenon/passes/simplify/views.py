@@ -44,25 +44,40 @@ def of_splat(value: Value) -> Value | None:
 
 @RULES.on(Op.VIEW)
 def canonical_view(value: Value) -> Value | None:
-    (x,), window = value.operands, value.attribute
-    if _is_identity(window, value.shape, x.shape):
-        return x
-    if x.op is Op.VIEW:
-        inner: Window = x.attribute
-        offsets = [
-            o + sum(s * window.offsets[d] for d, s in t)
-            for o, t in zip(inner.offsets, inner.terms, strict=True)
-        ]
-        nested = ([(axis, step * s) for d, s in t for axis, step in window.terms[d]] for t in inner.terms)
-        return a.view(
-            x.operands[0], value.shape, Window(tuple(offsets), tuple(_tidy(t, value.shape) for t in nested))
-        )
-    terms = tuple(_tidy(t, value.shape) for t in window.terms)
-    return None if terms == window.terms else a.view(x, value.shape, window._replace(terms=terms))
+    """Looks through other views, and into the one part of a concatenation that the view lies in."""
+    (x,), shape = value.operands, value.shape
+    window = value.attribute._replace(terms=tuple(_tidy(t, shape) for t in value.attribute.terms))
+    while not _is_identity(window, shape, x.shape):
+        if x.op is Op.VIEW:
+            x, window = x.operands[0], _composed(window, x.attribute, shape)
+        elif x.op is Op.CONCATENATE and (found := _within_part(x, window, shape)):
+            x, window = found
+        else:
+            return None if x is value.operands[0] and window == value.attribute else a.view(x, shape, window)
+    return x
+
+
+def _composed(outer: Window, inner: Window, shape: Shape) -> Window:
+    pairs = zip(inner.offsets, inner.terms, strict=True)
+    offsets = tuple(offset + sum(step * outer.offsets[d] for d, step in terms) for offset, terms in pairs)
+    nested = ([(axis, step * s) for d, s in terms for axis, step in outer.terms[d]] for terms in inner.terms)
+    return Window(offsets, tuple(_tidy(terms, shape) for terms in nested))
+
+
+def _within_part(whole: Value, window: Window, shape: Shape) -> tuple[Value, Window] | None:
+    axis, start = whole.attribute, 0
+    low, high = _span(window, axis, shape)
+    for part in whole.operands:
+        if start <= low and high < start + part.shape[axis]:
+            return part, window._replace(
+                offsets=tuple(o - start * (d == axis) for d, o in enumerate(window.offsets))
+            )
+        start += part.shape[axis]
+    return None
 
 
 @RULES.on(Op.VIEW)
-def view_of_known(value: Value) -> Value | None:
+def view_of_constant(value: Value) -> Value | None:
     (x,), window = value.operands, value.attribute
     if x.op is Op.CONSTANT and (value.size <= min(x.size, _LARGEST_FOLDED) or not any(window.terms)):
         grid = np.indices(value.shape, sparse=True) if any(window.terms) else ()
@@ -71,14 +86,6 @@ def view_of_known(value: Value) -> Value | None:
         )
         picked = x.attribute.array[keys]
         return a.broadcast_to(a.constant(picked, x.dtype), value.shape)
-    if x.op is Op.CONCATENATE:
-        axis, start = x.attribute, 0
-        low, high = _span(window, axis, value.shape)
-        for part in x.operands:
-            if start <= low and high < start + part.shape[axis]:
-                offsets = tuple(o - start * (d == axis) for d, o in enumerate(window.offsets))
-                return a.view(part, value.shape, window._replace(offsets=offsets))
-            start += part.shape[axis]
     return None
 
 
