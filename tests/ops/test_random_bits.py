@@ -1,17 +1,25 @@
 """`rng_bit_generator` gives stock JAX's bits and new state."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
 from jax import lax
+from jaxlib import xla_client
 
 # The counter is about to carry into its upper half.
 STATE = np.array([0x87654321, 0x12345678, 0xFFFFFFFE, 0xFFFFFFFF], np.uint32)
 SHAPES = [(), (0,), (37,), (3, 4, 2), (3, 5, 5)]
 
 
+@functools.cache
+def stock_device():
+    return xla_client.make_cpu_client().devices()[0]
+
+
 def on_both(function, *arguments):
-    devices = jax.devices("tenon_cpu")[0], jax.devices("cpu")[0]
+    devices = jax.devices("tenon_cpu")[0], stock_device()
     assert "tenon" not in devices[1].client.platform_version
     return [jax.tree.map(np.asarray, jax.jit(function)(*jax.device_put(arguments, d))) for d in devices]
 
