@@ -9,8 +9,9 @@ from jax import export
 from jax.lax import linalg
 from numpy.testing import assert_allclose, assert_array_equal
 
+from jax_tenon.codegen import CpuCodeGenerator
 from jax_tenon.graph.ops import Op
-from jax_tenon.passes.decompose.linalg import SMALL_LAPACK, WITHOUT_LAPACK
+from jax_tenon.passes.decompose.linalg import WITHOUT_LAPACK
 
 XLA_TARGETS = ["Qr", "ProductOfElementaryHouseholderReflectors", "Eigh", "LuDecomposition"]
 
@@ -42,7 +43,7 @@ def compiled(request, monkeypatch):
 
     if request.param == "without_lapack":
         monkeypatch.setenv("TENON_CACHE", "off")
-        monkeypatch.setitem(SMALL_LAPACK, Op.CUSTOM_CALL, [replace])
+        monkeypatch.setitem(CpuCodeGenerator.rules, Op.CUSTOM_CALL, [replace])
     with jax.enable_x64():
         yield lambda function: lambda *arguments: jax.tree.map(np.asarray, route(function)(*arguments))
     assert request.param != "without_lapack" or (replaced and None not in replaced)
