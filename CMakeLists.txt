@@ -42,13 +42,11 @@ add_library(tenon_core STATIC)
 foreach(folder base cache memory pjrt runtime)
   file(GLOB sources CONFIGURE_DEPENDS core/src/${folder}/*.cc)
   target_sources(tenon_core PRIVATE ${sources})
-  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${folder})
+  # Clang's analyser looks into included sources only if the including file has this in its name.
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP UnifiedSource_${folder})
 endforeach()
-# Compiling each folder as one file is several times quicker. Linting asks for separate files.
-if(NOT DEFINED CMAKE_UNITY_BUILD)
-  set_target_properties(tenon_core PROPERTIES UNITY_BUILD ON)
-endif()
-set_target_properties(tenon_core PROPERTIES UNITY_BUILD_MODE GROUP)
+# Compiling or linting each folder as one file is several times quicker.
+set_target_properties(tenon_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 target_include_directories(tenon_core PUBLIC core/include core/src)
 target_include_directories(tenon_core SYSTEM PUBLIC "${pjrt_include}")
 target_compile_definitions(tenon_core PUBLIC TENON_VERSION="${PROJECT_VERSION}")

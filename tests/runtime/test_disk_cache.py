@@ -17,10 +17,10 @@ import sys, jax, jax.numpy as jnp, numpy as np
 @jax.jit
 def inner(x):
     with jax.named_scope("{scope}"):
-        return jax.lax.optimization_barrier(x @ x)
+        return x @ x + np.full(8, {constant}, np.float32)
 
 def f(x):
-    return inner(x) + np.full(8, {constant}, np.float32)
+    return inner(x)
 
 x = np.eye(8, dtype=np.float32) * 3
 compiled = jax.jit(f).lower(x).compile()

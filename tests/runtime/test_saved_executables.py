@@ -3,12 +3,13 @@ import pickle
 
 import jax
 import jax.numpy as jnp
+import jaxlib.version
 import numpy as np
 import pytest
 from jax.experimental import serialize_executable, topologies
 from jaxlib import xla_client
 
-from jax_tenon import inspection
+from jax_tenon import TenonError, inspection
 
 X = np.diag(np.arange(1, 41, dtype=np.float32))
 
@@ -49,6 +50,7 @@ def test_a_damaged_executable_is_refused():
         )
 
 
+@pytest.mark.slow
 def test_an_executable_stays_on_its_device(run_python):
     script = """
         from jax.experimental.serialize_executable import deserialize_and_load, serialize
@@ -60,6 +62,7 @@ def test_an_executable_stays_on_its_device(run_python):
     run_python(script, JAX_NUM_CPU_DEVICES="2")
 
 
+@pytest.mark.slow
 def test_jaxs_own_cache(run_python, tmp_path):
     script = """
         import sys
@@ -74,6 +77,7 @@ def test_jaxs_own_cache(run_python, tmp_path):
     assert [run_python(script, **settings).stdout for _ in range(2)] == ["True\n", "False\n"]
 
 
+@pytest.mark.slow
 def test_compiling_for_a_device_that_is_absent(run_python, tmp_path):
     (local,) = next(report.devices for report in inspection.report_backends() if report.name == "cpu")
     fields = dict(pair.split("=", 1) for pair in local.target.split(";"))
@@ -83,7 +87,12 @@ def test_compiling_for_a_device_that_is_absent(run_python, tmp_path):
     argument = jax.ShapeDtypeStruct(
         X.shape, X.dtype, sharding=jax.sharding.make_single_device_sharding(device)
     )
-    path = save(jax.jit(squared_eigenvalues).lower(argument).compile(), tmp_path / "saved")
+    lowered = jax.jit(squared_eigenvalues).lower(argument)
+    if jaxlib.version.__version_info__ < (0, 12):
+        with pytest.raises(TenonError, match=r"needs jax 0\.12"):
+            lowered.compile()
+        return
+    path = save(lowered.compile(), tmp_path / "saved")
     assert run_python(LOAD, path, TENON_CPU_THREADS=threads).stdout == "False\n"
 
 

@@ -1,7 +1,6 @@
 #include "cache/envelope.h"
 
 #include <cstdint>
-#include <cstring>
 
 #include "base/digest.h"
 #include "base/error.h"
@@ -26,8 +25,8 @@ std::string_view TakeFront(std::string_view& rest, size_t size) {
 
 template <typename T>
 T TakeNumber(std::string_view& rest) {
-  T value;
-  std::memcpy(&value, TakeFront(rest, sizeof value).data(), sizeof value);
+  T value{};
+  TakeFront(rest, sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
   return value;
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdio>
 #include <functional>
 #include <utility>
@@ -164,11 +165,10 @@ class Describer {
 std::string FormatBytes(size_t bytes) {
   constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
   if (bytes < 1024) return Concat(bytes, " bytes");
-  size_t unit = 0;
-  double amount = static_cast<double>(bytes) / 1024;
-  for (; amount >= 1024; amount /= 1024) ++unit;
+  const size_t power = (std::bit_width(bytes) - 1) / 10;
+  const double amount = static_cast<double>(bytes) / static_cast<double>(size_t{1} << (10 * power));
   std::array<char, 32> text{};
-  std::snprintf(text.data(), text.size(), "%.1f %s", amount, kUnits[unit]);
+  std::snprintf(text.data(), text.size(), "%.1f %s", amount, kUnits[power - 1]);
   return text.data();
 }
 

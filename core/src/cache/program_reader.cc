@@ -1,4 +1,3 @@
-#include <cstring>
 #include <new>
 
 #include "base/error.h"
@@ -56,8 +55,8 @@ class ProgramReader {
 
   template <typename T>
   T Number() {
-    T value;
-    std::memcpy(&value, Take(sizeof value).data(), sizeof value);
+    T value{};
+    Take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     return value;
   }
 

@@ -5,11 +5,8 @@
 namespace tenon::pjrt {
 namespace {
 
-Environment& MutableEnvironment() {
-  // Never destroyed: other threads may be compiling while the process exits.
-  static auto* const environment = new Environment;
-  return *environment;
-}
+// Never destroyed: other threads may be compiling while the process exits.
+const Environment* current_environment = nullptr;
 
 void InitializePlugin(PJRT_Plugin_Initialize_Args& /*args*/) {}
 
@@ -66,7 +63,7 @@ struct PaddedApi {
 };
 
 PaddedApi MakeApi(const Environment& environment) {
-  MutableEnvironment() = environment;
+  current_environment = new Environment(environment);
   PJRT_Api api{};
   api.struct_size = PJRT_Api_STRUCT_SIZE;
   api.pjrt_api_version = {PJRT_Api_Version_STRUCT_SIZE, nullptr, PJRT_API_MAJOR, PJRT_API_MINOR};
@@ -86,7 +83,7 @@ PaddedApi MakeApi(const Environment& environment) {
 
 }  // namespace
 
-const Environment& CurrentEnvironment() { return MutableEnvironment(); }
+const Environment& CurrentEnvironment() { return *current_environment; }
 
 PJRT_NamedValue NamedValue(std::string_view name, PJRT_NamedValue_Type type) {
   PJRT_NamedValue value{};

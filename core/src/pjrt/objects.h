@@ -82,7 +82,7 @@ struct PJRT_ExecuteContext {
 };
 
 // The size of a caller's struct says which of its members exist.
-#define TENON_SIZE_TO(Struct, member) (offsetof(Struct, member) + sizeof(Struct::member))
+#define TENON_SIZE_TO(Struct, member) (offsetof(Struct, member) + sizeof(decltype(Struct::member)))
 #define TENON_HAS(args, member) \
   ((args).struct_size >= TENON_SIZE_TO(std::remove_cvref_t<decltype(args)>, member))
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import jaxlib.version
 from jax._src import compiler
+from jaxlib import _jax
 
 from jax_tenon.errors import TenonError
 from jax_tenon.pjrt_status import INTERRUPTED
@@ -59,6 +60,9 @@ class _PooledCompile:
         self._waiting_threads: list[int] = []
 
     def __call__(self, backend: Any, *arguments: Any, **options: Any) -> Any:
+        if isinstance(backend, _jax.CompileOnlyPyClient) and "tenon" in backend.platform_version:
+            # It waits for the pool without releasing the GIL, which the compiler needs.
+            raise TenonError("Compiling for a topology needs jax 0.12 or later.")
         self._pool_owner = self._pool_owner or os.getpid()
         if self._pool_owner != os.getpid() and "tenon" in backend.platform_version:
             raise TenonError(

@@ -12,8 +12,8 @@ from importlib.metadata import entry_points
 from typing import Any
 
 import jax
-from jax._src import distributed, xla_bridge
-from jaxlib import _profiler, xla_client
+from jax._src import distributed, lib, xla_bridge
+from jaxlib import xla_client
 from jaxlib.mlir.dialects import stablehlo
 
 from jax_tenon.backend import Backend
@@ -68,7 +68,7 @@ def _pjrt_api() -> Any:
     from jax_tenon import _core
 
     api: Any = _core.pjrt_api(*map(int, stablehlo.get_current_version().split(".")))
-    _profiler.register_plugin_profiler(api)
+    lib._profiler.register_plugin_profiler(api)
     return api
 
 
@@ -93,6 +93,7 @@ class _Platform:
     def topology(self, target: str = "", device_count: int = 0) -> Any:
         """Devices to compile for, which need not be here. With no target they are this machine's."""
         options = self._options() | ({"device_count": device_count} if device_count else {})
+        compiling.install()
         lowerings.install(self.backend.reported_platform)
         return xla_client.make_c_api_device_topology(_pjrt_api(), target, **options)
 
