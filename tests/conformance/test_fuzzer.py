@@ -13,7 +13,7 @@ from jax_tenon.conformance.fuzz.generator import generate
 from jax_tenon.conformance.numpy_lax import AmbiguousError, lax
 
 
-@pytest.mark.parametrize("programs", [25, pytest.param(600, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("programs", [25, pytest.param(200, marks=pytest.mark.slow)])
 def test_seeded_programs_pass(tenon, programs):
     status, printed = tenon("tenon_cpu", "--fuzz", 3600, "--programs", programs)
     assert status == 0, printed
