@@ -13,6 +13,7 @@ from jax_tenon import compiler_version as versions
 from jax_tenon.backend import Backend
 from jax_tenon.errors import TenonError
 from jax_tenon.jax_bridge import compiling
+from jax_tenon.jax_bridge.exiting import unless_exiting
 from jax_tenon.jax_bridge.ffi import find_handler
 from jax_tenon.pjrt_status import describe_error, format_traceback
 
@@ -54,6 +55,7 @@ def compile_program(backend: str, code: bytes, target: str, cache_key: str = "")
         return find_or_compile(BACKENDS[backend], _version_of(BACKENDS[backend]), code, target, cache_key)
 
 
+@unless_exiting()
 def run_callback(
     callback: Callable[..., Sequence[Any]], operands: Sequence[_Buffer], results: Sequence[_Buffer]
 ) -> None:

@@ -1,0 +1,40 @@
+"""Keeps daemon threads out of callbacks while Python shuts down.
+
+Python ends such a thread by unwinding its stack, and if that passes through jaxlib the process aborts.
+"""
+
+from __future__ import annotations
+
+import atexit
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_LONGEST_WAIT_SECONDS = 5
+
+_inside: list[int] = []  # a thread for each callback that is running
+_exiting: list[int] = []
+
+
+@contextmanager
+def unless_exiting() -> Iterator[None]:
+    thread = threading.get_ident()
+    _inside.append(thread)
+    try:
+        if _exiting and thread not in _exiting:
+            while thread in _inside:
+                _inside.remove(thread)
+            threading.Event().wait()
+        yield
+    finally:
+        if thread in _inside:
+            _inside.remove(thread)
+
+
+@atexit.register
+def _wait_for_callbacks() -> None:
+    _exiting.append(threading.get_ident())
+    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+    while _inside and time.monotonic() < deadline:
+        time.sleep(0.002)
