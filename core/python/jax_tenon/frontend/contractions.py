@@ -17,7 +17,7 @@ from jax_tenon.graph import array as a
 from jax_tenon.graph.builder import emit
 from jax_tenon.graph.ir import Value
 from jax_tenon.graph.ops import Convolution, DotAxes, Op, Pairs, Sliding, Solve
-from jax_tenon.graph.types import I64
+from jax_tenon.graph.types import BY_NAME, I64
 
 
 def _pairs(left: Any, right: Any) -> Pairs:
@@ -61,6 +61,8 @@ def einsum(scope: Scope, op: Any, *operands: Value) -> Value:
 @reads("convolution", "dynamic_conv")
 def convolution(scope: Scope, op: Any, x: Value, kernel: Value, amounts: Value | None = None) -> Value:
     n = stablehlo.ConvDimensionNumbers(op.attributes["dimension_numbers"])
+    if x.dtype is BY_NAME["float8_e8m0fnu"]:  # which has no zero to pad with
+        x = a.convert(x, x.dtype.wide)
     x = a.transpose(x, [n.input_batch_dimension, *n.input_spatial_dimensions, n.input_feature_dimension])
     features = n.kernel_input_feature_dimension, n.kernel_output_feature_dimension
     kernel = a.transpose(kernel, [*n.kernel_spatial_dimensions, *features])

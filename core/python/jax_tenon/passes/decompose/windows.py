@@ -13,7 +13,7 @@ from jax_tenon.graph.builder import emit
 from jax_tenon.graph.ir import Value
 from jax_tenon.graph.ops import Convolution, DotAxes, Op, Pairs, Sliding, Window, identity
 from jax_tenon.graph.scalars import spread
-from jax_tenon.graph.types import BOOL, BY_NAME, I32
+from jax_tenon.graph.types import BOOL, I32
 from jax_tenon.graph.windows import fold_windows, scatter_to_taps, selected_taps
 from jax_tenon.passes.decompose.table import decomposes
 
@@ -64,8 +64,6 @@ def convolve(value: Value) -> Value:
     x, kernel = value.operands
     if 0 in (x.size, kernel.size):
         return a.full(value.shape, 0, value.dtype)
-    if x.dtype is BY_NAME["float8_e8m0fnu"]:  # which has no zero to pad with
-        x = a.convert(x, x.dtype.wide)
     settings: Convolution = value.attribute
     w, rank = settings.window, x.rank - 2
     groups = settings.feature_groups * settings.batch_groups
