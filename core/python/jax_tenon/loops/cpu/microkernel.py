@@ -16,12 +16,17 @@ from jax_tenon.loops.cpu.target import CpuTarget
 
 _PAIR_INSTRUCTIONS = frozenset({"avxvnni", "avx512vnni"})
 
+_UNROLLED_STEPS = 4
+
 
 class Block(NamedTuple):
     dtype: DType
     rows: int
     columns: int
     group: int
+    # For a large product, the depth strides of the left and the right factor. Known strides let the
+    # loop be unrolled with no address arithmetic, which matters when the core runs a second thread.
+    strides: tuple[int, ...] = ()
 
 
 def register_block(target: CpuTarget, dtype: DType, group: int = 1) -> tuple[int, int]:
@@ -38,7 +43,9 @@ def multiply_block(context: Context, block: Block, *arguments: Value) -> None:
     """Arguments: left, its row and depth strides; right, its depth stride; result, its row stride;
     the depth; and whether to add to the result. Strides count elements.
     """
-    name = f"tenon_product_{block.dtype}_{block.rows}x{block.columns}x{block.group}"
+    name = f"tenon_product_{block.dtype}_{block.rows}x{block.columns}x{block.group}" + "".join(
+        f"_{n}" for n in block.strides
+    ).replace("-", "m")
     context.library.share(name, partial(_define, name, block))
     context.function.call(name, *arguments)
 
@@ -69,20 +76,36 @@ def _dot_bytes(x: Value, row: Value, total: Value) -> Value:
 
 
 def _define(name: str, block: Block, module: Module) -> None:
-    dtype, rows, columns, group = block
+    dtype, rows, columns, group, strides = block
     f = Function(module, name, [POINTER, I64, I64, POINTER, I64, POINTER, I64, I64, BOOL])
     left, left_row, left_depth, right, right_depth, result, result_row, depth, adds = f.parameters
     places = [memory.advance(result, result_row * i, dtype) for i in range(rows)]
     totals = [Variable(f.constant(0, dtype, columns)) for _ in places]
     for place in places:
         memory.prefetch(place)
-    with f.loop(0, depth) as k:
-        row = memory.load(memory.advance(right, k * right_depth, dtype), dtype, columns)
-        for i, total in enumerate(totals):
-            factor = memory.load(
-                memory.advance(memory.advance(left, left_row * i, dtype), k * left_depth, dtype), dtype
-            )
-            total.set(_multiply_add(factor, row, total.get(), group))
+    left_step, right_step = strides or (left_depth, right_depth)
+
+    def advance(k: Value, count: int) -> None:
+        lines = [
+            memory.advance(memory.advance(left, left_row * i, dtype), k * left_step, dtype)
+            for i in range(rows)
+        ]
+        first_row, sums = memory.advance(right, k * right_step, dtype), [total.get() for total in totals]
+        for step in range(count):
+            offsets = [step * stride for stride in strides or (0, 0)]
+            row = memory.load(memory.advance(first_row, offsets[1], dtype), dtype, columns)
+            for i, line in enumerate(lines):
+                factor = memory.load(memory.advance(line, offsets[0], dtype), dtype)
+                sums[i] = _multiply_add(factor, row, sums[i], group)
+        for total, value in zip(totals, sums, strict=True):
+            total.set(value)
+
+    unrolled = depth & -_UNROLLED_STEPS if strides else f.constant(0, I64)
+    if strides:
+        with f.when(unrolled > 0, likely=True), f.loop(0, unrolled, _UNROLLED_STEPS) as k:
+            advance(k, _UNROLLED_STEPS)
+    with f.when(unrolled < depth), f.loop(unrolled, depth) as k:
+        advance(k, 1)
     with f.when(adds):
         for place, total in zip(places, totals, strict=True):
             total.set(apply(Op.ADD, [memory.load(place, dtype, columns), total.get()], dtype))

@@ -28,6 +28,8 @@ from jax_tenon.loops.index import ZERO, Axis, Index, row_major
 from jax_tenon.loops.stage import Stage
 from jax_tenon.loops.substitution import Substitution
 
+_LEAST_UNROLLED_FLOPS = 24 << 20  # below this, unrolling takes longer to compile than it saves
+
 
 def emit_product(context: Context, stage: Stage, roles: Roles, overlaps: bool, may_repeat: bool) -> None:
     """`overlaps` says that another thread may write some of the same results."""
@@ -71,6 +73,7 @@ class _Product:
         self._rows, self._columns = register_block(context.target, self._dtype, roles.group)
         self._schedule: ProductSchedule = schedule_product(stage, roles, context.target)
         self._may_repeat = may_repeat
+        self._is_large = stage.flops * stage.repeats >= _LEAST_UNROLLED_FLOPS
         ragged = stage.ragged and stage.ragged.axis
         self._ragged_rows, self._ragged_depth = ragged in roles.rows, ragged in roles.depth
         self._depth_sizes = block_sizes([axis.extent for axis in roles.depth], self._schedule.depth)
@@ -213,8 +216,10 @@ class _Product:
         for first, count in self._register_steps(rows, left.panel_width or rows, balance=False):
             for row, height in self._register_steps(count, self._rows, balance=True):
                 for column, width in self._register_steps(columns, self._columns, balance=False):
+                    is_main = self._is_large and width == self._columns and height >= self._rows - 2
+                    strides = (left.inner, right.inner) if is_main else ()
                     multiply_block(
-                        self._context, Block(dtype, height, width, self._roles.group),
+                        self._context, Block(dtype, height, width, self._roles.group, strides),
                         at(left, left.line(first) + row * left.outer), number(left.outer), number(left.inner),
                         at(right, right.line(column)), number(right.inner),
                         at(result, (first + row) * result.outer + column), number(result.outer),
