@@ -252,7 +252,13 @@ def _pieces(axis: Axis, split: Split, may_repeat: bool) -> Iterator[tuple[Axis, 
         return [start + lane_axis(width).index + i * width for i in range(count)]
 
     count, rest = divmod(axis.extent, step)
-    if split.edges and count > 2:
+    if split.spread and count:
+        counter = Axis(count)
+        yield (
+            counter,
+            [start for i in range(unroll) for start in copies((counter.index + i * count) * lanes, 1, lanes)],
+        )
+    elif split.edges and count > 2:
         inner = Axis(count - 1 - (not rest))
         yield Axis(1), copies(ZERO, unroll, lanes)
         yield inner, copies((inner.index + 1) * step, unroll, lanes)

@@ -15,6 +15,7 @@ class Split(NamedTuple):
     lanes: int = 1
     unroll: int = 1
     apart: bool = False  # whether each unrolled copy of a reduction has a total of its own
+    spread: bool = False  # whether the copies are far apart, so that each reads a stream of its own
     edges: bool = False  # whether the first and last steps are peeled, to keep bounds checks out of the rest
 
 

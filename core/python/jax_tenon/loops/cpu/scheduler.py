@@ -19,6 +19,8 @@ _HOT = 50_000  # instructions run, past which a wider body pays for its compile 
 _CACHE_LINE = 64
 _FAR_BYTES = 4 << 20
 _ROWS_AHEAD = 12
+_STREAMS = 4
+_STREAMED_BYTES = 128 << 10
 MOST_STRAIGHT_POINTS = 64
 
 
@@ -215,6 +217,8 @@ class _Scheduler:
             if axis in model.vector_axes:
                 light = model.weight_along(axis) <= _LIGHT
                 self._widen(axis, 4 if light else 2 if self._is_hot else 1, _UNROLLED_CODE * 2)
+        if self._vector is None:
+            self._add_streams(looping)
         if self._vector is None or (self._stage.scan and self._stage.scan[0] is self._vector):
             return
         carried = [
@@ -250,6 +254,17 @@ class _Scheduler:
             and self._split(looping[-1]).unroll == 1
         ):
             self._splits[looping[-1]] = Split(1, 8 // max(2, in_flight), apart=True)
+
+    def _add_streams(self, looping: list[Axis]) -> None:
+        """One core fetches several distant rows of a large array faster than it does one."""
+        stage, model = self._stage, self._model
+        along = [axis for axis in looping if axis in model.vector_axes]
+        streamed = [
+            x for x in stage.accesses if x.axes >= stage.loop_axes and x.detail.array.bytes >= _STREAMED_BYTES
+        ]
+        rows = [axis for axis in self._unrollable if axis.extent >= 8 and self._split(axis) == Split()]
+        if streamed and rows and len(along) == 1 and model.weight_along(*along) <= _LIGHT * len(streamed):
+            self._try(rows[0], Split(1, max(1, _STREAMS // len(streamed)), spread=True), 4 * _UNROLLED_CODE)
 
     def _registers(self, axis: Axis) -> int:
         return -(-self._split(axis).lanes // self._model.lanes)
