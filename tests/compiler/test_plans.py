@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import pytest
 from compiling import program_of, steps_of, temporary_sizes
 from jax import lax
 
@@ -81,3 +82,13 @@ def test_equal_kernels_compile_once(monkeypatch):
     assert len({step.kernel for step in launches(program_of(layers, f32(33, 47), [f32(47, 47)] * 9))}) == 1
     monkeypatch.setattr(library, "compile_object", None)  # calling it would fail
     assert len(launches(program_of(layers, f32(33, 47), [f32(47, 47)] * 2))) == 2
+
+
+@pytest.mark.parametrize(("target", "columns"), [("avx2", 13), ("avx512", 24), ("avx512", 45), ("neon", 11)])
+def test_an_uneven_block_of_a_product_stays_in_registers(target, columns):
+    """Totals that go through the stack take ten times the code."""
+
+    def code_size(columns):
+        return sum(map(len, program_of(jnp.matmul, f32(6, 200), f32(200, columns), target=target).objects))
+
+    assert code_size(columns) < 1.5 * code_size(1 << columns.bit_length())

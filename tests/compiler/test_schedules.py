@@ -37,6 +37,16 @@ def test_products(whole, form, i, k, j):
     np.testing.assert_array_equal(in_place(a, b, jnp.array(c)), c + expected)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.int8])
+def test_products_whose_last_register_overlaps(whole, dtype):
+    a = whole(6, 700, dtype=dtype)
+    total = np.float32 if dtype is np.float32 else np.int32
+    add_product = jax.jit(lambda b, c: c + lax.dot(a, b, preferred_element_type=total), donate_argnums=1)
+    for columns in (9, 17, 31, 45, 63):
+        b, c = whole(700, columns, dtype=dtype), whole(6, columns, dtype=total)
+        np.testing.assert_array_equal(add_product(b, jnp.array(c)), c + a.astype(total) @ b)
+
+
 @pytest.mark.parametrize("depth", [64, 65, 4098])
 @pytest.mark.parametrize(("left", "right"), [("int8", "int8"), ("uint8", "int8"), ("int16", "int16")])
 def test_integer_products_at_their_limits(left, right, depth):

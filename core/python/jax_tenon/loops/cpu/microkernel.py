@@ -79,10 +79,15 @@ def _define(name: str, block: Block, module: Module) -> None:
     dtype, rows, columns, group, strides = block
     f = Function(module, name, [POINTER, I64, I64, POINTER, I64, POINTER, I64, I64, BOOL])
     left, left_row, left_depth, right, right_depth, result, result_row, depth, adds = f.parameters
-    places = [memory.advance(result, result_row * i, dtype) for i in range(rows)]
-    totals = [Variable(f.constant(0, dtype, columns)) for _ in places]
-    for place in places:
-        memory.prefetch(place)
+    # Each total is one register, and the last of a row overlaps the one before. LLVM would carry a
+    # wider vector of uneven length round the loop as scalars.
+    lanes = min(columns, module.machine.vector_bytes // dtype.size)
+    starts = [min(start, columns - lanes) for start in range(0, columns, lanes)]
+    result_rows = [memory.advance(result, result_row * i, dtype) for i in range(rows)]
+    places = [memory.advance(line, start, dtype) for line in result_rows for start in starts]
+    totals = [Variable(f.constant(0, dtype, lanes)) for _ in places]
+    for line in result_rows:
+        memory.prefetch(line)
     left_step, right_step = strides or (left_depth, right_depth)
 
     def advance(k: Value, count: int) -> None:
@@ -93,10 +98,14 @@ def _define(name: str, block: Block, module: Module) -> None:
         first_row, sums = memory.advance(right, k * right_step, dtype), [total.get() for total in totals]
         for step in range(count):
             offsets = [step * stride for stride in strides or (0, 0)]
-            row = memory.load(memory.advance(first_row, offsets[1], dtype), dtype, columns)
+            row = [
+                memory.load(memory.advance(first_row, offsets[1] + start, dtype), dtype, lanes)
+                for start in starts
+            ]
             for i, line in enumerate(lines):
                 factor = memory.load(memory.advance(line, offsets[0], dtype), dtype)
-                sums[i] = _multiply_add(factor, row, sums[i], group)
+                for j, part in enumerate(row, i * len(row)):
+                    sums[j] = _multiply_add(factor, part, sums[j], group)
         for total, value in zip(totals, sums, strict=True):
             total.set(value)
 
@@ -108,7 +117,7 @@ def _define(name: str, block: Block, module: Module) -> None:
         advance(k, 1)
     with f.when(adds):
         for place, total in zip(places, totals, strict=True):
-            total.set(apply(Op.ADD, [memory.load(place, dtype, columns), total.get()], dtype))
+            total.set(apply(Op.ADD, [memory.load(place, dtype, lanes), total.get()], dtype))
     for place, total in zip(places, totals, strict=True):
         memory.store(place, total.get())
     f.finish(exported=True)
