@@ -15,7 +15,7 @@ from jax_tenon.loops.expr import Access, Array, Combiner, Expr, Form, post_order
 from jax_tenon.loops.index import Atom, Axis, Clamped, Compound, Index, Lookup, Quotient, lane_in
 
 _WIDEST_SHUFFLED_STRIDE = 4
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 
 class Evaluator:
@@ -160,7 +160,7 @@ class Evaluator:
             addresses = (self.address(array, offset + i * step) for i in range(lanes))
             return memory.assemble([memory.load(address, dtype, steady=steady) for address in addresses])
         lowest, length = min(0, step * (lanes - 1)), abs(step) * (lanes - 1) + 1
-        for line in range(0, length * dtype.size, _CACHE_LINE) if array in self.lookahead else ():
+        for line in range(0, length * dtype.size, CACHE_LINE) if array in self.lookahead else ():
             memory.prefetch(self.address(array, offset + (self.lookahead[array] + line) // dtype.size))
         if mask is not None and step == 1 and self.function.machine.masks_loads(dtype.size):
             return memory.load(self.address(array, offset), dtype, lanes, mask=mask, steady=steady)

@@ -7,6 +7,7 @@ from jax_tenon.loops.expr import Access, Expr, Form
 from jax_tenon.loops.index import ZERO, Axis
 from jax_tenon.loops.schedule import Schedule, Split
 from jax_tenon.loops.substitution import Substitution
+from jax_tenon.loops.values import CACHE_LINE
 
 _SHORT = 4
 _LONGEST_UNROLLED_REDUCTION = 8
@@ -16,7 +17,6 @@ _UNROLLED_CODE = 200
 _SHARING_CODE = 1200
 _LIGHT = 8  # a loop body this small is bound by the latency of its running total
 _HOT = 50_000  # instructions run, past which a wider body pays for its compile time
-_CACHE_LINE = 64
 _FAR_BYTES = 4 << 20
 _ROWS_AHEAD = 12
 _STREAMS = 4
@@ -141,7 +141,7 @@ class _Scheduler:
             later = {axis: (axis.index + _ROWS_AHEAD).clamp(axis.extent - 1)}
             (first,) = Substitution(later | dict.fromkeys(self._order[depth:], ZERO))([x])
             length = self._stage.trips(x.axes.intersection(self._order[depth:]))
-            for step in range(0, min(length, 4 * _CACHE_LINE // x.dtype.size), _CACHE_LINE // x.dtype.size):
+            for step in range(0, min(length, 4 * CACHE_LINE // x.dtype.size), CACHE_LINE // x.dtype.size):
                 place = Access(array, (first.detail.offset + step,), ())
                 ahead.setdefault(axis, []).append(Expr(Form.LOAD, x.dtype, (), place))
         return ahead
@@ -206,7 +206,7 @@ class _Scheduler:
                 whole_line = self._is_hot and stride * x.dtype.size > 1024 and axis.extent > 16
                 if not (
                     whole_line
-                    and self._unroll(axis, min(16, _CACHE_LINE // x.dtype.size), _STRAIGHT_CODE // 2)
+                    and self._unroll(axis, min(16, CACHE_LINE // x.dtype.size), _STRAIGHT_CODE // 2)
                 ):
                     self._unroll(axis, 4, _SHARING_CODE // 2)
 
