@@ -6,12 +6,17 @@ import gc
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from dataclasses import dataclass, field
 
 from jax_tenon.backend import Backend
+from jax_tenon.dump import dump
 from jax_tenon.frontend.module import Source, read_program
 from jax_tenon.graph.ops import TensorType
+from jax_tenon.loops.block import Item
 from jax_tenon.loops.expr import Buffer
 from jax_tenon.passes.buffers import assign_buffers
+from jax_tenon.passes.claims import Offer
 from jax_tenon.passes.generator import CodeGenerator
 from jax_tenon.passes.pipeline import run_passes
 from jax_tenon.passes.steps import StepWriter, array_type
@@ -19,9 +24,20 @@ from jax_tenon.program import Output, Parameter, Program
 from jax_tenon.program_format import encode
 
 
+@dataclass
+class Decisions:
+    """What the compiler knows about a program and the executable does not."""
+
+    offers: list[Offer] = field(default_factory=list)
+    launched: dict[int, Item] = field(default_factory=dict)  # by the step's identity
+
+
 def compile_program(backend: Backend, code: bytes, target: str) -> bytes:
     with _without_collection():
-        return encode(build_program(read_program(code), backend.code_generator(target)))
+        program = build_program(read_program(code), backend.code_generator(target))
+        for compiled in program.objects:
+            dump("object.bin", partial(bytes, compiled))
+        return encode(program)
 
 
 @contextmanager
@@ -36,10 +52,11 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-def build_program(source: Source, generator: CodeGenerator) -> Program:
+def build_program(source: Source, generator: CodeGenerator, decisions: Decisions | None = None) -> Program:
+    decisions = decisions or Decisions()
     argument_types = [x.type for x in source.graph.parameters]
     result_types = [x.type for x in source.graph.results]
-    block = run_passes(source.graph, generator)
+    block = run_passes(source.graph, generator, decisions.offers)
 
     arguments = [Buffer(_bytes(type), f"argument {i}") for i, type in enumerate(argument_types)]
     donors = _donors(source, argument_types, result_types)
@@ -60,7 +77,8 @@ def build_program(source: Source, generator: CodeGenerator) -> Program:
         for i, type in enumerate(result_types)
     )
     steps = writer.steps(block)
-    return Program(source.name, generator.objects(), writer.slots(), parameters, outputs, steps)
+    decisions.launched = writer.launched
+    return Program(source.name, writer.objects(), writer.slots(), parameters, outputs, steps)
 
 
 def _bytes(type: TensorType) -> int:

@@ -11,12 +11,14 @@ from pathlib import Path
 _numbers = itertools.count()
 
 
-def dump(name: str, text: Callable[[], str]) -> None:
+def dump(name: str, content: Callable[[], str | bytes]) -> None:
     folder = os.environ.get("TENON_DUMP_DIR")
     if not folder:
         return
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)
-        Path(folder, f"{os.getpid()}-{next(_numbers):04}-{name}").write_text(text())
+        made = content()
+        path = Path(folder, f"{os.getpid()}-{next(_numbers):04}-{name}")
+        path.write_bytes(made.encode() if isinstance(made, str) else made)
     except OSError as error:
         warnings.warn(f"Cannot write to TENON_DUMP_DIR ({folder}): {error.strerror}", stacklevel=1)
