@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, cast
 
 from jax_tenon import compiler, inspection
 from jax_tenon.frontend.module import Source
 from jax_tenon.graph.ir import Origin
-from jax_tenon.loops.block import Branch, Item, Loop
-from jax_tenon.loops.expr import Buffer
+from jax_tenon.loops.block import Branch, Call, Item, Loop
+from jax_tenon.passes.claims import Offer
 from jax_tenon.passes.generator import CodeGenerator
-from jax_tenon.program import Launch, Program, walk
+from jax_tenon.program import Program, walk
 from jax_tenon.program_format import encode
 
 
@@ -31,6 +30,7 @@ class Contents:
 class Captured:
     contents: dict[int, Contents] = field(default_factory=dict)  # by step; empty if it was compiled elsewhere
     runs: list[inspection.Run] = field(default_factory=list)
+    offers: list[Offer] = field(default_factory=list)
 
 
 def _contents(item: Item) -> Contents:
@@ -41,25 +41,12 @@ def _contents(item: Item) -> Contents:
         schedule = "a whole loop" + f" of {item.trips} trips" * (item.trips is not None) + " in one function"
     elif isinstance(item, Branch):
         schedule = "a whole branch in one function"
+    elif isinstance(item, Call):
+        schedule = f"a kernel from {item.call.target}"
     depends_on_data = any(
         isinstance(x, Branch) or (isinstance(x, Loop) and x.trips is None) for x in (item, *inner)
     )
     return Contents(fused, schedule, not depends_on_data)
-
-
-class _WatchedGenerator:
-    def __init__(self, generator: CodeGenerator) -> None:
-        self._generator = generator
-        self.contents: dict[int, Contents] = {}  # by the launch's identity, since equal launches differ
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._generator, name)
-
-    def launch(self, item: Item, slot_of: Callable[[Buffer], int]) -> Launch | None:
-        launch = self._generator.launch(item, slot_of)
-        if launch is not None:
-            self.contents[id(launch)] = _contents(item)
-        return launch
 
 
 @contextmanager
@@ -71,14 +58,14 @@ def capture() -> Iterator[dict[bytes, Captured]]:
     build_program = compiler.build_program
 
     def build_and_watch(source: Source, generator: CodeGenerator) -> Program:
-        watched = _WatchedGenerator(generator)
-        program = build_program(source, cast(CodeGenerator, watched))
-        known = watched.contents
-        contents = {n: known[id(step)] for n, step in enumerate(walk(program.steps)) if id(step) in known}
-        programs.setdefault(encode(program), Captured(contents))
+        decisions = compiler.Decisions()
+        program = build_program(source, generator, decisions)
+        items = (decisions.launched.get(id(step)) for step in walk(program.steps))
+        contents = {n: _contents(item) for n, item in enumerate(items) if item is not None}
+        programs.setdefault(encode(program), Captured(contents, offers=decisions.offers))
         return program
 
-    compiler.build_program = build_and_watch
+    compiler.build_program = build_and_watch  # type: ignore[assignment]
     try:
         with inspection.record_runs() as runs:
             yield programs

@@ -12,7 +12,8 @@ from jax_tenon.explain.charts import arena_chart, limit, roofline_chart
 from jax_tenon.explain.markup import Child, counted, duration, metric, percent, size, tag
 from jax_tenon.explain.roofline import METHOD, Roofline
 from jax_tenon.explain.sources import UserOp
-from jax_tenon.explain.summary import NOISE, Kernel, Summary
+from jax_tenon.explain.summary import NOISE, Choice, Kernel, Summary
+from jax_tenon.kernel_library import Pattern
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _LEAST_SHARE = 0.01  # of the time, for a program to be unfolded
@@ -163,6 +164,21 @@ def _fused(kernel: Kernel) -> Element | None:
     return tag("div.fused", rows) if rows else None
 
 
+def _choice(pattern: Pattern, choice: Choice) -> Element:
+    lines = [
+        tag(
+            "p", tag("b", x.library), " was chosen" if x.chosen else " declined", x.reason and f": {x.reason}"
+        )
+        for x in choice.verdicts
+    ]
+    if not choice.verdicts[-1].chosen:
+        lines.append(tag("p", "Tenon generated the kernel."))
+    places = list(dict.fromkeys(op.place for op in choice.ops if op.place))[:_MOST_LINES]
+    repeats = tag("span.badge", counted(len(choice.ops), "op")) if choice.ops[1:] else None
+    offered = tag("div", tag("code", str(pattern)), tag("p.places", map(_place, places), repeats))
+    return tag("div.choice", offered, tag("div", lines))
+
+
 class _Section:
     def __init__(
         self, summary: Summary, title: str, anchor: str, total: float, roofline: Roofline | None
@@ -185,7 +201,8 @@ class _Section:
         return tag("a.program", self._headline(), href=f"#{self._anchor}")
 
     def folded(self) -> Element:
-        return tag("details", tag("summary.program", self._headline()), self._kernels(0), self._memory())
+        parts = self._kernels(0), self._libraries(), self._memory()
+        return tag("details", tag("summary.program", self._headline()), parts)
 
     def unfolded(self) -> Element:
         summary, roofline = self.summary, self._roofline
@@ -207,8 +224,8 @@ class _Section:
             tag("div", tag("h3", "Roofline"), chart, legend) if chart is not None else None,
             tag("div", self._lines(), self._regions()),
         )
-        parts = figures, overview if summary.seconds else None, self._kernels(3), self._memory()
-        return tag("section.card", tag("h2", self._title), parts, id=self._anchor)
+        parts = overview if summary.seconds else None, self._kernels(3), self._libraries(), self._memory()
+        return tag("section.card", tag("h2", self._title), figures, parts, id=self._anchor)
 
     def _share_of(self, seconds: float) -> float:
         return seconds / self.summary.seconds if self.summary.seconds else 0
@@ -291,6 +308,11 @@ class _Section:
             tag("p.quiet", also) if others else None,
         )
         return tag("details", row, inside, **({"open": ""} if is_open else {}))
+
+    def _libraries(self) -> Child:
+        choices = self.summary.choices
+        rows = [_choice(*pair) for pair in list(choices.items())[:_MOST_ROWS]]
+        return (tag("h3", "Libraries"), _capped(None, rows, len(choices), "pattern")) if rows else None
 
     def _memory(self) -> Child:
         summary, program, plan = self.summary, self.summary.program, self.summary.plan

@@ -13,6 +13,8 @@ from jax_tenon import inspection
 from jax_tenon.explain.capture import Captured, Contents
 from jax_tenon.explain.roofline import Roofline
 from jax_tenon.explain.sources import Sources, UserOp, without_program
+from jax_tenon.kernel_library import Pattern
+from jax_tenon.passes.claims import Verdict
 from jax_tenon.program import Branch, Copy, CustomCall, Launch, Repeat, Step, While, walk
 from jax_tenon.program_format import decode
 
@@ -57,6 +59,13 @@ class Region(NamedTuple):
     seconds: float
 
 
+class Choice(NamedTuple):
+    """The ops that make one pattern, and what the libraries said about it."""
+
+    verdicts: tuple[Verdict, ...]
+    ops: list[UserOp]
+
+
 class Summary:
     def __init__(self, encoded: bytes, captured: Captured, sources: Sources) -> None:
         self.program, self.plan = decode(encoded), inspection.memory_plan(encoded)
@@ -80,6 +89,9 @@ class Summary:
         for kernel in groups.values():
             self._time(kernel)
         self.kernels = sorted(groups.values(), key=lambda kernel: -kernel.seconds)
+        self.choices: dict[Pattern, Choice] = {}
+        for pattern, origin, verdicts in captured.offers:
+            self.choices.setdefault(pattern, Choice(verdicts, [])).ops.append(sources.describe(origin))
 
     def _kernel(self, step: Launch | Copy | CustomCall, contents: Contents, sources: Sources) -> Kernel:
         if isinstance(step, Copy):

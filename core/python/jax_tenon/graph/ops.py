@@ -7,6 +7,7 @@ from enum import StrEnum, auto
 from typing import Any, NamedTuple
 
 from jax_tenon.graph.types import DType
+from jax_tenon.kernel_library import LibraryKernel
 
 Shape = tuple[int, ...]
 Pairs = tuple[tuple[int, int], ...]
@@ -195,7 +196,7 @@ class Solve(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """A call to an XLA FFI handler, which takes every array in row-major order."""
+    """A call to an XLA FFI handler or a library's kernel, which takes every array in row-major order."""
 
     target: str
     attributes: dict[str, Any]
@@ -207,3 +208,5 @@ class Call:
     result_orders: tuple[Shape, ...]
     aliases: Pairs = ()  # (operand, result) that share memory
     has_effect: bool = False
+    kernel: LibraryKernel | None = None  # launched in place of a handler
+    flops: int = 0

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import abc
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from jax_tenon.graph.builder import Rules
 from jax_tenon.graph.rewrite import chain
+from jax_tenon.kernel_library import KernelLibrary
 from jax_tenon.llvm.library import Library
 from jax_tenon.loops.block import Block, Branch, Item, Loop
 from jax_tenon.loops.cpu.grouping import make_kernels
@@ -25,6 +26,7 @@ class CodeGenerator(abc.ABC):
 
     lanes: int  # float32 elements in a vector
     rules: Rules  # tried before the portable decompositions
+    libraries: Sequence[KernelLibrary] = ()  # asked in turn for each product and convolution
 
     @abc.abstractmethod
     def make_kernels(self, block: Block) -> None:

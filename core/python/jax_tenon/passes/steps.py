@@ -5,7 +5,9 @@ from __future__ import annotations
 from itertools import takewhile
 
 from jax_tenon import program
+from jax_tenon.errors import TenonError
 from jax_tenon.graph.ops import TensorType
+from jax_tenon.kernel_library import LibraryKernel
 from jax_tenon.loops.block import Alias, Block, Branch, Call, Item, Loop, Move
 from jax_tenon.loops.expr import Array, Buffer
 from jax_tenon.passes.generator import CodeGenerator
@@ -58,6 +60,11 @@ class StepWriter:
         self._generator = generator
         self._slots: dict[Buffer, int] = {}
         self._standing_in: dict[Buffer, Buffer] = {}
+        self._library_code: dict[str, bytes] = {}  # by symbol
+        self.launched: dict[int, Item] = {}  # by the step's identity, since equal steps differ
+
+    def objects(self) -> tuple[bytes, ...]:
+        return (*self._generator.objects(), *dict.fromkeys(self._library_code.values()))
 
     def slot(self, buffer: Buffer) -> int:
         return self._slots.setdefault(self._standing_in.get(buffer.final, buffer.final), len(self._slots))
@@ -71,12 +78,32 @@ class StepWriter:
     def _steps(self, item: Item) -> list[program.Step]:
         if isinstance(item, Alias):
             return []
-        launch = None if isinstance(item, Move | Call) else self._generator.launch(item, self.slot)
-        if launch is not None:
+        if (launch := self._launch(item)) is not None:
+            self.launched[id(launch)] = item
             return [launch]
         if isinstance(item, Loop) and item.trips is not None:
             return self._repeat(item.trips, item.blocks[1], [array.buffer.final for array in item.writes])
         return [self._step(item)]
+
+    def _launch(self, item: Item) -> program.Step | None:
+        if isinstance(item, Call) and item.call.kernel is not None:
+            return self._library_launch(item, item.call.kernel)
+        return None if isinstance(item, Move | Call) else self._generator.launch(item, self.slot)
+
+    def _library_launch(self, item: Call, kernel: LibraryKernel) -> program.Launch:
+        if self._library_code.setdefault(kernel.symbol, kernel.code) != kernel.code:
+            raise TenonError(f"{item.call.target} gave other code for a symbol in use: {kernel.symbol}")
+        return program.Launch(
+            kernel.symbol,
+            tuple(self.slot(array.buffer) for array in (*item.operands, *item.writes)),
+            kernel.grid,
+            kernel.block,
+            kernel.shared_bytes,
+            item.origin.name,
+            flops=min(item.call.flops, (1 << 63) - 1),
+            bytes_accessed=sum(array.bytes for array in (*item.operands, *item.writes))
+            - kernel.scratch_bytes,
+        )
 
     def _repeat(self, trips: int, body: Block, carries: list[Buffer]) -> list[program.Step]:
         """Rather than copy a carry back, unrolls the loop until the buffers have traded places and back."""
