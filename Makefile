@@ -1,8 +1,14 @@
 # Every target sets up what it needs in .venv. To choose its Python: make PYTHON=/path/to/python
 VENV := .venv
 LOCK := tools/requirements.lock
-PIP_INSTALL := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check -c $(LOCK)
+# Targets may run side by side, as they do in CI, but only one pip may change the venv at a time.
+PIP_INSTALL := flock $(VENV) $(VENV)/bin/python -m pip install --quiet --no-compile -c $(LOCK)
+PYTEST_WORKERS := --numprocesses=auto --maxprocesses=4 --dist=loadfile
+PYTEST := $(VENV)/bin/python -m pytest $(PYTEST_WORKERS)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
+export PIP_DISABLE_PIP_VERSION_CHECK := 1
+# The tests start hundreds of Pythons, and each would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 CORE_SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find core -type f -not -path 'core/python/*' -not -path 'core/tests/*')
@@ -10,8 +16,11 @@ CPU_SOURCES := plugins/cpu/pyproject.toml plugins/cpu/CMakeLists.txt \
 	$(shell find plugins/cpu/native -type f -not -path '*/tests/*')
 INSTALLED := $(VENV)/core.stamp $(VENV)/cpu.stamp
 
+# What `test-all` adds to `test`. CI runs two targets at a time, so the longest come first.
+THOROUGH_TESTS := test-slow test-oldest-python test-address test-thread test-aarch64 test-lower-isas
+
 .PHONY: help install demo test test-all lint bench examples wheels clean
-.NOTPARALLEL:
+.PHONY: test-native test-python $(THOROUGH_TESTS)
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 10
@@ -21,17 +30,35 @@ install: $(INSTALLED) ## Build both wheels into .venv, editable
 demo: $(INSTALLED) $(VENV)/examples.stamp ## Run a language model; ARGS=--compare adds stock JAX
 	$(VENV)/bin/python examples/generate.py $(ARGS)
 
-test: $(INSTALLED) $(VENV)/test.tools ## Run the C++ tests and the quick Python tests
-	tools/test-native plain
-	$(VENV)/bin/python -m pytest -m "not slow" $(ARGS)
+test: test-native test-python ## Run the C++ tests and the quick Python tests
 
-test-all: test ## Add sanitizers, AArch64, the baseline instruction set, slow tests and clean installs
+test-all: test $(THOROUGH_TESTS) ## Add sanitizers, other instruction sets, slow tests and clean installs
+
+test-native: $(VENV)/build.tools
+	tools/test-native plain
+
+test-python: $(INSTALLED) $(VENV)/test.tools
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/build.tools
+	tools/test-install 3.12 $(PYTEST_WORKERS) -m slow
+
+test-oldest-python: $(VENV)/build.tools
+	tools/test-install 3.11 $(PYTEST_WORKERS) -m "not slow"
+
+test-address: $(INSTALLED)
 	tools/test-native address
+
+test-thread: $(VENV)/build.tools
 	tools/test-native thread
+
+test-aarch64: $(VENV)/build.tools
 	tools/test-native aarch64 plugins/cpu
-	TENON_CPU_ISA=baseline $(VENV)/bin/python -m pytest -m "not slow" plugins/cpu/tests tests/compiler tests/conformance
-	tools/test-install 3.11 -m "not slow"
-	tools/test-install 3.12
+
+KERNEL_TESTS := -m "not slow" plugins/cpu/tests tests/compiler tests/conformance tests/ops
+test-lower-isas: $(INSTALLED) $(VENV)/test.tools
+	TENON_CPU_ISA=baseline $(PYTEST) $(KERNEL_TESTS)
+	if grep -qw avx512vl /proc/cpuinfo; then TENON_CPU_ISA=avx2 $(PYTEST) $(KERNEL_TESTS); fi
 
 lint: $(INSTALLED) $(VENV)/lint.tools $(VENV)/examples.stamp ## Check format, types, imports and C++
 	$(VENV)/bin/ruff check .
