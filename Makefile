@@ -3,7 +3,7 @@ VENV := .venv
 LOCK := tools/requirements.lock
 # Targets may run side by side, as they do in CI, but only one pip may change the venv at a time.
 PIP_INSTALL := flock $(VENV) $(VENV)/bin/python -m pip install --quiet --no-compile -c $(LOCK)
-PYTEST_WORKERS := --numprocesses=auto --maxprocesses=4 --dist=loadfile
+PYTEST_WORKERS := --numprocesses=auto --maxprocesses=4 --dist=worksteal
 PYTEST := $(VENV)/bin/python -m pytest $(PYTEST_WORKERS)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export PIP_DISABLE_PIP_VERSION_CHECK := 1

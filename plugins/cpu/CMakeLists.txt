@@ -17,7 +17,7 @@ add_compile_options(-Wall -Wextra)
 
 find_package(Threads REQUIRED)
 
-add_library(tenon_cpu OBJECT
+set(sources
   native/allocator.cc
   native/code_memory.cc
   native/driver.cc
@@ -27,8 +27,12 @@ add_library(tenon_cpu OBJECT
   native/module.cc
   native/relocation.cc
   native/runtime_symbols.cc
-  native/sort.cc
   native/thread_pool.cc)
+add_library(tenon_cpu OBJECT ${sources} native/sort.cc)
+# One file is several times quicker to compile and to lint. Clang's analyser looks into included
+# sources only if the including file has this name.
+set_source_files_properties(${sources} PROPERTIES UNITY_GROUP UnifiedSource)
+set_target_properties(tenon_cpu PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 target_include_directories(tenon_cpu PUBLIC native native/include)
 target_link_libraries(tenon_cpu PUBLIC Threads::Threads)
 
