@@ -27,6 +27,11 @@ SETTINGS = (
     "TENON_CPU_ISA",
     "TENON_CPU_THREADS",
     "TENON_DUMP_DIR",
+    "TENON_ONEAPI_GEMM",
+    "TENON_ONEDNN",
+    "TENON_TUNING",
+    "TENON_TUNING_DIR",
+    "TENON_TUNING_SECONDS",
     "TENON_VERIFY",
 )
 _PACKAGES = ("jax-tenon", "jax", "jaxlib", "llvmlite")
