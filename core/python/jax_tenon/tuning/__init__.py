@@ -1,0 +1,7 @@
+"""What a backend needs to choose among kernels by measuring them. See docs/tuning.md."""
+
+from jax_tenon.tuning.bench import Bench
+from jax_tenon.tuning.records import Record, search_seconds
+from jax_tenon.tuning.worker import Worker
+
+__all__ = ["Bench", "Record", "Worker", "search_seconds"]
