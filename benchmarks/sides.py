@@ -109,11 +109,11 @@ def stock(name: str = "stock") -> Side:
     return Side(name, JAX_PLATFORMS="cpu", JAX_ENABLE_COMPILATION_CACHE="false")
 
 
-def tenon(cache: str | None = None) -> Side:
+def tenon(cache: str | None = None, backend: str = "cpu") -> Side:
     """Tenon with no cache, or with its disk cache in the folder `cache`."""
     return Side(
         "Tenon",
-        JAX_PLATFORMS="tenon_cpu",
+        JAX_PLATFORMS=f"tenon_{backend}",
         JAX_ENABLE_COMPILATION_CACHE="false",
         TENON_CACHE=None if cache else "off",
         TENON_CACHE_DIR=cache,

@@ -110,3 +110,30 @@ def test_each_kind_of_wrong_answer_is_caught(actual, expected):
     answers.check("side", expected, expected)
     with pytest.raises(answers.Failure, match="wrong answer"):
         answers.check("side", actual, expected)
+
+
+@pytest.fixture
+def on_hardware(monkeypatch, tmp_path):
+    """The CPU plays the card, and stock JAX the vendor's plugin."""
+    import on_hardware
+
+    (tmp_path / "planted.py").write_text(WORKLOADS)
+    monkeypatch.setenv("TENON_TUNING", "off")
+    monkeypatch.setattr(on_hardware, "WORKLOAD_MODULES", [tmp_path / "planted.py"])
+    monkeypatch.setitem(on_hardware.PEERS, "cpu", on_hardware.Peer("Vendor", "cpu", (), "Mend it."))
+    return on_hardware
+
+
+@pytest.mark.slow
+def test_a_backend_is_checked_and_raced_against_its_vendors_plugin(on_hardware, capfd):
+    status = on_hardware.main(["cpu", "--sample", "0.002", "--peer-python", sys.executable])
+    printed = capfd.readouterr().out
+    assert status == 1
+    assert re.search(r"\| tiny/right \| [\d.]+ \| [\d.]+ \| \**[\d.]+x", printed)
+    assert "| tiny/wrong | **failed**: Tenon: wrong answer" in printed
+    assert "Conformance passed. 1 of 3 programs were right." in printed
+
+
+def test_a_vendors_plugin_that_does_not_start_is_explained(on_hardware, tmp_path, capsys):
+    assert on_hardware.start_peer("cpu", str(tmp_path / "absent")) is None
+    assert "Vendor does not start, so Tenon is timed alone. Mend it." in capsys.readouterr().out

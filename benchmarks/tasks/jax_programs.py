@@ -27,6 +27,11 @@ def warm_up() -> None:
     jax.block_until_ready(jax.jit(lambda x: x + 1)(1.0))
 
 
+def describe_device() -> str:
+    warm_up()
+    return f"{jax.devices()[0].device_kind}, jax {jax.__version__}"
+
+
 def compile_and_run(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Prepared:
     warm_up()
     arguments = jax.block_until_ready(jax.device_put(arguments))
@@ -36,7 +41,8 @@ def compile_and_run(function: Callable[..., Any], arguments: tuple[Any, ...]) ->
     seconds = time.perf_counter() - start
     outputs = [np.asarray(leaf) for leaf in jax.tree.leaves(compiled(*arguments))]
     memory: Any = compiled.memory_analysis()
-    reply = {"outputs": outputs, "compile": seconds, "scratch": memory.temp_size_in_bytes}
+    scratch = memory.temp_size_in_bytes if memory else None  # not every vendor's plugin says
+    reply = {"outputs": outputs, "compile": seconds, "scratch": scratch}
     return lambda: jax.block_until_ready(compiled(*arguments)), reply
 
 
