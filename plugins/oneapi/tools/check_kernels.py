@@ -21,8 +21,10 @@ from pathlib import Path
 
 SPIRV_MAGIC = (0x07230203).to_bytes(4, "little")
 # As the driver passes them to `zeModuleCreate`.
-BUILD_OPTIONS = "-ze-opt-greater-than-4GB-buffer-required"
+BUILD_OPTIONS = "-cl-fp32-correctly-rounded-divide-sqrt -ze-opt-greater-than-4GB-buffer-required"
 LOG_CHARACTERS = 2000
+# Triton uses it, for vectors of any length.
+ANY_VECTOR_EXTENSION = b"SPV_INTEL_vector_compute\0"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +59,10 @@ def run(*command: str | Path) -> None:
 
 
 def check(module: Path, tools: Path) -> list[Kernel]:
-    run(tools / "spirv-tools/bin/spirv-val", module)
+    if ANY_VECTOR_EXTENSION in module.read_bytes():
+        print(f"{module.name} is not validated: spirv-val does not know its vectors", file=sys.stderr)
+    else:
+        run(tools / "spirv-tools/bin/spirv-val", module)
     with tempfile.TemporaryDirectory() as folder:
         binary, info = Path(folder, "binary"), Path(folder, "info")
         run(tools / "igc_compile", module, binary, BUILD_OPTIONS)

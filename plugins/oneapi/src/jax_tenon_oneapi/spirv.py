@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import struct
 from dataclasses import dataclass, replace
 
@@ -10,6 +11,7 @@ from jax_tenon import TenonError
 
 MAGIC = 0x07230203
 HEADER_WORDS = 5
+USER_SEMANTIC = 5635  # a decoration
 
 
 class Op(enum.IntEnum):
@@ -25,7 +27,17 @@ class Op(enum.IntEnum):
     CONSTANT_FALSE = 42
     CONSTANT = 43
     CONSTANT_NULL = 46
+    FUNCTION = 54
+    VARIABLE = 59
     DECORATE = 71
+    LABEL = 248
+
+
+# The parts of two extensions that only give hints.
+HINT_EXTENSIONS = ("SPV_INTEL_cache_controls", "SPV_INTEL_kernel_attributes")
+HINT_CAPABILITIES = (6441, 5892)  # CacheControls, KernelAttributes
+HINT_EXECUTION_MODES = (5893,)  # MaxWorkgroupSize
+HINT_DECORATIONS = (6442, 6443)  # CacheControlLoad, CacheControlStore
 
 
 @dataclass(frozen=True)
@@ -94,3 +106,54 @@ def spell_out_scalar_zeros(module: Module) -> Module:
         return instruction
 
     return replace(module, instructions=tuple(map(spelled_out, module.instructions)))
+
+
+def without_hints(module: Module) -> Module:
+    """Triton's cache controls and kernel attributes are unknown to older drivers, and change no result."""
+
+    def is_hint(instruction: Instruction) -> bool:
+        match instruction.opcode:
+            case Op.EXTENSION:
+                return instruction.text() in HINT_EXTENSIONS
+            case Op.CAPABILITY:
+                return instruction.operands[0] in HINT_CAPABILITIES
+            case Op.EXECUTION_MODE:
+                return instruction.operands[1] in HINT_EXECUTION_MODES
+            case Op.DECORATE:
+                return instruction.operands[1] in HINT_DECORATIONS
+        return False
+
+    return replace(module, instructions=tuple(itertools.filterfalse(is_hint, module.instructions)))
+
+
+def with_variables_first(module: Module) -> Module:
+    """Triton declares variables inside loops, but SPIR-V wants them at the head of their function."""
+    instructions: list[Instruction] = []
+    head: int | None = None
+    for instruction in module.instructions:
+        if instruction.opcode == Op.VARIABLE and head is not None:
+            instructions.insert(head, instruction)
+            head += 1
+            continue
+        instructions.append(instruction)
+        if instruction.opcode == Op.FUNCTION:
+            head = None
+        elif instruction.opcode == Op.LABEL and head is None:
+            head = len(instructions)
+    return replace(module, instructions=tuple(instructions))
+
+
+def with_large_registers(module: Module) -> Module:
+    """Asks for 256 registers a thread instead of 128, at the price of half the threads.
+
+    A build option can do the same, but would have to travel beside the module.
+    """
+    request = struct.unpack("<5I", b"num-thread-per-eu 4\0")
+    decorations = tuple(
+        Instruction(Op.DECORATE, (entry.operands[1], USER_SEMANTIC, *request))
+        for entry in module.find(Op.ENTRY_POINT)
+    )
+    # Every kernel has a decoration already, if only on a built-in variable.
+    place = module.instructions.index(module.find(Op.DECORATE)[0])
+    instructions = module.instructions[:place] + decorations + module.instructions[place:]
+    return replace(module, instructions=instructions)

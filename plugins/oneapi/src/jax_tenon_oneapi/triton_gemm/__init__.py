@@ -1,0 +1,1 @@
+"""Matrix products from Triton, in three stages: candidates.py, compilation.py and selection.py."""

@@ -1,0 +1,89 @@
+"""Claims products for Triton: recalls a product's winner, or runs the three stages to find one."""
+
+from __future__ import annotations
+
+import hashlib
+import warnings
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from jax_tenon import TenonError
+from jax_tenon.codegen import Declined, KernelLibrary, LibraryKernel, MatrixProduct, Pattern
+from jax_tenon.tuning import Bench, Record, Worker, search_seconds
+from jax_tenon_oneapi import OneapiBackend
+from jax_tenon_oneapi.target import parse_target
+from jax_tenon_oneapi.triton_gemm.candidates import (
+    ELEMENT_BYTES,
+    SMALLEST_TILE,
+    SUBGROUP,
+    generate_candidates,
+)
+from jax_tenon_oneapi.triton_gemm.compilation import compile_candidates
+from jax_tenon_oneapi.triton_gemm.offline import compile_with_triton
+from jax_tenon_oneapi.triton_gemm.selection import select_fastest
+
+_MOST_ELEMENTS = 1 << 31  # of one matrix: Triton's offsets have 32 bits
+# A winner was checked as these files made it, and is not trusted once they change.
+_SOURCES = ("kernel.py", "offline.py", "../spirv.py")
+
+
+class TritonGemm(KernelLibrary):
+    name = "Triton"
+
+    def __init__(self, target: str, triton_version: str) -> None:
+        self._target_text, self._target = target, parse_target(target)
+        sources = b"".join((Path(__file__).parent / name).read_bytes() for name in _SOURCES)
+        self._tuner = f"triton-xpu {triton_version} gemm {hashlib.sha256(sources).hexdigest()[:12]}"
+
+    def claim(self, pattern: Pattern) -> LibraryKernel | Declined | None:
+        if not isinstance(pattern, MatrixProduct):
+            return None
+        if obstacle := self._obstacle(pattern):
+            return Declined(obstacle)
+        budget_seconds = search_seconds()
+        if budget_seconds is None:
+            return Declined("TENON_TUNING is off")
+        try:
+            with Worker() as triton, Bench(OneapiBackend().driver_library(), self._target_text) as bench:
+                record = Record(self._tuner, asdict(pattern), bench.device_name(), self._target_text)
+                remembered = self._recall(pattern, record, triton)
+                return remembered or self._search(pattern, record, triton, bench, budget_seconds)
+        except TenonError as error:
+            warnings.warn(f"Triton has no kernel for {pattern}, so Tenon's is used: {error}", stacklevel=1)
+            return Declined(str(error))
+
+    def _obstacle(self, product: MatrixProduct) -> str | None:
+        if not self._target.dpas or self._target.subgroup != SUBGROUP:
+            return f"the device has no DPAS for sub-groups of {SUBGROUP}"
+        if product.left_type != product.right_type or ELEMENT_BYTES.get(product.left_type) != 2:
+            return "the factors are not both float16 or both bfloat16"
+        if product.result_type not in ELEMENT_BYTES:
+            return f"the result is {product.result_type}"
+        shortest, middle, longest = sorted((product.rows, product.columns, product.depth))
+        if shortest < SMALLEST_TILE:
+            return f"a side is shorter than the smallest tile, {SMALLEST_TILE}"
+        if middle * longest >= _MOST_ELEMENTS:
+            return "a matrix is too large for 32-bit offsets"
+        return None
+
+    def _recall(self, product: MatrixProduct, record: Record, triton: Worker) -> LibraryKernel | None:
+        choice = record.read()
+        for candidate in generate_candidates(product, self._target):
+            if asdict(candidate) == choice:
+                kernel = triton.call(compile_with_triton, product, candidate)
+                return replace(kernel, reason=f"{candidate}: remembered for {record.device}")
+        return None
+
+    def _search(
+        self, product: MatrixProduct, record: Record, triton: Worker, bench: Bench, budget_seconds: float
+    ) -> LibraryKernel:
+        candidates = generate_candidates(product, self._target)
+        compiled = compile_candidates(candidates, product, self._target, triton, bench)
+        selection = select_fastest(compiled, product, bench, budget_seconds)
+        if selection.winner is None:
+            reasons = dict.fromkeys(dropped.reason for dropped in selection.dropped)
+            raise TenonError(f"every candidate was dropped ({'; '.join(reasons)})")
+        candidate, kernel = selection.winner
+        record.write(asdict(candidate), selection.seconds)
+        how = f"the fastest of {selection.timed} on {record.device}, with {len(selection.dropped)} dropped"
+        return replace(kernel, reason=f"{candidate}: {how}")
