@@ -68,7 +68,7 @@ class Kernel:
             for n, result in enumerate(results, len(inputs)):
                 memory.store(element(n, i, result.dtype), result.splat(lanes))
         restore()
-        f.finish(exported=True)
+        f.finish(linkage="hidden")
         self.machine = machine
         self.lanes = lanes
         self.outputs = [result.dtype for result in results]

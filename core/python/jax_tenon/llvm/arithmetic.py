@@ -19,7 +19,7 @@ Rules = dict[Op, Callable[..., Value]]
 def _float_extreme(a: Value, b: Value, *, greatest: bool) -> Value:
     """NaN if either is, and -0 is less than +0."""
     f = a.function
-    if not f.machine.is_x86:
+    if not f.machine.is_x86 and not f.machine.is_gpu:  # for SPIR-V, LLVM makes these lose a NaN
         return f.intrinsic("maximum" if greatest else "minimum", a, b)
     if a.number is not None:
         a, b = b, a
@@ -28,7 +28,7 @@ def _float_extreme(a: Value, b: Value, *, greatest: bool) -> Value:
     pick = floats.at_least if greatest else floats.at_most
     if b.number is not None and (b.number == 0 or abs(b.number) >= floats.TINY[b.dtype]):
         return pick(a, b)
-    # x86 picks a fixed operand for two zeros or a NaN. So pick in both orders and merge the bits.
+    # A comparison picks a fixed operand for two zeros or a NaN. So pick in both orders and merge the bits.
     first, second = floats.bits_of(pick(a, b)), floats.bits_of(pick(b, a))
     if greatest:
         return floats.either_nan(a, b).select(floats.NAN, floats.from_bits(first & second))
@@ -43,6 +43,11 @@ def _integer_extreme(a: Value, b: Value, *, greatest: bool) -> Value:
 
 def _intrinsic(name: str) -> Callable[..., Value]:
     return lambda *operands: operands[0].function.intrinsic(name, *operands)
+
+
+def _multiply_add(a: Value, b: Value, c: Value) -> Value:
+    """For SPIR-V, `fmuladd` becomes an instruction that promises no accuracy."""
+    return a.function.intrinsic("fma" if a.function.machine.is_gpu else "fmuladd", a, b, c)
 
 
 _RING: Rules = {Op.ADD: operator.add, Op.SUB: operator.sub, Op.MUL: operator.mul, Op.NEG: operator.neg}
@@ -82,7 +87,7 @@ _FLOAT: Rules = {
     Op.MIN: partial(_float_extreme, greatest=False),
     Op.ABS: floats.absolute,
     Op.FMA: _intrinsic("fma"),
-    Op.MUL_ADD: _intrinsic("fmuladd"),
+    Op.MUL_ADD: _multiply_add,
     Op.FLOOR: rounding.floor,
     Op.CEIL: rounding.ceil,
     Op.ROUND_EVEN: rounding.round_even,

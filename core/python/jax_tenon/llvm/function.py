@@ -100,14 +100,13 @@ class Function:
         types = [p if isinstance(p, tuple) else (p, 1) for p in parameters]
         self.parameters = [Value(self, dtype, lanes, f"%p{i}", 0) for i, (dtype, lanes) in enumerate(types)]
 
-    def finish(self, result: Value | None = None, *, exported: bool = False, attributes: str = "") -> None:
+    def finish(self, result: Value | None = None, *, linkage: str = "internal", attributes: str = "") -> None:
         """Adds the function to its module."""
-        linkage = "hidden" if exported else "internal"
         parameters = ", ".join(map(repr, self.parameters))
         head = f"{'void' if result is None else result.type} @{self.name}({parameters})"
         end = f"ret {'void' if result is None else result}\n}}"
         lines = [
-            f"define {linkage} {head} {attributes} #0 {{",
+            f"define {linkage} {head} #0 {attributes} {{",
             *self._allocations,
             *self._scopes[0].lines,
             end,
@@ -275,15 +274,16 @@ class Function:
 
     @contextmanager
     def loop(self, begin: Value | int, end: Value | int, step: int = 1) -> Iterator[Value]:
-        """Counts in int64 from `begin` while below `end`. The body runs at least once."""
-        first, last = (x if isinstance(x, Value) else self.constant(x, I64) for x in (begin, end))
-        n = self.fresh()
+        """Counts from `begin` while below `end`, in their type or else int64. The body runs at least once."""
+        dtype = next((x.dtype for x in (begin, end) if isinstance(x, Value)), I64)
+        first, last = (x if isinstance(x, Value) else self.constant(x, dtype) for x in (begin, end))
+        n, type = self.fresh(), first.type
         with self._scope(hoist=True):
             self.line(f"br label %{n}.in\n{n}.in:\nbr label %{n}.top\n{n}.top:")
-            self.line(f"%{n} = phi i64 [{first.text}, %{n}.in], [%{n}.next, %{n}.step]")
-            yield Value(self, I64, 1, f"%{n}", len(self._scopes) - 1)
-            self.line(f"br label %{n}.step\n{n}.step:\n%{n}.next = add nsw i64 %{n}, {step}")
-            self.line(f"%{n}.more = icmp slt i64 %{n}.next, {last.text}")
+            self.line(f"%{n} = phi {type} [{first.text}, %{n}.in], [%{n}.next, %{n}.step]")
+            yield Value(self, dtype, 1, f"%{n}", len(self._scopes) - 1)
+            self.line(f"br label %{n}.step\n{n}.step:\n%{n}.next = add nsw {type} %{n}, {step}")
+            self.line(f"%{n}.more = icmp slt {type} %{n}.next, {last.text}")
             self.line(f"br i1 %{n}.more, label %{n}.top, label %{n}.end\n{n}.end:")
 
     @contextmanager

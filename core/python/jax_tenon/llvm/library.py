@@ -43,7 +43,7 @@ class Library:
 
     def add(self, function: Function) -> str:
         """Returns the function's symbol, which is a hash of its code."""
-        function.finish(exported=True)
+        function.finish(linkage="hidden")
         definitions = function.module.definitions
         text = definitions.pop(_UNNAMED)
         symbol = "tenon_" + hashlib.blake2b(text.encode(), digest_size=12).hexdigest()

@@ -10,13 +10,19 @@ class Machine:
     triple: str
     cpu: str
     features: frozenset[str]  # in LLVM's spelling, without the plus
-    vector_bytes: int
-    vector_registers: int
+    vector_bytes: int = 0
+    vector_registers: int = 0
     tuning: str = "generic"
+    options: tuple[str, ...] = ()  # of LLVM's command line, which hold for the whole process
 
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
+
+    @property
+    def is_gpu(self) -> bool:
+        """Whether code is written for one thread of many, which has no vectors and no stack."""
+        return self.vector_bytes == 0
 
     @property
     def has_fma(self) -> bool:

@@ -19,11 +19,17 @@ def advance(pointer: Value, offset: Value | int, dtype: DType) -> Value:
     if offset.number == 0 and offset.lanes == 1:
         return pointer
     text = f"getelementptr {type_text(_stored(dtype))}, {pointer}, {offset}"
-    return f.pure(text, POINTER, max(offset.lanes, pointer.lanes), max(pointer.depth, offset.depth))
+    return f.pure(text, pointer.dtype, max(offset.lanes, pointer.lanes), max(pointer.depth, offset.depth))
 
 
 def load(
-    pointer: Value, dtype: DType, lanes: int = 1, *, mask: Value | None = None, steady: bool = False
+    pointer: Value,
+    dtype: DType,
+    lanes: int = 1,
+    *,
+    mask: Value | None = None,
+    steady: bool = False,
+    alignment: int = 0,
 ) -> Value:
     """Loads from one address, or gathers from a vector of them. Lanes outside `mask` are zero.
 
@@ -33,7 +39,7 @@ def load(
     lanes = max(lanes, pointer.lanes)
     depth = pointer.depth
     if mask is None and pointer.lanes == 1:
-        text = f"load {type_text(stored, lanes)}, {pointer}, align {stored.size}"
+        text = f"load {type_text(stored, lanes)}, {pointer}, align {alignment or stored.size}"
     else:
         mask = f.constant(True, BOOL, lanes) if mask is None else mask
         depth = max(depth, mask.depth)
@@ -63,7 +69,7 @@ def assemble(scalars: Sequence[Value]) -> Value:
     return result
 
 
-def store(pointer: Value, value: Value) -> None:
+def store(pointer: Value, value: Value, alignment: int = 0) -> None:
     """Stores to one address, or scatters to a vector of them, lowest lane first."""
     f = pointer.function
     value = value.cast(U8) if value.dtype is BOOL else value
@@ -73,7 +79,7 @@ def store(pointer: Value, value: Value) -> None:
         store(advance(pointer, 2, U8), value.lane(2))
         return
     if pointer.lanes == 1:
-        f.line(f"store {value}, {pointer}, align {value.dtype.size}")
+        f.line(f"store {value}, {pointer}, align {alignment or value.dtype.size}")
         return
     name = f"llvm.masked.scatter.{type_suffix(value.dtype, value.lanes)}.{type_suffix(POINTER, value.lanes)}"
     f.call(name, value, pointer, f.constant(value.dtype.size, I32), f.constant(True, BOOL, value.lanes))

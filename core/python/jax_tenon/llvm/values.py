@@ -18,12 +18,24 @@ if TYPE_CHECKING:
 Operand: TypeAlias = "Value | int | float"
 
 POINTER = DType("pointer", Kind.UNSIGNED, 64)
+# A GPU's own memory, and what the threads of one group share.
+DEVICE_POINTER = DType("device pointer", Kind.UNSIGNED, 64)
+SHARED_POINTER = DType("shared pointer", Kind.UNSIGNED, 32)
+
+_TYPE_NAMES = {
+    F32: "float",
+    F64: "double",
+    BOOL: "i1",
+    POINTER: "ptr",
+    DEVICE_POINTER: "ptr addrspace(1)",
+    SHARED_POINTER: "ptr addrspace(3)",
+}
 
 
 @cache
 def type_text(dtype: DType, lanes: int = 1) -> str:
     """A narrow type is carried as its bits, in an integer as wide as its place in memory."""
-    scalar = {F32: "float", F64: "double", BOOL: "i1", POINTER: "ptr"}.get(dtype) or f"i{dtype.size * 8}"
+    scalar = _TYPE_NAMES.get(dtype) or f"i{dtype.size * 8}"
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
 

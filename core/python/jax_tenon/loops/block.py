@@ -27,6 +27,13 @@ class Item:
     def describe_schedule(self) -> str:
         return ""
 
+    def inner_items(self) -> Iterator[Item]:
+        return (inner for block in self.blocks for inner in block.walk())
+
+    def buffers(self) -> list[Buffer]:
+        """Those that the item itself uses, once arrays have them."""
+        return [array.buffer.final for array in (*self.reads, *self.writes)]
+
 
 @dataclass(eq=False)
 class Block:
@@ -52,6 +59,9 @@ class Loop(Item):
 
     trips: int | None
 
+    def buffers(self) -> list[Buffer]:
+        return super().buffers() + [array.buffer.final for array in self.blocks[0].results]
+
 
 @dataclass(eq=False)
 class Branch(Item):
@@ -69,3 +79,6 @@ class Call(Item):
 class Move(Item):
     source: Buffer
     target: Buffer
+
+    def buffers(self) -> list[Buffer]:
+        return [self.source.final, self.target.final]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TypeAlias
 
 from jax_tenon.graph.ops import Op, identity
@@ -26,7 +27,13 @@ def emit_nest(evaluator: Evaluator, stage: Stage, schedule: Schedule, may_repeat
     """`may_repeat` says that running a point twice does no harm."""
     with evaluator.function.section(), evaluator.scope():
         evaluator.changing = stage.writes
-        _Nest(evaluator, stage, schedule).run(may_repeat)
+        _Nest(evaluator, schedule).run(stage, may_repeat)
+
+
+def emit_values(evaluator: Evaluator, roots: list[Expr], schedule: Schedule) -> list[Value]:
+    """The values at the point that the open loops are at, with a loop for each reduction inside them."""
+    _Nest(evaluator, schedule).reduce_ready(roots)
+    return evaluator.values(roots)
 
 
 class _Total:
@@ -46,23 +53,21 @@ class _Total:
 
 
 class _Nest:
-    def __init__(self, evaluator: Evaluator, stage: Stage, schedule: Schedule) -> None:
+    def __init__(self, evaluator: Evaluator, schedule: Schedule) -> None:
         self._evaluator = evaluator
-        self._stage = stage
         self._schedule = schedule
-        self._guard = stage.keep
+        self._guard: Expr | None = None
 
-    def run(self, may_repeat: bool) -> None:
-        stage = self._stage
+    def run(self, stage: Stage, may_repeat: bool) -> None:
+        self._guard = stage.keep
         outer = [
             axis
             for axis in self._schedule.order
             if axis in stage.axes and not (stage.scan and axis is stage.scan[0])
         ]
         splits = [self._schedule.split(axis) for axis in outer]
-        self._iterate(
-            outer, splits, list(stage.stores), self._scan if stage.scan else self._store, may_repeat
-        )
+        body = partial(self._scan, *stage.scan) if stage.scan else self._store
+        self._iterate(outer, splits, list(stage.stores), body, may_repeat)
 
     def _iterate(
         self, axes: list[Axis], splits: list[Split], roots: list[Expr], body: Body, repeat: bool = False
@@ -70,13 +75,13 @@ class _Nest:
         evaluator, guard = self._evaluator, self._guard
         if guard is not None and guard.axes <= evaluator.bound.keys():
             self._guard = None
-            self._reduce_ready([guard])
+            self.reduce_ready([guard])
             with evaluator.function.when(evaluator.values([guard])[0], likely=True), evaluator.scope():
                 self._iterate(axes, splits, roots, body, repeat)
             self._guard = guard
             return
         self._guard = None
-        self._reduce_ready(roots)
+        self.reduce_ready(roots)
         self._guard = guard
         if not axes:
             body(roots)
@@ -98,9 +103,8 @@ class _Nest:
     def _store(self, stores: list[Expr]) -> None:
         self._evaluator.store(stores, self._evaluator.values([x.operands[0] for x in stores]))
 
-    def _scan(self, stores: list[Expr]) -> None:
-        assert self._stage.scan is not None
-        (axis, op), evaluator = self._stage.scan, self._evaluator
+    def _scan(self, axis: Axis, op: Op, stores: list[Expr]) -> None:
+        evaluator = self._evaluator
         dtype, split = stores[0].dtype, self._schedule.split(axis)
         neutral = identity(op, dtype)
         totals = [Variable(evaluator.function.constant(neutral, dtype, _lanes(x))) for x in stores]
@@ -120,7 +124,7 @@ class _Nest:
 
         self._iterate([axis], [split], stores, body)
 
-    def _reduce_ready(self, roots: list[Expr]) -> None:
+    def reduce_ready(self, roots: list[Expr]) -> None:
         """Computes each reduction whose axes are all bound, with like ones sharing their loops."""
         if not any(x.reduces for x in roots):
             return
@@ -173,7 +177,7 @@ class _Nest:
         def body(copies: list[Expr]) -> None:
             rows = [copies[i : i + len(roots)] for i in range(0, len(copies), len(roots))]
             pairs = (pair for row in rows for pair in zip(members, row[1:], strict=True))
-            evaluator.values([y for x, element in pairs for y in _factors(x, element)])
+            evaluator.values([y for x, element in pairs for y in factors_of(x, element)])
             for number, (marker, *elements) in enumerate(rows):
                 for x, element, total in zip(members, elements, totals[number % ways], strict=True):
                     self._accumulate(x, element, total, _lanes(marker) if width > 1 else None)
@@ -191,7 +195,7 @@ class _Nest:
 
     def _accumulate(self, reduction: Expr, element: Expr, total: _Total, filled_lanes: int | None) -> None:
         op, dtype, before = reduction.detail.combiner, reduction.dtype, total.get()
-        factors = _factors(reduction, element)
+        factors = factors_of(reduction, element)
         if len(factors) == 2 and filled_lanes in (None, before.lanes):
             total.set(apply(Op.MUL_ADD, [*self._evaluator.values(factors), before], dtype))
             return
@@ -229,7 +233,7 @@ class _Settled:
         return not x.reduces or x in self._known  # type: ignore[attr-defined]
 
 
-def _factors(reduction: Expr, element: Expr) -> Sequence[Expr]:
+def factors_of(reduction: Expr, element: Expr) -> Sequence[Expr]:
     """The two factors, if the element is a product that can be fused with its sum, or else the element."""
     fused = reduction.detail.combiner is Op.ADD and element.op is Op.MUL and element.dtype.is_float
     return element.operands if fused else [element]

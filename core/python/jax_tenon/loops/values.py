@@ -52,7 +52,7 @@ class Evaluator:
         """Reductions among the inputs must be known already."""
         known = self.known
         order = post_order(roots, known)
-        self._load_transposed([x for x in order if x.op is Form.LOAD])
+        self._load_together([x for x in order if x.op is Form.LOAD])
         for x in order:
             if x not in known:
                 known[x] = self._evaluate(x)
@@ -190,7 +190,7 @@ class Evaluator:
             (first < 0) | (first > array.size - length), [address], copy, (length, array.dtype, array.size)
         )[0]
 
-    def _load_transposed(self, loads: list[Expr]) -> None:
+    def _load_together(self, loads: list[Expr]) -> None:
         """Four strided loads of neighbouring elements are one transposed block."""
         for run, lanes, step in _runs(loads):
             if abs(step) > _WIDEST_SHUFFLED_STRIDE and len(run) == 4 and lanes % 4 == 0:

@@ -5,14 +5,12 @@ from __future__ import annotations
 from functools import cache
 from typing import NamedTuple
 
-from jax_tenon.graph.types import F32, F64, I64, U8, DType, Kind
+from jax_tenon.graph.types import F32, F64, I64, DType
 from jax_tenon.llvm import memory
 from jax_tenon.llvm.function import Function, Module
 from jax_tenon.llvm.machine import Machine
 from jax_tenon.llvm.math.floats import (
-    BIAS,
     INF,
-    MANTISSA,
     PI,
     ROUNDER,
     absolute,
@@ -22,6 +20,7 @@ from jax_tenon.llvm.math.floats import (
     mul_add,
     pieces,
 )
+from jax_tenon.llvm.math.huge_angles import reduce_in_wide_integers, reduce_in_words
 from jax_tenon.llvm.math.outline import include
 from jax_tenon.llvm.values import POINTER, Value
 
@@ -32,7 +31,6 @@ _FULL_PIECES = {F32: pieces(PI / 2, 24, 24, 24), F64: pieces(PI / 2, 53, 53, 53)
 # A product of n and 33 bits is exact even with no fused multiply-add.
 _SHORT_PIECES = pieces(PI / 2, 33, 33, 33, 53)
 _WIDENED_PIECES = pieces(PI / 2, 33, 53)
-_I128, _I192 = (DType(f"int{n}", Kind.SIGNED, n) for n in (128, 192))
 
 
 class Reduced(NamedTuple):
@@ -82,6 +80,9 @@ def reduce_with_tail(x: Value) -> Reduced:
 def _mend_huge(x: Value, *usual: Value) -> list[Value]:
     """Replaces the quadrant, the angle and perhaps the tail, in the lanes where x is huge."""
     f = x.function
+    if f.machine.is_gpu:
+        is_huge = (absolute(x) > _LIMIT[x.dtype]) & (absolute(x) < INF)
+        return f.rarely(is_huge, usual, lambda: reduce_in_words(x)[: len(usual)])
     name, library = _huge_reduction(f.machine, x.dtype)
     include(f.module, library)
 
@@ -106,41 +107,8 @@ def _huge_reduction(machine: Machine, dtype: DType) -> tuple[str, Module]:
         place = memory.advance(block, lane, dtype)
         x = memory.load(place, dtype)
         with f.when((absolute(x) > _LIMIT[dtype]) & (absolute(x) < INF)):
-            for value in _multiply_by_two_over_pi(x):
+            for value in reduce_in_wide_integers(x):
                 place = memory.advance(place, lanes, dtype)
                 memory.store(place, value)
     f.finish(attributes="cold")
     return f.name, library
-
-
-def _multiply_by_two_over_pi(x: Value) -> list[Value]:
-    """Payne and Hanek's method: only a window of the digits of 2/pi affects x 2/pi modulo four."""
-    f, dtype = x.function, x.dtype
-    stored, top = MANTISSA[dtype], 2 * BIAS[dtype] + 1
-    wide = _I128 if dtype is F32 else _I192
-    # The table is little-endian. Its first window suits the exponent field `top`, and each
-    # further byte suits a field that is less by eight.
-    digits = int(2 / PI * 2 ** (top - 7 - BIAS[dtype] - stored + wide.bits - 2))
-    table = digits.to_bytes(BIAS[dtype] // 8 + 1 + wide.size, "little")
-    symbol = f"tenon.two_over_pi.{dtype.name}"
-    text = "".join(f"\\{byte:02X}" for byte in table)
-    f.module.definitions[symbol] = f'@{symbol} = internal constant [{len(table)} x i8] c"{text}"'
-
-    bits = bits_of(x).cast(I64)
-    field = bits >> stored & top
-    significand = (bits & (1 << stored) - 1 | 1 << stored) << (field & 7)
-    significand = (bits < 0).select(-significand, significand)
-    start = memory.advance(Value(f, POINTER, 1, f"@{symbol}", 0), (top - field) >> 3, U8)
-    turns = f.effect(f"load {wide.name.replace('int', 'i')}, {start}, align 1", wide) * significand.cast(wide)
-    leading = (turns >> wide.bits - 64).cast(I64)
-    quadrant = (leading + (1 << 61)) >> 62
-    if dtype is F32:
-        angle = (leading << 2).cast(F64) * float(PI / 2**65)
-        return [quadrant.cast(bits_of(x).dtype), angle.cast(F32)]
-    fraction = (turns >> 62).cast(_I128).cast(_I192)
-    fixed = fraction * int(PI * 2**62)  # the angle times 2^191
-    mask = (1 << 52) - 1
-    parts = [(fixed >> 140).cast(I64), (fixed >> 88).cast(I64) & mask, (fixed >> 36).cast(I64) & mask]
-    high, middle, low = (part.cast(F64) * 2.0 ** (-51 - 52 * i) for i, part in enumerate(parts))
-    angle, loss = exact_sum(high, middle)
-    return [quadrant, *exact_sum(angle, loss + low)]

@@ -14,12 +14,12 @@ from jax_tenon.llvm.library import Library
 from jax_tenon.llvm.values import POINTER, Value
 from jax_tenon.loops.block import Branch, Call, Item, Loop
 from jax_tenon.loops.cpu.context import Context
-from jax_tenon.loops.cpu.fingerprint import fingerprint
 from jax_tenon.loops.cpu.kernel import Kernel
-from jax_tenon.loops.cpu.native import NativeLoop, inner_items
+from jax_tenon.loops.cpu.native import NativeLoop
 from jax_tenon.loops.cpu.scheduler import MOST_STRAIGHT_POINTS
 from jax_tenon.loops.cpu.target import CpuTarget
 from jax_tenon.loops.expr import Buffer
+from jax_tenon.loops.fingerprint import fingerprint
 
 _LARGEST_NATIVE_LOOP = 2000  # items; LLVM's time grows faster than a function's length
 
@@ -33,7 +33,7 @@ class Entry(NamedTuple):
 
 def runs_natively(item: Item, target: CpuTarget) -> bool:
     """Whether a loop holds nothing that needs the core's executor or would gain from threads."""
-    inner = list(inner_items(item))
+    inner = list(item.inner_items())
     threaded = target.threads > 1 and any(isinstance(x, Kernel) and x.task.extent > 1 for x in inner)
     return not threaded and len(inner) <= _LARGEST_NATIVE_LOOP and not any(isinstance(x, Call) for x in inner)
 

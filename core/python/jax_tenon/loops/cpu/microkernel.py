@@ -120,4 +120,4 @@ def _define(name: str, block: Block, module: Module) -> None:
             total.set(apply(Op.ADD, [memory.load(place, dtype, lanes), total.get()], dtype))
     for place, total in zip(places, totals, strict=True):
         memory.store(place, total.get())
-    f.finish(exported=True)
+    f.finish(linkage="hidden")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TypeAlias
 
 from jax_tenon.graph.types import BOOL, I32, I64
@@ -21,21 +21,10 @@ _LARGEST_STACK_BYTES = 4096
 _STACK_BYTES = 40 << 10
 
 
-def inner_items(item: Item) -> Iterator[Item]:
-    return (inner for block in item.blocks for inner in block.walk())
-
-
-def _buffers(item: Item) -> list[Buffer]:
-    if isinstance(item, Move):
-        return [item.source.final, item.target.final]
-    tested = item.blocks[0].results if isinstance(item, Loop) else []
-    return [array.buffer.final for array in (*item.reads, *item.writes, *tested)]
-
-
 class NativeLoop:
     def __init__(self, loop: Item) -> None:
         self._loop = loop
-        used = dict.fromkeys(buffer for item in (loop, *inner_items(loop)) for buffer in _buffers(item))
+        used = dict.fromkeys(buffer for item in (loop, *loop.inner_items()) for buffer in item.buffers())
         self._outside = {array.buffer.final for array in (*loop.reads, *loop.writes)}
         self._outside.update(buffer for buffer in used if buffer.constant is not None)
         self._on_stack: list[Buffer] = []

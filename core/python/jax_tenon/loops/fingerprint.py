@@ -7,20 +7,19 @@ import struct
 from collections.abc import Hashable
 from typing import Any
 
-from jax_tenon.loops.cpu.kernel import Kernel
+from jax_tenon.graph.types import DType
+from jax_tenon.loops.block import Item
 from jax_tenon.loops.expr import Array, Expr, post_order
 from jax_tenon.loops.index import Axis, Compound, Index, Lookup
-from jax_tenon.loops.schedule import Schedule
-from jax_tenon.loops.stage import Stage
 
 # Fields that are derived from others, or that only describe.
 _IGNORED = frozenset({"origin", "fused", "nodes", "blocks", "updates"})
 
 
-def fingerprint(kernel: Kernel) -> Hashable:
+def fingerprint(kernel: Item) -> Hashable:
     """Walks every field, so that one added later cannot be forgotten."""
     walk = _Walk()
-    buffers = [array.buffer.final for array in kernel.arrays]
+    buffers = [array.buffer.final for array in (*kernel.reads, *kernel.writes)]
     return walk.describe(kernel), tuple(map(buffers.index, buffers)), tuple(walk.definitions)
 
 
@@ -62,8 +61,10 @@ class _Walk:
             return kind.__name__, self.describe(x.inner), x.number
         if kind is Lookup:
             return kind.__name__, self.describe(x.expr), x.high
-        if kind in (Kernel, Stage, Schedule):
+        if kind is DType or callable(x):
+            return x  # type: ignore[no-any-return]
+        if dataclasses.is_dataclass(x):
             names = [field.name for field in dataclasses.fields(x) if field.name not in _IGNORED]
-            return self.describe([getattr(x, name) for name in names])
+            return kind, self.describe([getattr(x, name) for name in names])
         assert x is None or isinstance(x, int | str), kind
         return x
