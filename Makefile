@@ -14,7 +14,9 @@ CORE_SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find core -type f -not -path 'core/python/*' -not -path 'core/tests/*')
 CPU_SOURCES := plugins/cpu/pyproject.toml plugins/cpu/CMakeLists.txt \
 	$(shell find plugins/cpu/native -type f -not -path '*/tests/*')
-INSTALLED := $(VENV)/core.stamp $(VENV)/cpu.stamp
+ONEAPI_SOURCES := plugins/oneapi/pyproject.toml plugins/oneapi/CMakeLists.txt \
+	$(shell find plugins/oneapi/native -type f -not -path '*/tests/*')
+INSTALLED := $(VENV)/core.stamp $(VENV)/cpu.stamp $(VENV)/oneapi.stamp
 
 # What `test-all` adds to `test`. CI runs two targets at a time, so the longest come first.
 THOROUGH_TESTS := test-slow test-oldest-python test-address test-thread test-aarch64 test-lower-isas
@@ -25,7 +27,7 @@ THOROUGH_TESTS := test-slow test-oldest-python test-address test-thread test-aar
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 10
 
-install: $(INSTALLED) ## Build both wheels into .venv, editable
+install: $(INSTALLED) ## Build the wheels into .venv, editable
 
 demo: $(INSTALLED) $(VENV)/examples.stamp ## Run a language model; ARGS=--compare adds stock JAX
 	$(VENV)/bin/python examples/generate.py $(ARGS)
@@ -86,7 +88,7 @@ examples: $(INSTALLED) $(VENV)/examples.stamp ## Run every script in examples/
 		echo "== $$script"; $(VENV)/bin/python $$script; done
 
 wheels: $(VENV)/pyvenv.cfg ## Build the wheels into dist/
-	$(VENV)/bin/python -m pip wheel --no-deps --wheel-dir dist . ./plugins/cpu
+	$(VENV)/bin/python -m pip wheel --no-deps --wheel-dir dist . ./plugins/cpu ./plugins/oneapi
 
 clean: ## Remove .venv and all that was built
 	rm -rf $(VENV) build dist
@@ -110,4 +112,9 @@ $(VENV)/core.stamp: $(CORE_SOURCES) $(VENV)/build.tools
 $(VENV)/cpu.stamp: $(CPU_SOURCES) $(VENV)/build.tools
 	$(PIP_INSTALL) --no-build-isolation --config-settings build-dir=$(abspath $(VENV))/build/cpu \
 		--no-deps -e plugins/cpu
+	@touch $@
+
+$(VENV)/oneapi.stamp: $(ONEAPI_SOURCES) $(VENV)/build.tools
+	$(PIP_INSTALL) --no-build-isolation --config-settings build-dir=$(abspath $(VENV))/build/oneapi \
+		--no-deps -e plugins/oneapi
 	@touch $@

@@ -1,0 +1,162 @@
+// The driver table.
+#include "tenon/driver.h"
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <new>
+#include <string>
+
+#include "device.h"
+#include "error.h"
+#include "module.h"
+#include "stream.h"
+
+struct TenonDevice : tenon::oneapi::Device {
+  using Device::Device;
+};
+
+struct TenonStream : tenon::oneapi::Stream {
+  using Stream::Stream;
+};
+
+struct TenonEvent {
+  std::shared_ptr<tenon::oneapi::Event> event;
+  const tenon::oneapi::Device* device;
+};
+
+struct TenonModule : tenon::oneapi::Module {
+  using Module::Module;
+};
+
+namespace tenon::oneapi {
+namespace {
+
+thread_local std::string last_error;
+
+// Runs `body`, and turns what it throws into a status and a message.
+template <typename Body>
+TenonStatus Guard(Body body) noexcept {
+  try {
+    try {
+      body();
+      return TENON_OK;
+    } catch (const Error& error) {
+      last_error = error.what();
+      return error.status();
+    } catch (const std::bad_alloc&) {
+      throw;
+    } catch (const std::exception& error) {
+      last_error = error.what();
+      return TENON_INTERNAL;
+    }
+  } catch (const std::bad_alloc&) {
+    last_error = "Out of memory";  // short enough to need none
+    return TENON_RESOURCE_EXHAUSTED;
+  }
+}
+
+TenonStatus DeviceCount(int32_t /*wanted*/, int32_t* count) {
+  return Guard([&] { *count = static_cast<int32_t>(Gpus().size()); });
+}
+
+TenonStatus DeviceOpen(int32_t ordinal, TenonDevice** device) {
+  return Guard([&] {
+    if (ordinal < 0 || static_cast<size_t>(ordinal) >= Gpus().size()) {
+      Reject("There is no Intel GPU " + std::to_string(ordinal) + ".");
+    }
+    *device = new TenonDevice(Gpus()[ordinal]);
+  });
+}
+
+TenonStatus DeviceDescribe(TenonDevice* device, TenonDeviceInfo* info) {
+  const Gpu& gpu = device->gpu();
+  const TenonDeviceInfo known{.struct_size = info->struct_size,
+                              .kind = gpu.name.c_str(),
+                              .target = gpu.target.c_str(),
+                              .memory_bytes = gpu.memory_bytes};
+  std::memcpy(info, &known, std::min(sizeof(known), info->struct_size));
+  return TENON_OK;
+}
+
+TenonStatus Allocate(TenonDevice* device, size_t size, void** memory) {
+  return Guard([&] { *memory = device->allocator().Allocate(size); });
+}
+
+void Release(TenonDevice* device, void* memory, size_t size) {
+  Guard([&] { device->allocator().Release(memory, size); });
+}
+
+TenonStatus StreamCreate(TenonDevice* device, TenonStream** stream) {
+  return Guard([&] { *stream = new TenonStream(*device); });
+}
+
+TenonStatus Copy(TenonStream* stream, TenonCopyKind /*kind*/, void* to, const void* from,
+                 size_t size) {
+  return Guard([&] { stream->Copy(to, from, size); });
+}
+
+TenonStatus Launch(TenonStream* stream, const TenonLaunch* launch) {
+  return Guard([&] {
+    if (launch->kernel == nullptr) Reject("A launch needs a kernel.");
+    reinterpret_cast<Kernel*>(launch->kernel)->Launch(*stream, *launch);
+  });
+}
+
+TenonStatus EventRecord(TenonStream* stream, TenonEvent** event) {
+  return Guard([&] { *event = new TenonEvent{stream->Record(), &stream->device()}; });
+}
+
+TenonStatus EventQuery(TenonEvent* event, int32_t* complete) {
+  return Guard([&] { *complete = event->event->IsComplete() ? 1 : 0; });
+}
+
+TenonStatus EventWait(TenonEvent* event) {
+  return Guard([&] { event->event->Wait(); });
+}
+
+TenonStatus StreamWait(TenonStream* stream, TenonEvent* event) {
+  // A stream cannot see the events of another device's context.
+  if (event->device != &stream->device()) return EventWait(event);
+  return Guard([&] { stream->WaitFor(event->event); });
+}
+
+TenonStatus ModuleLoad(TenonDevice* device, const TenonBytes* objects, size_t object_count,
+                       TenonModule** module) {
+  return Guard([&] { *module = new TenonModule(*device, {objects, object_count}); });
+}
+
+TenonStatus ModuleKernel(TenonModule* module, const char* name, TenonKernel** kernel) {
+  return Guard([&] { *kernel = reinterpret_cast<TenonKernel*>(&module->Find(name)); });
+}
+
+constexpr TenonDriver kDriver{
+    .struct_size = sizeof(TenonDriver),
+    .abi_version = TENON_DRIVER_ABI_VERSION,
+    .last_error = [] { return last_error.c_str(); },
+    .device_count = DeviceCount,
+    .device_open = DeviceOpen,
+    .device_close = [](TenonDevice* device) { delete device; },
+    .device_describe = DeviceDescribe,
+    .allocate = Allocate,
+    .release = Release,
+    .stream_create = StreamCreate,
+    .stream_destroy = [](TenonStream* stream) { delete stream; },
+    .copy = Copy,
+    .launch = Launch,
+    .event_record = EventRecord,
+    .event_query = EventQuery,
+    .event_wait = EventWait,
+    .stream_wait = StreamWait,
+    .event_destroy = [](TenonEvent* event) { delete event; },
+    .module_load = ModuleLoad,
+    .module_kernel = ModuleKernel,
+    .module_unload = [](TenonModule* module) { delete module; },
+};
+
+}  // namespace
+}  // namespace tenon::oneapi
+
+extern "C" [[gnu::visibility("default")]] const TenonDriver* TenonGetDriver() {
+  return &tenon::oneapi::kDriver;
+}

@@ -1,0 +1,18 @@
+// Objects that Level Zero loads: SPIR-V, and the native binaries that it builds from SPIR-V.
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "code_object.h"
+
+namespace tenon::oneapi {
+
+constexpr std::string_view kSpirvMagic = "\x03\x02\x23\x07";
+// Precedes a binary in the GPU driver's own format.
+constexpr std::string_view kNativeMagic = "TenonZeN";
+
+std::unique_ptr<CodeObject> LoadSpirv(Device& device, std::string_view bytes);
+std::unique_ptr<CodeObject> LoadNative(Device& device, std::string_view bytes);
+
+}  // namespace tenon::oneapi
