@@ -19,6 +19,9 @@
 namespace {
 
 std::atomic<int> live_objects;
+std::atomic<int> allocations;
+std::atomic<int> launches;
+std::atomic<bool> lost;
 std::atomic<bool> paused;
 std::atomic<uint32_t> next_flags;
 thread_local const char* last_error = "";
@@ -38,6 +41,8 @@ TenonStatus Refuse(TenonStatus status, const char* message) {
   last_error = message;
   return status;
 }
+
+TenonStatus RefuseAsLost() { return Refuse(TENON_UNAVAILABLE, "The fake device was lost."); }
 
 }  // namespace
 
@@ -122,6 +127,7 @@ struct TenonModule : Counted {
 namespace {
 
 TenonStatus Allocate(TenonDevice* device, size_t size, void** memory) {
+  ++allocations;
   const std::scoped_lock lock(device->mutex);
   if (device->used + size > kFakeMemoryBytes) {
     return Refuse(TENON_RESOURCE_EXHAUSTED, "The fake device is full.");
@@ -146,6 +152,7 @@ void Release(TenonDevice* device, void* memory, size_t size) {
 }
 
 TenonStatus Copy(TenonStream* stream, TenonCopyKind kind, void* to, const void* from, size_t size) {
+  if (lost) return RefuseAsLost();
   stream->Submit([=, device = stream->device] {
     std::memcpy(kind == TENON_COPY_TO_HOST ? to : device->Access(to, size),
                 kind == TENON_COPY_TO_DEVICE ? from : device->Access(from, size), size);
@@ -154,8 +161,13 @@ TenonStatus Copy(TenonStream* stream, TenonCopyKind kind, void* to, const void* 
 }
 
 TenonStatus Launch(TenonStream* stream, const TenonLaunch* launch) {
+  if (lost) return RefuseAsLost();
+  ++launches;
   const std::vector<void*> arguments(launch->arguments, launch->arguments + launch->argument_count);
   stream->Submit([=, kernel = launch->kernel, count = launch->grid[0]] {
+    for (void* argument : arguments) {
+      if (argument != nullptr) stream->device->Access(argument, 0);
+    }
     const auto integers = [&](size_t i) {
       return reinterpret_cast<int32_t*>(stream->device->Access(arguments[i], 4 * size_t{count}));
     };
@@ -174,6 +186,7 @@ TenonStatus Launch(TenonStream* stream, const TenonLaunch* launch) {
 }
 
 TenonStatus Record(TenonStream* stream, TenonEvent** event) {
+  if (lost) return RefuseAsLost();
   const auto promise = std::make_shared<std::promise<bool>>();
   *event = new TenonEvent;
   (*event)->failed = promise->get_future();
@@ -225,7 +238,9 @@ const TenonDriver* TenonGetDriver() {
           },
       .event_wait =
           [](TenonEvent* event) {
-            return event->failed.get() ? Refuse(TENON_INTERNAL, "A fake kernel failed.") : TENON_OK;
+            const bool failed = event->failed.get();
+            if (lost) return RefuseAsLost();
+            return failed ? Refuse(TENON_INTERNAL, "A fake kernel failed.") : TENON_OK;
           },
       .stream_wait =
           [](TenonStream* stream, TenonEvent* event) {
@@ -247,4 +262,7 @@ void FakePause(bool pause) {
 }
 
 int FakeLiveObjects() { return live_objects; }
+int FakeAllocations() { return allocations; }
+int FakeLaunches() { return launches; }
+void FakeLose(bool lose) { lost = lose; }
 void FakeSetFlags(uint32_t flags) { next_flags = flags; }

@@ -1,6 +1,6 @@
 // A driver that behaves like a GPU's. Work runs later, on another thread, and the host faults if it
-// reads a device pointer. It aborts if work touches memory that is not allocated, or if two threads
-// use a stream at once.
+// reads a device pointer. It aborts if work touches memory that is not allocated, if a kernel is
+// given another kind of pointer than null or the device's, or if two threads use a stream at once.
 //
 // Kernels work on `grid[0]` int32s:
 //   add(a, b, sum)    less(a, b, byte)    fail(), which makes the next event report an error
@@ -18,6 +18,11 @@ const TenonDriver* TenonGetDriver();
 void FakePause(bool paused);
 // The allocations, modules, streams, events and devices that exist.
 int FakeLiveObjects();
+// How often memory has been asked for, and how many launches have been submitted.
+int FakeAllocations();
+int FakeLaunches();
+// While it is lost, a device refuses all work and every wait fails.
+void FakeLose(bool lost);
 // Sets the flags of devices opened later. With host memory, device pointers are readable.
 void FakeSetFlags(uint32_t flags);
 }

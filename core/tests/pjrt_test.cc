@@ -1,4 +1,7 @@
 // Uses the C API as a client with no Python would.
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <cstring>
 #include <future>
 #include <random>
@@ -9,6 +12,7 @@
 #include "pjrt/messages.h"
 #include "pjrt/protobuf.h"
 #include "programs.h"
+#include "runtime/exit_hook.h"
 
 // Calls an entry with the members given, and evaluates to its arguments.
 #define CALL(name, ...) \
@@ -139,6 +143,36 @@ TEST(pjrt, ProgramsRunWhereTheyAreAssigned) {
   CALL(PJRT_LoadedExecutable_Destroy, .executable = portable);
   CALL(PJRT_Client_Destroy, .client = client);
   CHECK(FakeLiveObjects() == 0);
+}
+
+TEST(pjrt, WhatAClientNeverDestroysIsReleasedAtExitButNotByAForkedChild) {
+  PJRT_Client* client = NewClient();
+  PJRT_LoadedExecutable* executable = CompileFor(client, Quadruple(4), {});
+  RunReversed(client, executable, 0);
+  const int64_t dims[] = {4};
+  PJRT_Buffer* buffer =
+      CALL(PJRT_Client_CreateUninitializedBuffer, .client = client, .shape_dims = dims,
+           .shape_num_dims = 1, .shape_element_type = PJRT_Buffer_Type_S32,
+           .device = CALL(PJRT_Client_LookupDevice, .client = client).device)
+          .buffer;
+  const auto destroy_all = [&] {
+    CALL(PJRT_Buffer_Destroy, .buffer = buffer);
+    CALL(PJRT_LoadedExecutable_Destroy, .executable = executable);
+    CALL(PJRT_Client_Destroy, .client = client);
+  };
+  RunExitHooks(ExitStage::kFinishWork);
+  if (fork() == 0) {
+    const int before = FakeLiveObjects();
+    RunExitHooks(ExitStage::kRelease);
+    destroy_all();
+    _exit(FakeLiveObjects() == before ? 0 : 1);
+  }
+  int status = -1;
+  wait(&status);
+  CHECK(status == 0 && FakeLiveObjects() > 0);
+  RunExitHooks(ExitStage::kRelease);
+  CHECK(FakeLiveObjects() == 0);
+  destroy_all();
 }
 
 TEST(pjrt, AMissingDriverIsNamed) {

@@ -10,6 +10,7 @@
 #include "fake_driver.h"
 #include "programs.h"
 #include "runtime/client.h"
+#include "runtime/host_memory.h"
 #include "runtime/interrupts.h"
 #include "runtime/loaded_program.h"
 #include "runtime/recorder.h"
@@ -205,6 +206,153 @@ TEST(runtime, AFailureReachesOnlyWhatDependsOnIt) {
   });
 }
 
+TEST(runtime, TheHostNeverActsOnTheResultOfFailedWork) {
+  OnGpu([](Machine& machine) {
+    static int calls = 0;
+    machine.host.handlers["f"].execute = [](ffi::CallFrame*) -> ffi::Status {
+      ++calls;
+      return nullptr;
+    };
+    ProgramWriter failing;
+    failing.Output(1);
+    const BufferPtr bad = machine.Load(failing.Write({FailStep()}))({});
+    CHECK_FAILS(kInternal, "fake kernel failed", machine.Load(CallsHandler())({bad.get()}));
+    CHECK(calls == 0);
+
+    // The fake device's fresh memory is negative, so this would never end.
+    ProgramWriter writer;
+    const size_t more = writer.Output(1);
+    const Loaded loop = machine.Load(
+        writer.Write({WhileStep(Less(writer.Parameter(1), writer.Constant({0}), more), more, {})}));
+    CHECK_FAILS(kInternal, "fake kernel failed", loop({bad.get()}));
+  });
+}
+
+TEST(runtime, ALostDeviceFailsAllWorkAndLeaksNothing) {
+  OnGpu([](Machine& machine) {
+    const Loaded quadruple = machine.Load(Quadruple(1));
+    FakePause(true);
+    const BufferPtr x = quadruple({machine.Put({1}).get()});
+    FakeLose(true);
+    FakePause(false);
+    CHECK_FAILS(kUnavailable, "lost", Await(x->ready()));
+    CHECK_FAILS(kUnavailable, "lost", Get(x));
+    CHECK_FAILS(kUnavailable, "lost", quadruple({x.get()}));
+    CHECK_FAILS(kUnavailable, "lost", machine.Put({1}));
+    FakeLose(false);
+  });
+}
+
+Bytes CountTo(uint64_t count, const Bytes& first_step = RepeatStep(0, {})) {
+  ProgramWriter writer;
+  const size_t x = writer.Output(1);
+  return writer.Write({first_step, CopyStep(writer.Constant({0}), x),
+                       RepeatStep(count, {Add(1, x, writer.Constant({1}), x)})});
+}
+
+// The launches that a paused device has been given once no more arrive.
+int LaunchesOnceStalled(int at_least) {
+  int seen = -1;
+  while (seen < at_least || seen != FakeLaunches()) {
+    seen = FakeLaunches();
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  }
+  return seen;
+}
+
+TEST(runtime, ACountedLoopStaysThousandsOfStepsAheadAndNoMore) {
+  OnGpu([](Machine& machine) {
+    const Loaded brief = machine.Load(CountTo(4000));
+    const Loaded endless = machine.Load(CountTo(uint64_t{1} << 60U));
+    FakePause(true);
+    const BufferPtr x = brief({});
+
+    const int before = FakeLaunches();
+    int32_t stop = 0;
+    std::jthread caller(
+        [&] { CHECK_FAILS(kCancelled, "interrupted", endless({}, {.stop = &stop})); });
+    CHECK(LaunchesOnceStalled(before + 4000) < before + 6000);
+    __atomic_store_n(&stop, 1, __ATOMIC_RELAXED);
+    caller.join();  // though the device has done nothing
+    FakePause(false);
+    CHECK(Get(x)[0] == 4000 && Get(machine.Load(CountTo(12000))({}))[0] == 12000);
+    for (const uint64_t count : {2000, 12000}) {
+      CHECK_FAILS(kInternal, "fake kernel failed",
+                  Get(machine.Load(CountTo(count, FailStep()))({})));
+    }
+  });
+}
+
+TEST(runtime, CallsRunOnlySoFarAheadOfTheDevice) {
+  OnGpu([](Machine& machine) {
+    const Loaded run = machine.Load(CountTo(1));
+    FakePause(true);
+    const int before = FakeLaunches();
+    const std::jthread caller([&] {
+      for (int i = 0; i < 200; ++i) run({});
+    });
+    CHECK(LaunchesOnceStalled(before + 64) < before + 70);
+    FakePause(false);
+  });
+}
+
+TEST(runtime, AWhileMayDoAllItsWorkInItsCondition) {
+  OnEveryKind([](Machine& machine) {
+    ProgramWriter writer;
+    const size_t x = writer.Temporary(1);
+    const size_t more = writer.Temporary(1);
+    const size_t one = writer.Constant({1});
+    const Bytes step = RepeatStep(1, {Add(1, x, x, x), Less(x, writer.Constant({100}), more)});
+    const Loaded run = machine.Load(
+        writer.Write({CopyStep(one, x), WhileStep(step, more, {}), CopyStep(x, writer.Output(1))}));
+    CHECK(Get(run({}))[0] == 128);
+  });
+}
+
+TEST(runtime, EmptyArraysNeedNoDeviceMemory) {
+  OnEveryKind([](Machine& machine) {
+    const int before = FakeAllocations();
+    ProgramWriter writer;
+    const size_t x = writer.Parameter(0);
+    const size_t t = writer.Temporary(1);
+    const Loaded run =
+        machine.Load(writer.Write({LaunchStep(0, 1, {t, t, t, x, writer.Output(0)})}));
+    CHECK(Get(run({machine.Put({}).get()})).empty());
+    CHECK(FakeAllocations() == before + 1);  // the arena
+  });
+}
+
+TEST(runtime, DeviceMemoryIsReusedOnlyAfterItsWorkAndGivenBackWhenShort) {
+  OnGpu([](Machine& machine) {
+    const Loaded run = machine.Load(Quadruple(100));
+    const BufferPtr x = machine.Put(Integers(100, 1));
+    Get(run({x.get()}));
+    const int before = FakeAllocations();
+    for (int i = 0; i < 10; ++i) CHECK(Get(run({x.get()}))[0] == 4);
+    CHECK(FakeAllocations() == before);
+
+    FakePause(true);
+    const std::byte* const pending = run({x.get()})->Address();
+    CHECK(machine.device().Allocate(400)->data() != pending);
+    FakePause(false);
+
+    for (size_t size = 1000; size < 2000; ++size) machine.device().Allocate(size);
+    CHECK(FakeLiveObjects() < 200);  // a quarter of the device
+    CHECK(machine.device().Allocate(kFakeMemoryBytes - 400)->data() != nullptr);
+  });
+}
+
+TEST(runtime, ArraysMoveToAndFromTheHostsMemory) {
+  OnEveryKind([](Machine& machine) {
+    const BufferPtr x = machine.Put({1, 2});
+    const auto away =
+        std::make_unique<Buffer>(HostMemory(), VectorType(2), CopyToDevice(*x, HostMemory()));
+    Device& device = machine.device();
+    const auto back = std::make_unique<Buffer>(device, VectorType(2), CopyToDevice(*away, device));
+    CHECK(Get(away) == Integers{1, 2} && Get(back) == Integers{1, 2});
+  });
+}
+
 TEST(runtime, CopiesBetweenDevices) {
   OnEveryKind([](Machine& machine) {
     const BufferPtr x = machine.Load(Quadruple(2))({machine.Put({1, 2}).get()});
@@ -234,6 +382,19 @@ TEST(runtime, HostMemoryIsHeldUntilTheTransferEnds) {
     CHECK(Get(std::make_unique<Buffer>(machine.device(), type, upload.contents)) == values);
     CHECK(Get(std::make_unique<Buffer>(machine.device(), type, reversed.contents)) ==
           Integers{2, 1});
+  });
+}
+
+TEST(runtime, HostMemoryThatCannotBeSharedIsFreeAtOnce) {
+  OnGpu([](Machine& machine) {
+    Integers values = {1, 2};
+    const auto type = VectorType(2);
+    FakePause(true);
+    const Upload upload =
+        CopyFromHost(machine.device(), *type, values.data(), {}, HostLifetime::kBuffer);
+    values[0] = 7;
+    FakePause(false);
+    CHECK(Get(std::make_unique<Buffer>(machine.device(), type, upload.contents)) == Integers{1, 2});
   });
 }
 

@@ -4,6 +4,9 @@ def pjrt_api(stablehlo_major: int, stablehlo_minor: int, stablehlo_patch: int, /
 def register_ffi_type(name: str, type_id: object, type_info: object | None) -> None:
     """Records how to free FFI states of a type. The arguments are `jax.ffi.register_ffi_type`'s capsules."""
 
+def finish_devices_at_exit(release: bool) -> None:
+    """Once Python has ended, waits for asynchronous devices, and may release all that they still hold."""
+
 def memory_plan(program: bytes, /) -> tuple[int, int, list[tuple[int, int, int, int, int]]]:
     """The arena, the peak of live bytes, and each temporary's slot, offset, size, first and last step."""
 

@@ -12,6 +12,7 @@
 #include "base/error.h"
 #include "pjrt/api.h"
 #include "runtime/driver_device.h"
+#include "runtime/exit_hook.h"
 #include "runtime/ffi_host.h"
 #include "runtime/interrupts.h"
 #include "runtime/recorder.h"
@@ -103,7 +104,7 @@ struct LoadedCallbacks {
   uint32_t count;
 };
 
-PyObject* FindCallable(const ffi::CallFrame& frame) {
+nb::object FindCallable(const nb::module_& host, const ffi::CallFrame& frame) {
   const ffi::Attributes& attributes = frame.attributes;
   const auto* index = attributes.size == 1 && attributes.kinds[0] == ffi::kScalarKind
                           ? static_cast<const ffi::Scalar*>(attributes.values[0])
@@ -112,6 +113,9 @@ PyObject* FindCallable(const ffi::CallFrame& frame) {
     Fail(Code::kInvalidArgument, "A Python callback takes one attribute, a uint64 index.");
   }
   const uint64_t position = *static_cast<const uint64_t*>(index->value);
+  if (frame.context->callback_table != 0) {
+    return Call(host, "find_callback", frame.context->callback_table, position);
+  }
   // The callbacks are the only user data that JAX attaches. Their type id is private to jaxlib.
   const std::span<const ffi::UserData> user_data = frame.context->user_data;
   const auto* callbacks =
@@ -119,7 +123,7 @@ PyObject* FindCallable(const ffi::CallFrame& frame) {
   if (callbacks == nullptr || position >= callbacks->count) {
     Fail(Code::kFailedPrecondition, "JAX did not supply Python callback ", position, ".");
   }
-  return callbacks->callables[position];
+  return nb::borrow(callbacks->callables[position]);
 }
 
 // Each as `(element, shape, memoryview)`. The views are valid only during the call.
@@ -143,10 +147,10 @@ nb::list DescribeBuffers(const ffi::Buffers& buffers, int access) {
 // Stands in for jaxlib's handler, which needs an instantiate stage that jaxlib does not export.
 ffi::Status CallPython(ffi::CallFrame* frame) {
   try {
-    const nb::handle callable = FindCallable(*frame);
     WithPython([&](const nb::module_& host) {
       try {
-        Call(host, "run_callback", callable, DescribeBuffers(frame->operands, PyBUF_READ),
+        Call(host, "run_callback", FindCallable(host, *frame),
+             DescribeBuffers(frame->operands, PyBUF_READ),
              DescribeBuffers(frame->results, PyBUF_WRITE));
       } catch (const nb::python_error& error) {
         if (!error.matches(PyExc_KeyboardInterrupt)) throw;
@@ -208,6 +212,16 @@ nb::capsule PjrtApi(int64_t major, int64_t minor, int64_t patch) {
   // Never destroyed: other threads may be compiling while the process exits.
   static auto* const host = new PythonHost;
   return {pjrt::GetApi({host, {major, minor, patch}, &DiskCache::Shared()}), "pjrt_c_api"};
+}
+
+// Acts once Python has ended, when nothing of the user's can run any more.
+void FinishDevicesAtExit(bool release) {
+  const auto finish = [] { RunExitHooks(ExitStage::kFinishWork); };
+  const auto finish_and_release = [] {
+    RunExitHooks(ExitStage::kFinishWork);
+    RunExitHooks(ExitStage::kRelease);
+  };
+  Py_AtExit(release ? +finish_and_release : +finish);
 }
 
 void RegisterFfiType(const char* name, const nb::capsule& type_id, nb::handle type_info) {
@@ -291,6 +305,7 @@ NB_MODULE(_core, module) {
   module.def("measure_cache", &tenon::MeasureCache);
   module.def("clear_cache", [] { tenon::DiskCache::Shared().Clear(); });
   module.def("foreign_threads", [] { return tenon::GilScope::foreign_threads.load(); });
+  module.def("finish_devices_at_exit", &tenon::FinishDevicesAtExit, nb::arg("release"));
   module.def("memory_plan", &tenon::MemoryPlan);
   module.def("describe_devices", &tenon::DescribeDevices);
   nb::class_<tenon::Recording>(module, "Recording")

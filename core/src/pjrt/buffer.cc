@@ -45,9 +45,9 @@ void FromHostBuffer(PJRT_Client_BufferFromHostBuffer_Args& args) {
   PJRT_Memory* memory = ChooseMemory(args.client, args.device, args.memory);
   auto type = MakeType(args.type, args.dims, args.num_dims);
   RequireRowMajor(*type, args.device_layout);
-  Upload upload = CopyFromHost(*memory->device->device, *type, args.data,
-                               {args.byte_strides, args.num_byte_strides},
-                               LifetimeOf(args.host_buffer_semantics));
+  Upload upload =
+      CopyFromHost(*memory->holder, *type, args.data, {args.byte_strides, args.num_byte_strides},
+                   LifetimeOf(args.host_buffer_semantics));
   args.buffer = new PJRT_Buffer(memory, std::move(type), std::move(upload.contents));
   args.done_with_host_buffer = NewEvent(std::move(upload.host_released));
 }
@@ -58,7 +58,7 @@ void CreateView(PJRT_Client_CreateViewOfDeviceBuffer_Args& args) {
   if (args.stream != 0) Fail(Code::kUnimplemented, "Tenon cannot wait for a foreign stream.");
   auto type = MakeType(args.element_type, args.dims, args.num_dims);
   Contents contents = ViewDeviceMemory(
-      *memory->device->device, *type, args.device_buffer_ptr, StridesOf(*type, args.layout),
+      *memory->holder, *type, args.device_buffer_ptr, StridesOf(*type, args.layout),
       [callback = args.on_delete_callback, data = args.device_buffer_ptr,
        user_arg = args.on_delete_callback_arg] {
         if (callback != nullptr) callback(data, user_arg);
@@ -70,11 +70,10 @@ void CreateUninitialized(PJRT_Client_CreateUninitializedBuffer_Args& args) {
   PJRT_Memory* memory = ChooseMemory(args.client, args.device, args.memory);
   const auto type = MakeType(args.shape_element_type, args.shape_dims, args.shape_num_dims);
   RequireRowMajor(*type, args.shape_layout);
-  args.buffer =
-      new PJRT_Buffer(memory, type, {memory->device->device->Allocate(type->bytes()), {}});
+  args.buffer = new PJRT_Buffer(memory, type, {memory->holder->Allocate(type->bytes()), {}});
 }
 
-void DestroyBuffer(PJRT_Buffer_Destroy_Args& args) { delete args.buffer; }
+void DestroyBuffer(PJRT_Buffer_Destroy_Args& args) { DestroyUnlessInherited(args.buffer); }
 void DeleteBuffer(PJRT_Buffer_Delete_Args& args) { args.buffer->buffer.Delete(); }
 
 void BufferIsDeleted(PJRT_Buffer_IsDeleted_Args& args) {
@@ -145,7 +144,7 @@ void CopyRawToHost(PJRT_Buffer_CopyRawToHost_Args& args) {
 PJRT_Buffer* CopyBuffer(const PJRT_Buffer& source, PJRT_Device* device, PJRT_Memory* memory) {
   memory = ChooseMemory(source.memory->device->client, device, memory);
   return new PJRT_Buffer(memory, source.buffer.shared_type(),
-                         CopyToDevice(source.buffer, *memory->device->device));
+                         CopyToDevice(source.buffer, *memory->holder));
 }
 
 void BufferToDevice(PJRT_Buffer_CopyToDevice_Args& args) {

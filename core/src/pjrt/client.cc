@@ -1,7 +1,9 @@
+#include <algorithm>
 #include <array>
 #include <numeric>
 
 #include "pjrt/objects.h"
+#include "runtime/host_memory.h"
 
 namespace tenon::pjrt {
 namespace {
@@ -14,10 +16,10 @@ void AddDevice(PJRT_Client& client, Device& device) {
   PJRT_Device& added =
       client.owned_devices.emplace_back(PJRT_Device{&client, &device, description, {}});
   client.devices.push_back(&added);
-  const size_t kinds = device.has_host_memory() ? kMemoryKinds.size() : 1;
-  for (size_t i = 0; i < kinds; ++i) {
+  for (size_t i = 0; i < kMemoryKinds.size(); ++i) {
+    Device* holder = i == 0 || device.has_host_memory() ? &device : &HostMemory();
     PJRT_Memory& memory = client.owned_memories.emplace_back(
-        PJRT_Memory{&added, static_cast<int>(client.memories.size()), static_cast<int>(i),
+        PJRT_Memory{&added, holder, static_cast<int>(client.memories.size()), static_cast<int>(i),
                     kMemoryKinds[i], Concat(description.short_text, ":", kMemoryKinds[i])});
     added.memories.push_back(&memory);
     client.memories.push_back(&memory);
@@ -38,10 +40,13 @@ void CreateClient(PJRT_Client_Create_Args& args) {
   }
   client->topology = std::make_unique<PJRT_TopologyDescription>(std::move(topology));
   for (const auto& device : client->client->devices()) AddDevice(*client, *device);
+  if (!std::ranges::all_of(client->client->devices(), &Device::is_synchronous)) {
+    client->at_exit.emplace(ExitStage::kRelease, [&owned = client->client] { owned.reset(); });
+  }
   args.client = client.release();
 }
 
-void DestroyClient(PJRT_Client_Destroy_Args& args) { delete args.client; }
+void DestroyClient(PJRT_Client_Destroy_Args& args) { DestroyUnlessInherited(args.client); }
 
 void PlatformName(PJRT_Client_PlatformName_Args& args) {
   SetString(args.client->topology->topology.platform_name, args.platform_name,

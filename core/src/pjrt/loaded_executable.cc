@@ -1,6 +1,7 @@
 // Compiling and executing.
 #include <algorithm>
 #include <array>
+#include <list>
 #include <map>
 #include <memory_resource>
 
@@ -8,6 +9,7 @@
 #include "pjrt/messages.h"
 #include "runtime/interrupts.h"
 #include "runtime/loaded_program.h"
+#include "runtime/transfer.h"
 
 struct PJRT_LoadedExecutable {
   PJRT_Client* client = nullptr;
@@ -18,6 +20,7 @@ struct PJRT_LoadedExecutable {
   std::mutex mutex;
   std::map<const PJRT_Device*, std::shared_ptr<const tenon::LoadedProgram>> loaded;
   bool deleted = false;
+  std::optional<tenon::ExitHook> at_exit;
 };
 
 struct PJRT_DeviceAssignmentSerialized {
@@ -48,6 +51,13 @@ std::shared_ptr<const LoadedProgram> LoadOn(PJRT_LoadedExecutable& self,
   return self.loaded.emplace(&device, loaded).first->second;
 }
 
+void Unload(PJRT_LoadedExecutable& self) {
+  decltype(self.loaded) unloaded;  // destroyed outside the lock
+  const std::scoped_lock lock(self.mutex);
+  self.deleted = true;
+  unloaded.swap(self.loaded);
+}
+
 // `obtain` gives the executable for a target.
 template <typename Obtain>
 PJRT_LoadedExecutable* NewLoaded(PJRT_Client* client, std::string_view compile_options,
@@ -59,6 +69,7 @@ PJRT_LoadedExecutable* NewLoaded(PJRT_Client* client, std::string_view compile_o
   self->executable = obtain(client->client->compiler(), TargetOf(*device));
   if (!self->options.portable) self->devices = {device};
   LoadOn(*self, *device);
+  if (client->at_exit) self->at_exit.emplace(ExitStage::kRelease, [&it = *self] { Unload(it); });
   return self.release();
 }
 
@@ -99,8 +110,9 @@ const PJRT_Device& ChooseDevice(const PJRT_LoadedExecutable& self, const PJRT_De
   return *asked;
 }
 
-RunOptions ReadRunOptions(const PJRT_ExecuteOptions* given) {
+RunOptions ReadRunOptions(const PJRT_LoadedExecutable& self, const PJRT_ExecuteOptions* given) {
   RunOptions options;
+  options.callback_table = self.options.callback_table;
   if (given == nullptr) return options;
   if (TENON_HAS(*given, num_recv_ops) && given->num_send_ops + given->num_recv_ops > 0) {
     Fail(Code::kUnimplemented, "Tenon has no send and receive callbacks.");
@@ -133,6 +145,25 @@ EventPtr RunInterruptibly(const LoadedProgram& program, Host& host,
   }
 }
 
+// Kernels cannot read an argument that is in the host's memory, so they get a copy from `copies`.
+Buffer* OnDevice(PJRT_Buffer* argument, const PJRT_Device& device, std::list<Buffer>& copies) {
+  if (argument == nullptr) return nullptr;
+  Buffer& buffer = argument->buffer;
+  if (argument->memory->device != &device || &buffer.device() == device.device) return &buffer;
+  return &copies.emplace_back(*device.device, buffer.shared_type(),
+                              CopyToDevice(buffer, *device.device));
+}
+
+std::unique_ptr<PJRT_Buffer> NewResult(const PJRT_Device& device, const Output& output,
+                                       Contents contents) {
+  PJRT_Memory* memory = FindMemory(device, output.memory_kind);
+  if (memory->holder != device.device) {
+    const Buffer computed(*device.device, output.type, std::move(contents));
+    contents = CopyToDevice(computed, *memory->holder);
+  }
+  return std::make_unique<PJRT_Buffer>(memory, output.type, std::move(contents));
+}
+
 void Execute(PJRT_LoadedExecutable_Execute_Args& args) {
   PJRT_LoadedExecutable& self = *args.executable;
   if (args.num_devices != 1) {
@@ -145,29 +176,31 @@ void Execute(PJRT_LoadedExecutable_Execute_Args& args) {
   std::array<std::byte, 1024> stack;
   std::pmr::monotonic_buffer_resource scratch(stack.data(), stack.size());
   std::pmr::vector<Buffer*> arguments(args.num_args, &scratch);
+  std::list<Buffer> copies;
   for (size_t i = 0; i < arguments.size(); ++i) {
-    PJRT_Buffer* argument = args.argument_lists[0][i];
-    arguments[i] = argument != nullptr ? &argument->buffer : nullptr;
+    arguments[i] = OnDevice(args.argument_lists[0][i], device, copies);
   }
   std::pmr::vector<std::shared_ptr<Storage>> results(outputs.size(), &scratch);
   const EventPtr done = RunInterruptibly(*LoadOn(self, device), self.client->client->host(),
-                                         arguments, ReadRunOptions(args.options), results);
+                                         arguments, ReadRunOptions(self, args.options), results);
 
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    args.output_lists[0][i] = new PJRT_Buffer(FindMemory(device, outputs[i].memory_kind),
-                                              outputs[i].type, {std::move(results[i]), done});
+  // An argument is donated along with its copy.
+  for (size_t i = 0; !copies.empty() && i < arguments.size(); ++i) {
+    if (arguments[i]->IsDeleted()) args.argument_lists[0][i]->buffer.Donate();
   }
+  std::pmr::vector<std::unique_ptr<PJRT_Buffer>> made(outputs.size(), &scratch);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    made[i] = NewResult(device, outputs[i], {std::move(results[i]), done});
+  }
+  for (size_t i = 0; i < outputs.size(); ++i) args.output_lists[0][i] = made[i].release();
   if (args.device_complete_events != nullptr) args.device_complete_events[0] = NewEvent(done);
 }
 
-void DestroyLoaded(PJRT_LoadedExecutable_Destroy_Args& args) { delete args.executable; }
-
-void DeleteLoaded(PJRT_LoadedExecutable_Delete_Args& args) {
-  decltype(args.executable->loaded) unloaded;
-  const std::scoped_lock lock(args.executable->mutex);
-  args.executable->deleted = true;
-  unloaded.swap(args.executable->loaded);
+void DestroyLoaded(PJRT_LoadedExecutable_Destroy_Args& args) {
+  DestroyUnlessInherited(args.executable);
 }
+
+void DeleteLoaded(PJRT_LoadedExecutable_Delete_Args& args) { Unload(*args.executable); }
 
 void LoadedIsDeleted(PJRT_LoadedExecutable_IsDeleted_Args& args) {
   const std::scoped_lock lock(args.executable->mutex);

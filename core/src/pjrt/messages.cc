@@ -10,7 +10,10 @@ namespace {
 
 // Field numbers, from XLA's compile_options.proto, xla_data.proto, hlo.proto and xla.proto.
 namespace options_field {
-constexpr int kBuildOptions = 3, kPortable = 4;
+constexpr int kBuildOptions = 3, kPortable = 4, kOverrides = 7;
+}
+namespace override_field {
+constexpr int kName = 1, kValue = 2, kInteger = 3;
 }
 namespace build_field {
 constexpr int kDeviceOrdinal = 1, kReplicas = 4, kPartitions = 5, kAssignment = 9;
@@ -83,6 +86,13 @@ void ParseBuildOptions(std::string_view message, CompileOptions& options) {
   options.device = assigned.value_or(options.device);
 }
 
+void ParseOverride(std::string_view message, CompileOptions& options) {
+  if (FieldOf(message, override_field::kName) != "tenon_callback_table") return;
+  for (ProtoReader reader(FieldOf(message, override_field::kValue)); reader.Next();) {
+    if (reader.field() == override_field::kInteger) options.callback_table = reader.number();
+  }
+}
+
 ProtoWriter EncodeShape(const ArrayType& type) {
   ProtoWriter shape;
   shape.Number(shape_field::kElement, type.element().xla_code);
@@ -144,6 +154,7 @@ CompileOptions ParseCompileOptions(std::string_view message) {
   for (ProtoReader reader(message); reader.Next();) {
     if (reader.field() == options_field::kBuildOptions) ParseBuildOptions(reader.bytes(), options);
     if (reader.field() == options_field::kPortable) options.portable = reader.number() != 0;
+    if (reader.field() == options_field::kOverrides) ParseOverride(reader.bytes(), options);
   }
   return options;
 }

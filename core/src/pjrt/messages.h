@@ -18,6 +18,8 @@ struct CompileOptions {
   int64_t partitions = 1;
   int64_t device = 0;
   bool portable = false;  // each execution names its device
+  // The option `tenon_callback_table`. It means nothing to another process, so it is never saved.
+  int64_t callback_table = 0;
 };
 CompileOptions ParseCompileOptions(std::string_view message);
 std::string EncodeCompileOptions(const CompileOptions& options);

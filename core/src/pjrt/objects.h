@@ -5,6 +5,7 @@
 #include <deque>
 #include <memory>
 #include <new>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -15,6 +16,7 @@
 #include "pjrt/messages.h"
 #include "runtime/buffer.h"
 #include "runtime/client.h"
+#include "runtime/exit_hook.h"
 
 struct PJRT_Error {
   tenon::Error error;
@@ -26,6 +28,7 @@ struct PJRT_Event {
 
 struct PJRT_Memory {
   PJRT_Device* device;
+  tenon::Device* holder;  // that device, or the host's memory
   int id;
   int kind_id;
   std::string_view kind;
@@ -66,15 +69,20 @@ struct PJRT_Client {
   std::deque<PJRT_Memory> owned_memories;
   std::vector<PJRT_Device*> devices;
   std::vector<PJRT_Memory*> memories;
+  std::optional<tenon::ExitHook> at_exit;  // if a device is asynchronous
 };
 
 struct PJRT_Buffer {
   PJRT_Buffer(PJRT_Memory* where, std::shared_ptr<const tenon::ArrayType> type,
               tenon::Contents contents)
-      : memory(where), buffer(*where->device->device, std::move(type), std::move(contents)) {}
+      : memory(where), buffer(*where->holder, std::move(type), std::move(contents)) {
+    if (where->holder->is_synchronous()) return;
+    at_exit.emplace(tenon::ExitStage::kRelease, [this] { buffer.Delete(); });
+  }
 
   PJRT_Memory* memory;
   tenon::Buffer buffer;
+  std::optional<tenon::ExitHook> at_exit;
 };
 
 struct PJRT_ExecuteContext {
@@ -112,6 +120,12 @@ PJRT_Error* Enter(const char* name, Args* args, size_t needed, void (*function)(
   } catch (const std::exception&) {
     return CurrentError();
   }
+}
+
+// A forked child must leave its parent's asynchronous devices alone: it has none of their threads.
+template <typename Object>
+void DestroyUnlessInherited(Object* object) {
+  if (object != nullptr && !(object->at_exit && object->at_exit->is_inherited())) delete object;
 }
 
 inline void SetString(std::string_view text, const char*& data, size_t& size) {

@@ -34,7 +34,15 @@ struct CompletionQueue::State {
     }
     // Freed first, so that whoever waits for the event finds the memory available.
     entry.work = {};
+    entry.marker.reset();
     entry.event->Complete(std::move(outcome));
+  }
+
+  void Flush() {
+    std::unique_lock lock(mutex);
+    const EventPtr last = newest;
+    lock.unlock();
+    if (last != nullptr) last->Wait();
   }
 
   std::shared_ptr<DriverDevice> device;
@@ -46,7 +54,8 @@ struct CompletionQueue::State {
 };
 
 CompletionQueue::CompletionQueue(std::shared_ptr<DriverDevice> device)
-    : state_(std::make_shared<State>()) {
+    : state_(std::make_shared<State>()),
+      at_exit_(ExitStage::kFinishWork, [state = state_] { state->Flush(); }) {
   state_->device = std::move(device);
   thread_ = std::thread([state = state_] { state->Run(); });
 }
@@ -75,11 +84,14 @@ EventPtr CompletionQueue::Add(DriverEvent marker, InFlight work) {
 }
 
 void CompletionQueue::Flush() {
-  if (thread_.get_id() == std::this_thread::get_id()) return;
-  std::unique_lock lock(state_->mutex);
-  const EventPtr newest = state_->newest;
-  lock.unlock();
-  if (newest != nullptr) newest->Wait();
+  if (thread_.get_id() != std::this_thread::get_id()) state_->Flush();
+}
+
+EventPtr CompletionQueue::DownTo(size_t count) {
+  if (thread_.get_id() == std::this_thread::get_id()) return nullptr;
+  const std::scoped_lock lock(state_->mutex);
+  const std::deque<State::Entry>& entries = state_->entries;
+  return entries.size() > count ? entries[entries.size() - count - 1].event : nullptr;
 }
 
 }  // namespace tenon

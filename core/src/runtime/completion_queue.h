@@ -7,6 +7,7 @@
 
 #include "runtime/driver_device.h"
 #include "runtime/event.h"
+#include "runtime/exit_hook.h"
 
 namespace tenon {
 
@@ -29,11 +30,15 @@ class CompletionQueue {
   EventPtr Add(DriverEvent marker, InFlight work);
   // Waits for all that was added so far. Does nothing on the queue's own thread.
   void Flush();
+  // The event after which at most `count` entries wait their turn. Null if that is so already, and
+  // on the queue's own thread.
+  EventPtr DownTo(size_t count);
 
  private:
   struct State;
   std::shared_ptr<State> state_;
   std::thread thread_;
+  ExitHook at_exit_;
 };
 
 }  // namespace tenon

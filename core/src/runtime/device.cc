@@ -10,6 +10,7 @@ namespace tenon {
 namespace {
 
 constexpr size_t kMinIdleArenas = 4;
+constexpr size_t kMostQueuedWork = 64;
 // A large arena is freed once programs have needed only a quarter of it for this long.
 constexpr size_t kLargeArena = size_t{64} << 20U;
 constexpr std::chrono::seconds kLargeArenaPatience{10};
@@ -29,30 +30,47 @@ Device::Device(const TenonDriver& driver, int ordinal)
 }
 
 std::shared_ptr<Storage> Device::Allocate(size_t size) {
+  RefuseForkedChild();
   const uint64_t limit = hardware_->info().memory_bytes;
   if (limit != 0 && size > limit) {
     Fail(Code::kResourceExhausted, "Out of memory: cannot allocate ", size,
          " bytes on a device that has ", limit, ".");
   }
+  // Some drivers grant more than the device has, and then page or fail later.
+  if (limit != 0 && hardware_->stats().bytes_in_use + size > limit) Reclaim();
   try {
     return std::make_shared<Storage>(hardware_, size);
   } catch (const Error& error) {
     if (error.code() != Code::kResourceExhausted) throw;
   }
+  Reclaim();
+  return std::make_shared<Storage>(hardware_, size);
+}
+
+void Device::Reclaim() {
   {
     const std::scoped_lock lock(mutex_);
     idle_.clear();
   }
-  if (completions_ && getpid() == process_) completions_->Flush();
-  return std::make_shared<Storage>(hardware_, size);
+  if (completions_) completions_->Flush();
 }
 
-Device::Workspace Device::TakeWorkspace(size_t arena_bytes) {
+void Device::WaitForRoom(const volatile int32_t* stop) {
+  if (!completions_) return;
+  RefuseForkedChild();
+  WaitUnlessStopped(completions_->DownTo(kMostQueuedWork), stop);
+}
+
+void Device::RefuseForkedChild() const {
   // The threads that finish an asynchronous device's work are not copied by `fork`.
   if (completions_ && getpid() != process_) {
     Fail(Code::kFailedPrecondition, "This device was opened before the process forked. ",
          "Start child processes with multiprocessing's \"spawn\" method.");
   }
+}
+
+Device::Workspace Device::TakeWorkspace(size_t arena_bytes) {
+  RefuseForkedChild();
   {
     const std::scoped_lock lock(mutex_);
     if (!idle_.empty()) {
@@ -100,6 +118,10 @@ Device::Lease::Lease(Device& device, size_t arena_bytes)
 Device::Lease::~Lease() {
   if (!finished_) stream().Drain();
   device_.ReturnWorkspace(std::move(workspace_));
+}
+
+EventPtr Device::Lease::Mark() const {
+  return device_.completions_ ? device_.completions_->Add(stream().Record(), {}) : nullptr;
 }
 
 EventPtr Device::Lease::Finish(InFlight work) {

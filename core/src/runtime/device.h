@@ -44,6 +44,8 @@ class Device {
     Stream& stream() const { return *workspace_.stream; }
     std::byte* arena() const { return workspace_.arena ? workspace_.arena->data() : nullptr; }
 
+    // The event of all that has been submitted so far, on an asynchronous device.
+    EventPtr Mark() const;
     // Returns the event of all that was submitted.
     EventPtr Finish(InFlight work);
 
@@ -66,8 +68,12 @@ class Device {
 
   // Short of memory, it frees idle arenas, waits for work in flight, and tries once more.
   std::shared_ptr<Storage> Allocate(size_t size);
+  // Keeps a caller from running far ahead of the device, since queued work holds its memory.
+  void WaitForRoom(const volatile int32_t* stop);
 
  private:
+  void RefuseForkedChild() const;
+  void Reclaim();
   Workspace TakeWorkspace(size_t arena_bytes);
   void FitArena(Workspace& workspace, size_t arena_bytes);
   void ReturnWorkspace(Workspace workspace);

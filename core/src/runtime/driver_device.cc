@@ -60,6 +60,7 @@ DriverDevice::DriverDevice(const TenonDriver& driver, int ordinal)
   if (info_.kind == nullptr || info_.target == nullptr) {
     Fail(Code::kInternal, "The driver gave no kind or no target for device ", ordinal, ".");
   }
+  memory_ = std::make_unique<MemoryCache>(driver, opened, info_);
 }
 
 void DriverDevice::Throw(const TenonDriver& driver, TenonStatus status) {
@@ -71,7 +72,7 @@ Storage::Storage(std::shared_ptr<DriverDevice> device, size_t size)
     : device_(std::move(device)), data_(Nowhere()), size_(size) {
   if (size == 0) return;
   void* memory = nullptr;
-  device_->Check(device_->driver().allocate(device_->handle(), size, &memory));
+  device_->Check(device_->memory().Allocate(size, &memory));
   data_ = static_cast<std::byte*>(memory);
 
   AllocationStats& stats = device_->stats();
@@ -88,7 +89,7 @@ Storage::Storage(const void* data, size_t size, std::function<void()> on_release
 Storage::~Storage() {
   if (on_release_) on_release_();
   if (device_ == nullptr || size_ == 0) return;
-  device_->driver().release(device_->handle(), data_, size_);
+  device_->memory().Release(data_, size_);
   device_->stats().bytes_in_use -= size_;
 }
 

@@ -11,6 +11,7 @@
 #include <string>
 #include <string_view>
 
+#include "runtime/memory_cache.h"
 #include "tenon/driver.h"
 
 namespace tenon {
@@ -37,6 +38,7 @@ class DriverDevice {
   bool has_host_memory() const { return (info_.flags & TENON_DEVICE_HOST_MEMORY) != 0; }
   bool is_synchronous() const { return (info_.flags & TENON_DEVICE_SYNCHRONOUS) != 0; }
   AllocationStats& stats() { return stats_; }
+  MemoryCache& memory() { return *memory_; }
 
   void Check(TenonStatus status) const {
     if (status != TENON_OK) Throw(driver_, status);
@@ -48,6 +50,7 @@ class DriverDevice {
   std::unique_ptr<TenonDevice, void (*)(TenonDevice*)> handle_;
   TenonDeviceInfo info_{};
   AllocationStats stats_;
+  std::unique_ptr<MemoryCache> memory_;
 };
 
 // A run of device memory.

@@ -28,6 +28,11 @@ const Outcome& Event::Wait() {
   return outcome_;
 }
 
+bool Event::WaitFor(std::chrono::milliseconds longest) {
+  std::unique_lock lock(mutex_);
+  return changed_.wait_for(lock, longest, [&] { return complete_; });
+}
+
 void Event::OnComplete(Callback callback) {
   std::unique_lock lock(mutex_);
   if (!complete_) {
@@ -41,6 +46,15 @@ void Event::OnComplete(Callback callback) {
 void Await(const EventPtr& event) {
   if (event == nullptr) return;
   if (const Outcome& outcome = event->Wait()) throw Error(*outcome);
+}
+
+bool WaitUnlessStopped(const EventPtr& event, const volatile int32_t* stop) {
+  // A signal handler sets the flag, and cannot notify.
+  constexpr std::chrono::milliseconds kPollingPeriod{20};
+  while (event != nullptr && !event->WaitFor(kPollingPeriod)) {
+    if (stop != nullptr && __atomic_load_n(stop, __ATOMIC_RELAXED) != 0) return false;
+  }
+  return true;
 }
 
 }  // namespace tenon

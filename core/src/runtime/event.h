@@ -1,7 +1,9 @@
 #ifndef TENON_RUNTIME_EVENT_H_
 #define TENON_RUNTIME_EVENT_H_
 
+#include <chrono>
 #include <condition_variable>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -23,6 +25,8 @@ class Event {
   void Complete(Outcome outcome = {});
   bool IsComplete();
   const Outcome& Wait();
+  // Returns whether the event is complete.
+  bool WaitFor(std::chrono::milliseconds longest);
   // Runs `callback` now, or else on the thread that completes the event.
   void OnComplete(Callback callback);
 
@@ -39,6 +43,8 @@ using EventPtr = std::shared_ptr<Event>;
 
 // Waits, and throws if the work failed.
 void Await(const EventPtr& event);
+// Waits until the work ends, which gives true, or until `stop` turns nonzero. `stop` may be null.
+bool WaitUnlessStopped(const EventPtr& event, const volatile int32_t* stop);
 
 }  // namespace tenon
 

@@ -34,6 +34,7 @@ struct Context {
   State* state = nullptr;
   Stage stage = Stage::kExecute;
   std::span<const UserData> user_data;
+  int64_t callback_table = 0;  // as in `RunOptions`
   int64_t run_id = 0;
   int32_t device_ordinal = 0;
 };

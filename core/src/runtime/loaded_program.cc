@@ -26,10 +26,14 @@ bool IsKept(const RunOptions& options, size_t argument) {
 // Walks the steps of one run.
 class LoadedProgram::StepRunner {
  public:
-  StepRunner(const LoadedProgram& loaded, Stream& stream, const RunOptions& options,
-             std::span<std::byte* const> bases, std::span<void*> step_arguments)
+  // `awaited` has the events that the run depends on, and gains and loses some as it goes.
+  StepRunner(const LoadedProgram& loaded, const Device::Lease& lease, const RunOptions& options,
+             std::span<std::byte* const> bases, std::span<void*> step_arguments,
+             std::vector<EventPtr>& awaited)
       : loaded_(loaded),
-        stream_(stream),
+        lease_(lease),
+        stream_(lease.stream()),
+        awaited_(awaited),
         options_(options),
         bases_(bases),
         arguments_(step_arguments),
@@ -54,6 +58,35 @@ class LoadedProgram::StepRunner {
 
  private:
   static constexpr int32_t kNeverStop = 0;
+  static constexpr size_t kStepsPerMark = 1024;
+  static constexpr size_t kMarksAhead = 4;
+
+  [[noreturn]] static void FailInterrupted() {
+    Fail(Code::kCancelled, "The program was interrupted.");
+  }
+
+  void AwaitUnlessStopped(const EventPtr& event) const {
+    if (!WaitUnlessStopped(event, stop_)) FailInterrupted();
+    Await(event);
+  }
+
+  // Bounds the driver's queue in a long loop. The device has thousands of steps in hand whenever
+  // the host waits here, so it never waits for the host.
+  void CountSubmission() {
+    if (++submissions_ % kStepsPerMark != 0 || loaded_.device_.is_synchronous()) return;
+    awaited_.push_back(lease_.Mark());
+    if (++marks_ <= kMarksAhead) return;
+    const auto oldest = awaited_.end() - static_cast<ptrdiff_t>(marks_--);
+    AwaitUnlessStopped(*oldest);
+    awaited_.erase(oldest);
+  }
+
+  // The host must not act on what failed work left behind: it could loop for ever, or call back.
+  void AwaitDependencies() {
+    for (const EventPtr& event : awaited_) AwaitUnlessStopped(event);
+    awaited_.clear();
+    marks_ = submissions_ = 0;
+  }
 
   void Run(const Steps& steps) {
     for (const Step& step : steps) {
@@ -65,9 +98,7 @@ class LoadedProgram::StepRunner {
       }
     }
     // Also after the last step, since a kernel that was stopped leaves wrong values.
-    if (__atomic_load_n(stop_, __ATOMIC_RELAXED) != 0) {
-      Fail(Code::kCancelled, "The program was interrupted.");
-    }
+    if (__atomic_load_n(stop_, __ATOMIC_RELAXED) != 0) FailInterrupted();
   }
 
   std::byte* At(SlotIndex slot) const {
@@ -77,13 +108,19 @@ class LoadedProgram::StepRunner {
 
   template <typename T>
   T Fetch(SlotIndex slot) {
+    AwaitDependencies();
     T value{};
     if (loaded_.device_.has_host_memory()) {
       stream_.Synchronize();
       std::memcpy(&value, At(slot), sizeof value);
     } else {
-      stream_.Copy(TENON_COPY_TO_HOST, &value, At(slot), sizeof value);
-      stream_.Synchronize();
+      try {
+        stream_.Copy(TENON_COPY_TO_HOST, &value, At(slot), sizeof value);
+        stream_.Synchronize();
+      } catch (const Error&) {
+        stream_.Drain();  // before `value` is gone
+        throw;
+      }
     }
     return value;
   }
@@ -102,12 +139,14 @@ class LoadedProgram::StepRunner {
         // An asynchronous kernel that stopped after `Run` had returned would go unnoticed.
         .stop = loaded_.device_.is_synchronous() ? stop_ : &kNeverStop,
     });
+    CountSubmission();
   }
 
   void Run(const Copy& copy) {
     if (copy.source == copy.target) return;
     stream_.Copy(TENON_COPY_ON_DEVICE, At(copy.target), At(copy.source),
                  loaded_.executable_->program.slots[copy.source].size);
+    CountSubmission();
   }
 
   void Run(const Repeat& loop) {
@@ -128,22 +167,29 @@ class LoadedProgram::StepRunner {
 
   void Run(const CustomCall& call) {
     static std::atomic<int64_t> last_run_id = 0;
+    AwaitDependencies();
     if (run_id_ == 0) run_id_ = ++last_run_id;
     size_t count = 0;
     for (const Operand& operand : call.operands) arguments_[count++] = At(operand.slot);
     for (const Operand& result : call.results) arguments_[count++] = At(result.slot);
     const Device& device = loaded_.device_;
-    loaded_.calls_[call.index]->Run(
-        *device.hardware(), stream_, arguments_.first(count),
-        {.user_data = options_.user_data, .run_id = run_id_, .device_ordinal = device.ordinal()});
+    loaded_.calls_[call.index]->Run(*device.hardware(), stream_, arguments_.first(count),
+                                    {.user_data = options_.user_data,
+                                     .callback_table = options_.callback_table,
+                                     .run_id = run_id_,
+                                     .device_ordinal = device.ordinal()});
   }
 
   const LoadedProgram& loaded_;
+  const Device::Lease& lease_;
   Stream& stream_;
+  std::vector<EventPtr>& awaited_;  // the last `marks_` are marks, the oldest first
   const RunOptions& options_;
   std::span<std::byte* const> bases_;
   std::span<void*> arguments_;
   const volatile int32_t* stop_;
+  size_t submissions_ = 0;
+  size_t marks_ = 0;
   int64_t run_id_ = 0;
   RunRecord* record_ = nullptr;
 };
@@ -175,7 +221,10 @@ void LoadedProgram::PlaceSlots() {
     const Place& place = executable_->plan.places[i];
     const Slot& slot = program.slots[i];
     Address address{kArenaBase, place.offset};
-    if (place.kind == Place::Kind::kParameter) {
+    if (slot.size == 0 && !device_.has_host_memory()) {
+      // An empty array has no device memory, and a driver may reject a pointer to other memory.
+      address = {kNullBase, 0};
+    } else if (place.kind == Place::Kind::kParameter) {
       address = {kFirstParameterBase + place.index, 0};
     } else if (place.kind == Place::Kind::kOutput) {
       address = {kFirstParameterBase + program.parameters.size() + place.index, 0};
@@ -259,6 +308,7 @@ void LoadedProgram::CheckDonations(std::span<Buffer* const> arguments,
 EventPtr LoadedProgram::Run(std::span<Buffer* const> arguments, const RunOptions& options,
                             std::span<std::shared_ptr<Storage>> outputs) const {
   CheckArguments(arguments, options);
+  device_.WaitForRoom(options.stop);
   bool started = false;
   try {
     return Submit(arguments, options, outputs, started);
@@ -310,9 +360,6 @@ EventPtr LoadedProgram::Submit(std::span<Buffer* const> arguments, const RunOpti
     if (outputs[i] == nullptr) outputs[i] = writable[plan.places[program.outputs[i].slot].index];
   }
 
-  started = true;
-  StepRunner(*this, lease.stream(), options, bases, step_arguments).RunProgram();
-
   InFlight work;
   if (!device_.is_synchronous()) {
     work.keep_alive.assign(outputs.begin(), outputs.end());
@@ -320,6 +367,15 @@ EventPtr LoadedProgram::Submit(std::span<Buffer* const> arguments, const RunOpti
     work.keep_alive.push_back(shared_from_this());
     for (const ReadHold& hold : holds) work.keep_alive.push_back(hold.storage());
     for (const Buffer* argument : arguments) work.inputs.push_back(argument->ready());
+  }
+
+  started = true;
+  try {
+    StepRunner(*this, lease, options, bases, step_arguments, work.inputs).RunProgram();
+  } catch (const Error& error) {
+    // Whoever interrupts does not want to wait for what is already queued.
+    if (error.code() == Code::kCancelled && !device_.is_synchronous()) lease.Finish(work);
+    throw;
   }
   return lease.Finish(std::move(work));
 }

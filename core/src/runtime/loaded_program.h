@@ -17,6 +17,8 @@ namespace tenon {
 struct RunOptions {
   std::span<const int64_t> keep_arguments;  // not to be donated after all
   std::span<const ffi::UserData> user_data;
+  // The host's number for the program's callbacks, if they do not come as user data.
+  int64_t callback_table = 0;
   // Turns nonzero to end the run early. May be null.
   const volatile int32_t* stop = nullptr;
 };
@@ -41,7 +43,8 @@ class LoadedProgram : public std::enable_shared_from_this<LoadedProgram> {
   };
   static constexpr size_t kArenaBase = 0;
   static constexpr size_t kConstantBase = 1;
-  static constexpr size_t kFirstParameterBase = 2;
+  static constexpr size_t kNullBase = 2;
+  static constexpr size_t kFirstParameterBase = 3;
 
   EventPtr Submit(std::span<Buffer* const> arguments, const RunOptions& options,
                   std::span<std::shared_ptr<Storage>> outputs, bool& started) const;

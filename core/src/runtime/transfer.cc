@@ -8,6 +8,9 @@
 namespace tenon {
 namespace {
 
+// For more than this, waiting for the device is better than a second copy on the host.
+constexpr size_t kMostStagedBytes = size_t{16} << 20U;
+
 bool IsAligned(const void* data, size_t alignment) {
   return reinterpret_cast<uintptr_t>(data) % alignment == 0;
 }
@@ -54,7 +57,10 @@ Upload CopyFromHost(Device& device, const ArrayType& type, const void* data,
 
   const std::shared_ptr<Storage> storage = device.Allocate(size);
   std::shared_ptr<std::vector<std::byte>> staging;
-  if (!normal || (lifetime == HostLifetime::kCall && !device.is_synchronous())) {
+  // The copy may queue behind kernels, long after a program has reused its NumPy array. So only a
+  // caller that will wait for the transfer lends its memory.
+  const bool outlives_data = lifetime != HostLifetime::kTransfer && !device.is_synchronous();
+  if (!normal || (outlives_data && size <= kMostStagedBytes)) {
     staging = std::make_shared<std::vector<std::byte>>(size);
     Normalise(type, staging->data(), data, strides);
   }
@@ -62,6 +68,7 @@ Upload CopyFromHost(Device& device, const ArrayType& type, const void* data,
   lease.stream().Copy(TENON_COPY_TO_DEVICE, storage->data(), staging ? staging->data() : data,
                       size);
   const EventPtr ready = lease.Finish({{storage, staging}, {}});
+  if (outlives_data && !staging) Await(ready);
   return {{storage, ready}, staging ? nullptr : ready};
 }
 
@@ -113,9 +120,17 @@ Contents CopyToDevice(const Buffer& buffer, Device& device) {
     Await(buffer.ready());
     return CopyFromHost(device, type, source.data(), {}, HostLifetime::kCall).contents;
   }
-  std::vector<std::byte> staging(type.bytes());
-  Await(CopyBytesToHost(buffer, staging.data(), 0, staging.size()));
-  return CopyFromHost(device, type, staging.data(), {}, HostLifetime::kCall).contents;
+  if (device.has_host_memory()) {
+    const std::shared_ptr<Storage> copy = device.Allocate(type.bytes());
+    Await(CopyBytesToHost(buffer, copy->data(), 0, type.bytes()));
+    return {copy, nullptr};
+  }
+  const auto staging = std::make_shared<std::vector<std::byte>>(type.bytes());
+  Await(CopyBytesToHost(buffer, staging->data(), 0, type.bytes()));
+  const std::shared_ptr<Storage> copy = device.Allocate(type.bytes());
+  Device::Lease lease(device);
+  lease.stream().Copy(TENON_COPY_TO_DEVICE, copy->data(), staging->data(), type.bytes());
+  return {copy, lease.Finish({{copy, staging}, {}})};
 }
 
 }  // namespace tenon

@@ -1,0 +1,50 @@
+#ifndef TENON_RUNTIME_MEMORY_CACHE_H_
+#define TENON_RUNTIME_MEMORY_CACHE_H_
+
+#include <cstddef>
+#include <list>
+#include <map>
+#include <mutex>
+
+#include "tenon/driver.h"
+
+namespace tenon {
+
+// Allocates from a driver, and keeps released blocks for later requests of the same size. A GPU's
+// own allocator is slow, and freeing may wait for the device. Thread-safe.
+class MemoryCache {
+ public:
+  // Keeps nothing for a device with host memory, whose driver can do better.
+  MemoryCache(const TenonDriver& driver, TenonDevice* device, const TenonDeviceInfo& info);
+  MemoryCache(const MemoryCache&) = delete;
+  MemoryCache& operator=(const MemoryCache&) = delete;
+  ~MemoryCache();
+
+  TenonStatus Allocate(size_t size, void** memory);
+  // No work may still use the memory.
+  void Release(void* memory, size_t size) noexcept;
+
+ private:
+  struct Block {
+    void* memory;
+    size_t size;
+  };
+  using Blocks = std::list<Block>;
+
+  void ShrinkTo(size_t bytes);
+
+  const TenonDriver& driver_;
+  TenonDevice* device_;
+  size_t device_bytes_;
+  size_t capacity_;
+
+  std::mutex mutex_;
+  Blocks idle_;  // the oldest first
+  std::multimap<size_t, Blocks::iterator> idle_by_size_;
+  size_t idle_bytes_ = 0;
+  size_t used_bytes_ = 0;
+};
+
+}  // namespace tenon
+
+#endif  // TENON_RUNTIME_MEMORY_CACHE_H_
