@@ -55,6 +55,7 @@ class _PooledCompile:
     """A forked child would wait for the pool for ever, and Ctrl-C would end only the wait."""
 
     def __init__(self, compile_and_load: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, compile_and_load)
         self._compile_and_load = compile_and_load
         self._pool_owner: int | None = None
         self._waiting_threads: list[int] = []

@@ -1,4 +1,4 @@
-"""Mends `from_dlpack(..., copy=True)`, which jaxlib 0.10 refuses for every PJRT plugin."""
+"""DLPack, where JAX refuses it to a plugin."""
 
 from __future__ import annotations
 
@@ -6,14 +6,21 @@ import functools
 from typing import Any
 
 import jax
+import jax.dlpack
 import jaxlib.version
+from jax._src import array
+from jax._src.typing import DLDeviceType
 from jaxlib import _jax
 
+from jax_tenon.jax_bridge.platforms import OWN_NAMES
+
 _FIRST_WORKING_JAXLIB = (0, 12)
+_HOST = (DLDeviceType.kDLCPU, 0)
 
 
 @functools.cache
 def allow_copying_imports() -> None:
+    """jaxlib 0.10 refuses `from_dlpack(..., copy=True)` for every PJRT plugin."""
     if jaxlib.version.__version_info__ >= _FIRST_WORKING_JAXLIB:
         return
     import_tensor: Any = _jax.dlpack_managed_tensor_to_buffer
@@ -24,3 +31,43 @@ def allow_copying_imports() -> None:
         return import_tensor(tensor, device, stream, copy, *rest)
 
     vars(_jax)["dlpack_managed_tensor_to_buffer"] = import_then_copy
+
+
+@functools.cache
+def export_through_host() -> None:
+    """No other library shares an accelerator's context, so a device pointer would be of no use to it."""
+    methods: Any = array.ArrayImpl
+    export, locate, import_array = methods.__dlpack__, methods.__dlpack_device__, jax.dlpack.from_dlpack
+
+    @functools.wraps(export)
+    def export_copy(x: Any, **options: Any) -> Any:
+        if not _is_on_accelerator(x):
+            return export(x, **options)
+        if options.get("copy") is False:
+            raise BufferError(f"An array on {x.device} can only be exported as a copy, but copy=False.")
+        if options.get("dl_device") not in (None, _HOST):
+            raise BufferError(f"An array on {x.device} can only be exported to the CPU.")
+        return export(x, **options | {"dl_device": _HOST})
+
+    @functools.wraps(locate)
+    def locate_copy(x: Any) -> Any:
+        return _HOST if _is_on_accelerator(x) else locate(x)
+
+    @functools.wraps(import_array)
+    def import_in_place(external_array: Any, device: Any = None, copy: bool | None = None) -> Any:
+        x = external_array
+        if not _is_on_accelerator(x):
+            return import_array(x, device, copy)
+        if copy is False and device not in (None, x.device, x.sharding, x.format):
+            raise ValueError(f"Moving an array from {x.device} to {device} needs a copy, but copy=False.")
+        return jax.device_put(x, x.sharding if device is None else device, may_alias=not copy)
+
+    methods.__dlpack__, methods.__dlpack_device__ = export_copy, locate_copy
+    vars(jax.dlpack)["from_dlpack"] = import_in_place
+
+
+def _is_on_accelerator(x: Any) -> bool:
+    if not isinstance(x, array.ArrayImpl):
+        return False
+    device, *others = x.sharding.device_set
+    return not others and device.platform in OWN_NAMES

@@ -1,4 +1,4 @@
-"""Keeps daemon threads out of callbacks while Python shuts down.
+"""Keeps daemon threads out of callbacks while Python shuts down, and closes accelerators afterwards.
 
 Python ends such a thread by unwinding its stack, and if that passes through jaxlib the process aborts.
 """
@@ -6,6 +6,8 @@ Python ends such a thread by unwinding its stack, and if that passes through jax
 from __future__ import annotations
 
 import atexit
+import functools
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -38,3 +40,11 @@ def _wait_for_callbacks() -> None:
     deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
     while _inside and time.monotonic() < deadline:
         time.sleep(0.002)
+
+
+@functools.cache
+def close_devices_at_exit() -> None:
+    from jax_tenon import _core
+
+    # A daemon thread may be inside the core to the very end, so then nothing is taken from under it.
+    atexit.register(lambda: _core.finish_devices_at_exit(release=len(sys._current_frames()) == 1))

@@ -13,6 +13,7 @@ from jax_tenon import compiler_version as versions
 from jax_tenon.backend import Backend
 from jax_tenon.errors import TenonError
 from jax_tenon.jax_bridge import compiling
+from jax_tenon.jax_bridge.callbacks import find_callback
 from jax_tenon.jax_bridge.exiting import unless_exiting
 from jax_tenon.jax_bridge.ffi import find_handler
 from jax_tenon.pjrt_status import describe_error, format_traceback
@@ -22,6 +23,7 @@ __all__ = [
     "compile_program",
     "compiler_version",
     "describe_error",
+    "find_callback",
     "find_handler",
     "run_callback",
 ]

@@ -1,4 +1,4 @@
-"""Lowerings that keep an op whole for Tenon where JAX would expand it."""
+"""Chooses how JAX lowers its primitives for Tenon."""
 
 from __future__ import annotations
 
@@ -12,10 +12,38 @@ from jax._src.lax import lax
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
+# Where the CPU's rule beats JAX's default. The compiler knows the LAPACK calls for `lu` and `svd`, whose
+# defaults are long programs. The default `tridiagonal_solve` does not pivot, so it fails on good systems.
+_BETTER_AS_ON_CPU = frozenset({"lu", "svd", "tridiagonal_solve"})
+
+
+class _RulesOrThoseOfCpu(dict[Any, Any]):
+    """One platform's rules. It looks up the CPU's late, since any import may register more."""
+
+    def __missing__(self, primitive: Any) -> Any:
+        if primitive in mlir._lowerings and primitive.name not in _BETTER_AS_ON_CPU:
+            raise KeyError(primitive)
+        return mlir._platform_specific_lowerings["cpu"][primitive]
+
+    def get(self, primitive: Any, default: Any = None, /) -> Any:
+        try:
+            return self[primitive]
+        except KeyError:
+            return default
+
+    def __contains__(self, primitive: object) -> bool:
+        return self.get(primitive) is not None
+
+
+def borrow_from_cpu(platform: str) -> None:
+    """A primitive with no default rule gets the CPU's, whose custom calls can run on the host."""
+    tables = mlir._platform_specific_lowerings
+    tables[platform] = _RulesOrThoseOfCpu(tables[platform])
+
 
 @functools.cache
 def install(platform: str) -> None:
-    """`platform` is the name that a Tenon client reports, which the stock client may share."""
+    """Keeps ops whole that JAX would expand. The stock client may report the name `platform` too."""
     mlir.register_lowering(lax.ragged_dot_general_p, _lower_ragged_dot, platform=platform)
 
 

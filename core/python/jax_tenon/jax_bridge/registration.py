@@ -18,7 +18,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from jax_tenon.backend import Backend
 from jax_tenon.errors import TenonError
-from jax_tenon.jax_bridge import compiling, dlpack, ffi, host, lowerings
+from jax_tenon.jax_bridge import compiling, dlpack, exiting, features, ffi, host, lowerings
 
 _logger = logging.getLogger("jax_tenon")
 
@@ -46,6 +46,10 @@ def register(backend: Backend) -> None:
     host.BACKENDS[backend.name] = backend
     if backend.replaces_stock_cpu:
         _replace_stock_cpu(platform)
+        return
+    features.enable_lowering(backend.platform)
+    if backend.platform in (_requested_platforms() or [backend.platform]):
+        ffi.watch_registrations()  # before a stock CPU client takes the queue
 
 
 def _register_broken(platform: str, cause: Exception) -> None:
@@ -88,6 +92,8 @@ class _Platform:
             self._generation = xla_bridge._backends
             if self.backend.replaces_stock_cpu and _only_name_for_cpu():
                 xla_bridge._backends["cpu"] = client
+            elif _only_name_for_cpu():
+                xla_bridge._backends["cpu"] = xla_bridge._backends.get("cpu") or _make_cpu_client()
         return client
 
     def topology(self, target: str = "", device_count: int = 0) -> Any:
@@ -95,6 +101,8 @@ class _Platform:
         options = self._options() | ({"device_count": device_count} if device_count else {})
         compiling.install()
         lowerings.install(self.backend.reported_platform)
+        if not self.backend.replaces_stock_cpu:
+            features.enable_running()
         return xla_client.make_c_api_device_topology(_pjrt_api(), target, **options)
 
     def _options(self) -> dict[str, str | int]:
@@ -117,7 +125,15 @@ class _Platform:
         ffi.watch_registrations()
         dlpack.allow_copying_imports()
         lowerings.install(backend.reported_platform)
+        if not backend.replaces_stock_cpu:
+            features.enable_running()
+            exiting.close_devices_at_exit()
         return client
+
+
+def _make_cpu_client() -> Any:
+    """Tenon's if it is installed, and otherwise the stock one."""
+    return xla_bridge._backend_factories["cpu"].factory()
 
 
 def _only_name_for_cpu() -> bool:
