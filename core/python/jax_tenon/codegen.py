@@ -10,7 +10,10 @@ from jax_tenon.kernel_library import (
 )
 from jax_tenon.llvm.machine import Machine
 from jax_tenon.loops.cpu.target import CpuTarget
-from jax_tenon.passes.generator import CodeGenerator, CpuCodeGenerator
+from jax_tenon.loops.gpu.target import GpuTarget, MatrixInstruction
+from jax_tenon.passes.cpu_generator import CpuCodeGenerator
+from jax_tenon.passes.generator import CodeGenerator
+from jax_tenon.passes.gpu_generator import GpuCodeGenerator
 
 __all__ = [
     "CodeGenerator",
@@ -18,9 +21,12 @@ __all__ = [
     "CpuCodeGenerator",
     "CpuTarget",
     "Declined",
+    "GpuCodeGenerator",
+    "GpuTarget",
     "KernelLibrary",
     "LibraryKernel",
     "Machine",
+    "MatrixInstruction",
     "MatrixProduct",
     "Pattern",
 ]

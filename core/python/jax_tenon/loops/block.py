@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from jax_tenon.graph import ops
 from jax_tenon.graph.ir import Origin
 from jax_tenon.loops.expr import Array, Buffer
+
+if TYPE_CHECKING:
+    from jax_tenon.loops.stage import Stage
 
 
 @dataclass(eq=False, kw_only=True)
@@ -19,6 +23,11 @@ class Item:
     origin: Origin = field(default_factory=Origin)
     fused: list[Origin] = field(default_factory=list)  # the operations that it computes, for people
     blocks: list[Block] = field(default_factory=list)
+
+    @property
+    def stages(self) -> list[Stage]:
+        """The loop nests that a kernel runs."""
+        return []
 
     def may_overwrite(self, written: Array, read: Array) -> bool:
         """Whether the item works even if the two arrays share their memory."""

@@ -169,6 +169,11 @@ class Index:
         return None
 
     @property
+    def reach(self) -> int:
+        """A bound on the size of every partial sum."""
+        return abs(self.offset) + sum(abs(c) * max(-atom.low, atom.high) for atom, c in self.terms)
+
+    @property
     def is_affine(self) -> bool:
         return all(isinstance(atom, Axis) for atom, _ in self.terms)
 

@@ -81,8 +81,7 @@ class Evaluator:
     def index(self, index: Index) -> Value:
         """An int64 scalar, or a vector of the narrowest type that holds every partial sum."""
         lane = lane_in(index.axes)
-        reach = abs(index.offset) + sum(abs(c) * max(-atom.low, atom.high) for atom, c in index.terms)
-        dtype = I32 if lane and reach < 1 << 31 else I64
+        dtype = I32 if lane and index.reach < 1 << 31 else I64
         total = self.function.constant(0, I64)
         for term in self._terms([t for t in index.terms if lane not in t[0].axes]):
             total = total + term

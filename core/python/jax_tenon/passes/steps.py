@@ -79,7 +79,8 @@ class StepWriter:
         if isinstance(item, Alias):
             return []
         if (launch := self._launch(item)) is not None:
-            self.launched[id(launch)] = item
+            launches = (step for step in program.walk([launch]) if isinstance(step, program.Launch))
+            self.launched.update(dict.fromkeys(map(id, launches), item))
             return [launch]
         if isinstance(item, Loop) and item.trips is not None:
             return self._repeat(item.trips, item.blocks[1], [array.buffer.final for array in item.writes])

@@ -49,7 +49,7 @@ class Kernel(Item):
     schedule: Schedule | None = None  # of a lone stage that is not tiled
 
     def __post_init__(self) -> None:
-        stages = [member.stage for member in self.members]
+        stages = self.stages
         written = dict.fromkeys(array for stage in stages for array in stage.writes)
         self.writes = [array for array in written if array not in self.transient]
         self.reads = list(
@@ -60,8 +60,8 @@ class Kernel(Item):
         self.origin = next((stage for stage in stages if stage.product), stages[-1]).origin
 
     @property
-    def flops(self) -> int:
-        return sum(member.stage.flops for member in self.members)
+    def stages(self) -> list[Stage]:
+        return [member.stage for member in self.members]
 
     def describe_schedule(self) -> str:
         stages, tasks = len(self.members), self.task.extent
@@ -86,7 +86,7 @@ class Kernel(Item):
         sources = {array.buffer.final for array in self.reads}
         if any(array.buffer.final in sources for array in self.writes):
             return False
-        stages = [member.stage for member in self.members]
+        stages = self.stages
         loaded = ((stage, x.detail.array) for stage in stages for x in stage.accesses if x.op is Form.LOAD)
         # A sort uses its result as working memory, so two threads must never share a row.
         if any(stage.ordered or stage.sort for stage in stages):

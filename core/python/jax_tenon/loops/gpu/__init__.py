@@ -1,0 +1,1 @@
+"""Schedules for GPUs: each stage becomes kernels whose threads work in groups."""

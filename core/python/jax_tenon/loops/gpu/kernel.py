@@ -1,0 +1,62 @@
+"""What every GPU kernel has. Its fields are its whole schedule."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from jax_tenon.llvm.values import Value
+from jax_tenon.loops.block import Item
+from jax_tenon.loops.expr import Array
+from jax_tenon.loops.gpu.group import Group
+from jax_tenon.loops.gpu.target import GpuTarget
+from jax_tenon.loops.stage import Stage
+
+
+@dataclass(eq=False)
+class Kernel(Item):
+    uses_atomics: ClassVar[bool] = False
+
+    def groups(self, target: GpuTarget) -> int:
+        raise NotImplementedError
+
+    def shared_bytes(self, target: GpuTarget) -> int:
+        """At least as many as `emit` takes."""
+        return 0
+
+    def emit(self, group: Group, number: Value) -> None:
+        """Emits the work of one group. All its threads enter and leave together."""
+        raise NotImplementedError
+
+
+@dataclass(eq=False)
+class StageKernel(Kernel):
+    stage: Stage
+
+    def __post_init__(self) -> None:
+        stage = self.stage
+        self.reads, self.writes, self.updates = stage.reads, stage.writes, stage.updates
+        self.origin, self.fused = stage.origin, stage.fused
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [self.stage]
+
+    def may_overwrite(self, written: Array, read: Array) -> bool:
+        return self.stage.may_overwrite(written, read)
+
+
+def groups_for(teams: int, size: int, target: GpuTarget) -> int:
+    return -(-teams * size // target.threads)
+
+
+def emit_groups(kernel: Kernel, group: Group, pointers: list[Value], first: Value, launched: int) -> None:
+    """Emits the kernel for `launched` groups, which go round again if the kernel has work for more."""
+    target = group.target
+    group.evaluator.pointers.update(zip((*kernel.reads, *kernel.writes), pointers, strict=True))
+    group.evaluator.changing = kernel.writes
+    count = kernel.groups(target)
+    with group.function.section(), group.frame(), group.share_out(count, first, launched) as number:
+        kernel.emit(group, number)
+        if count > launched and kernel.shared_bytes(target):
+            group.barrier()

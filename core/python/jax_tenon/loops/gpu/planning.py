@@ -1,0 +1,134 @@
+"""Chooses the kernels for each stage."""
+
+from __future__ import annotations
+
+from jax_tenon.loops.block import Block, Item
+from jax_tenon.loops.expr import Expr
+from jax_tenon.loops.gpu import scatter, splitting
+from jax_tenon.loops.gpu.axes import busiest, far_to_near, nearest_axis, power_of_two_from, volume
+from jax_tenon.loops.gpu.kernel import Kernel
+from jax_tenon.loops.gpu.pointwise import pointwise
+from jax_tenon.loops.gpu.product_plan import plan_product
+from jax_tenon.loops.gpu.reduction import LEAST_SHARED_FOLD, Rows, is_long, is_monoid, length
+from jax_tenon.loops.gpu.scan import scan
+from jax_tenon.loops.gpu.sort import sort_kernels
+from jax_tenon.loops.gpu.target import GpuTarget
+from jax_tenon.loops.gpu.transpose import transpose
+from jax_tenon.loops.normalise import normalise
+from jax_tenon.loops.stage import Stage
+
+_LITTLE_WORK = 1 << 15  # elements that cost less than one more launch
+_MOST_POINTS_FOR_EACH_ELEMENT = 8  # that a row's team may have to write, for each that it reduces
+_LONG_WALK = 64  # steps of one thread, past which idle threads should share them
+_LONGEST_WALK = 4096  # past which they are shared in any case, which bounds a sum's rounding error
+_LEAST_PART_WALK = 16
+_LEAST_PART_DEPTH = 512
+_LEAST_SPLIT_FOLD = 1 << 16
+
+
+def make_kernels(block: Block, target: GpuTarget) -> None:
+    """Replaces the stages of the block, and of those inside it, with kernels."""
+    items: list[Item] = []
+    pending = block.items[::-1]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Stage):
+            pending += reversed(_plan(item, target))
+            continue
+        items.append(item)
+        for inner in item.blocks:
+            make_kernels(inner, target)
+    block.items = items
+
+
+def _plan(stage: Stage, target: GpuTarget) -> list[Stage] | list[Kernel]:
+    """The stage's kernels, or simpler stages to plan in its place."""
+    if stage.points == 0:
+        return []
+    if stage.sort:
+        return sort_kernels(stage, target)
+    if len(stage.reads) + len(stage.writes) > target.most_arguments:
+        return splitting.shed_arrays(stage, target.most_arguments)
+    collides = bool(stage.ordered) and not scatter.runs_in_turn(stage, target)
+    if collides and not scatter.old_values(stage):
+        return scatter.elect_last_updates(stage)
+    stage = normalise(stage)
+    is_plain = not (stage.fixed_axes or stage.keep or stage.product)
+    shared = _busiest_reduction(stage) if is_plain else None
+    for x in stage.reductions:
+        if _needs_own_stage(stage, x, shared):
+            return splitting.extract(stage, x)
+    if collides:
+        return [scatter.AtomicScatter(stage, far_to_near(stage.axes, stage.stores[0]))]
+    if stage.product is not None:
+        return _plan_product(stage, stage.product, target)
+    if stage.scan is not None:
+        return [scan(stage, target) or pointwise(stage, target)]
+    if shared is not None:
+        return _plan_reduction(stage, shared, target)
+    return [transpose(stage, target) or pointwise(stage, target)]
+
+
+def _work(x: Expr) -> int:
+    return volume(x.axes) * length(x)
+
+
+def _runs_along_memory(x: Expr) -> bool:
+    access = busiest(x.operands)
+    return access is None or nearest_axis(access, access.axes) not in x.axes
+
+
+def _busiest_reduction(stage: Stage) -> Expr | None:
+    return max(
+        (x for x in stage.reductions if is_long(x) and x.axes <= {*stage.axes}), key=_work, default=None
+    )
+
+
+def _needs_own_stage(stage: Stage, x: Expr, shared: Expr | None) -> bool:
+    axes = frozenset(stage.axes)
+    if x is stage.product and stage.ragged:
+        return False
+    if not x.axes <= axes:  # inside another, where one thread would walk it
+        return is_long(x) and _work(x) > _LITTLE_WORK and _runs_along_memory(x) and not stage.ragged
+    if shared is not None and x.axes == shared.axes:
+        if x is not shared or x.axes == axes:
+            return False
+        is_balanced = stage.points <= _MOST_POINTS_FOR_EACH_ELEMENT * _work(x)
+        is_small = max(stage.points, _work(x)) <= _LITTLE_WORK
+        is_one_row = length(x) > _LITTLE_WORK and volume(x.axes) < _LONG_WALK
+        return not is_small and (is_one_row or not is_balanced or not _runs_along_memory(x))
+    if x is stage.product:
+        return x.axes != axes
+    # Each thread would work it out for itself.
+    is_repeated = x.axes != axes and stage.points * length(x) > _LITTLE_WORK and length(x) > 4
+    return is_repeated or (length(x) > _LONG_WALK and (x.axes != axes or shared is None))
+
+
+def _plan_product(stage: Stage, product: Expr, target: GpuTarget) -> list[Stage] | list[Kernel]:
+    kernel = plan_product(stage, target)
+    if kernel is None:
+        undense = Expr(product.op, product.dtype, product.operands, product.detail._replace(dense=False))
+        return [stage.substituted(replace={product: undense})]
+    parts = min(2 * target.units // kernel.groups(target), length(product) // _LEAST_PART_DEPTH)
+    split = splitting.split_reduction(stage, product, parts) if parts > 2 and not stage.ragged else None
+    return split or [kernel]
+
+
+def _plan_reduction(stage: Stage, x: Expr, target: GpuTarget) -> list[Stage] | list[Kernel]:
+    rows, size = volume(x.axes), length(x)
+    is_whole = x.axes == frozenset(stage.axes)
+    team = 1
+    if not is_whole or _runs_along_memory(x) or rows < target.subgroup or _work(x) <= _LITTLE_WORK:
+        wanted = max(target.subgroup, target.busy_threads // rows, size // _LONG_WALK)
+        team = min(target.threads, power_of_two_from(size // 4), power_of_two_from(wanted))
+        team = team if is_monoid(x) else min(team, LEAST_SHARED_FOLD)
+    walk = size // team
+    if is_whole and walk > _LONG_WALK and (is_monoid(x) or size >= _LEAST_SPLIT_FOLD):
+        parts = min(target.busy_threads // (rows * team), walk // _LEAST_PART_WALK)
+        parts = max(parts, -(-walk // _LONGEST_WALK))
+        if parts > 1 and (split := splitting.split_reduction(stage, x, parts)):
+            return split
+    if team == 1:
+        return [pointwise(stage, target)]
+    kernel = Rows(stage, far_to_near((y for y in stage.axes if y in x.axes), busiest(x.operands)), team)
+    return [kernel]

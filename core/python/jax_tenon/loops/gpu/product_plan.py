@@ -1,0 +1,101 @@
+"""Sorts the axes of a matrix product into rows, columns and depth, and chooses its tiles."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+
+from jax_tenon.graph.ops import Op
+from jax_tenon.graph.types import BY_NAME, F32, DType
+from jax_tenon.loops import expr as e
+from jax_tenon.loops.expr import Expr, Form
+from jax_tenon.loops.gpu.axes import busiest, far_to_near, nearest_axis, power_of_two_from, volume
+from jax_tenon.loops.gpu.multipliers import Multiplier
+from jax_tenon.loops.gpu.product import Product, Tiles
+from jax_tenon.loops.gpu.target import GpuTarget
+from jax_tenon.loops.index import Axis
+from jax_tenon.loops.stage import Stage
+
+_DEPTH_BYTES = 64  # of each row of a tile, which is one cache line
+# What fetching one element of a tile costs, in multiplications.
+_FETCH_COST = 24
+_FETCH_COST_BESIDE_MATRIX_INSTRUCTIONS = 128
+
+
+def plan_product(stage: Stage, target: GpuTarget) -> Product | None:
+    """None if a broadcast has left the product without rows or columns."""
+    assert stage.product is not None
+    left, right = stage.product.operands[1].operands
+    store, ragged = stage.stores[0], stage.ragged
+    grouping = ragged.low.axes | ragged.high.axes if ragged else frozenset()
+    rows, columns = (
+        far_to_near((x for x in stage.axes if x in a.axes - b.axes - grouping), store)
+        for a, b in ((left, right), (right, left))
+    )
+    if ragged and stage.keep is not None:
+        rows = (ragged.axis,) if ragged.axis in stage.axes else ()
+        columns = tuple(x for x in columns if x not in rows)
+    elif not ragged and not (rows and columns):
+        return None
+    elif nearest_axis(store, stage.axes) in rows:  # results are written along the columns
+        left, right, rows, columns = right, left, columns, rows
+    depth = stage.product.detail.axes
+    walks_depth = [x for x in (busiest([left]), busiest([right])) if x and nearest_axis(x, x.axes) in depth]
+    depth = far_to_near(depth, walks_depth[0] if walks_depth else busiest([right]))
+    batch = tuple(x for x in stage.axes if x not in rows and x not in columns)
+    multiplier = Multiplier(stage.product.dtype)
+    for instruction in target.matrix_instructions if stage.product.dtype is F32 else ():
+        dtype = BY_NAME[instruction.operand_type]
+        narrow_left, narrow_right = _narrowed(left, dtype), _narrowed(right, dtype)
+        if narrow_left and narrow_right:
+            left, right, multiplier = narrow_left, narrow_right, Multiplier(dtype, instruction)
+            break
+    tiles = _choose_tiles(multiplier, batch, rows, columns, depth, target)
+    return Product(stage, left, right, batch, rows, columns, depth, multiplier, tiles)
+
+
+def _narrowed(x: Expr, dtype: DType) -> Expr | None:
+    """The same number in the narrow type, if that always holds it exactly."""
+    if x.dtype is dtype:
+        return x
+    if x.op is Op.CONVERT:
+        return x.operands[0] if x.operands[0].dtype is dtype else None
+    if x.op is Form.CONSTANT:
+        with np.errstate(over="ignore"):
+            element = np.array(x.detail, np.float32).astype(dtype.numpy)
+        return e.literal(element, dtype) if float(element) == x.detail else None
+    if x.op is Op.SELECT:
+        yes, no = (_narrowed(y, dtype) for y in x.operands[1:])
+        return yes and no and e.apply(Op.SELECT, dtype, x.operands[0], yes, no)
+    return None
+
+
+def _choose_tiles(
+    multiplier: Multiplier,
+    batch: tuple[Axis, ...],
+    rows: tuple[Axis, ...],
+    columns: tuple[Axis, ...],
+    depth: tuple[Axis, ...],
+    target: GpuTarget,
+) -> Tiles:
+    """The tiles that finish soonest, counting idle units and what sticks out past the matrix."""
+    unit_rows, unit_columns, unit_depth = multiplier.shape(target)
+    step = max(unit_depth, min(_DEPTH_BYTES // multiplier.dtype.size, power_of_two_from(volume(depth))))
+    subgroups = target.threads // target.subgroup
+    registers = unit_rows * unit_columns // target.subgroup * multiplier.total_type.size // 4
+    fetch_cost = _FETCH_COST_BESIDE_MATRIX_INSTRUCTIONS if multiplier.instruction else _FETCH_COST
+    powers = [1 << i for i in range(subgroups.bit_length())]
+    candidates = [
+        Tiles(down * tall * unit_rows, subgroups // down * wide * unit_columns, step, down)
+        for down, tall, wide in itertools.product(powers, (1, 2, 4, 8), (1, 2, 4))
+        if tall * wide == 1 or tall * wide * registers <= target.most_totals
+    ]
+
+    def cost(tiles: Tiles) -> tuple[bool, int]:
+        groups = volume(batch) * -(-volume(rows) // tiles.rows) * -(-volume(columns) // tiles.columns)
+        each = tiles.rows * tiles.columns + fetch_cost * (tiles.rows + tiles.columns)
+        overflows = tiles.shared_bytes(multiplier, target) > target.shared_bytes // 2
+        return overflows, -(-groups // target.units) * each
+
+    return min(candidates, key=cost)

@@ -1,0 +1,92 @@
+"""Cuts a stage in two, where one kernel would repeat work, leave the device idle, or take too much."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jax_tenon.errors import UnsupportedError
+from jax_tenon.graph.ops import Op, identity
+from jax_tenon.loops import expr as e
+from jax_tenon.loops.expr import Access, Array, Expr, Form, Reduction, post_order
+from jax_tenon.loops.gpu.axes import busiest, far_to_near
+from jax_tenon.loops.gpu.reduction import is_monoid
+from jax_tenon.loops.index import Axis
+from jax_tenon.loops.stage import Stage
+from jax_tenon.loops.substitution import Substitution
+
+
+def _results(stage: Stage, x: Expr) -> list[Expr]:
+    """A fold has a result for each of its picks."""
+    is_fold = x.op is Form.REDUCE and not is_monoid(x)
+    return [y for y in stage.nodes if y.op is Form.PICK and y.operands[0] is x] if is_fold else [x]
+
+
+def _stored(values: Sequence[Expr], axes: tuple[Axis, ...], whole: Stage) -> tuple[Stage, list[Array]]:
+    arrays = [Array(x.dtype, tuple(axis.extent for axis in axes)) for x in values]
+    at = tuple(axis.index for axis in axes)
+    stores = tuple(e.store(Access(array, at), x) for array, x in zip(arrays, values, strict=True))
+    return Stage(axes, stores, origin=whole.origin, fused=whole.fused), arrays
+
+
+def _axes_of(x: Expr) -> tuple[Axis, ...]:
+    return far_to_near(sorted(x.axes, key=lambda axis: axis.serial), busiest([x]))
+
+
+def extract(stage: Stage, x: Expr) -> list[Stage]:
+    """A stage that stores the expression, and then the stage with a load in its place."""
+    # Reductions share axes, and a stage cannot both run along one and reduce along it.
+    clashes = (y for y in post_order([x]) if y.op is Form.REDUCE and not x.axes.isdisjoint(y.detail.axes))
+    x = next(clashes, x)
+    values, axes = _results(stage, x), _axes_of(x)
+    first, arrays = _stored(values, axes, stage)
+    loads = (e.load(Access(array, tuple(axis.index for axis in axes))) for array in arrays)
+    return [first, stage.substituted(replace=dict(zip(values, loads, strict=True)))]
+
+
+def split_reduction(stage: Stage, x: Expr, wanted: int) -> list[Stage] | None:
+    """A stage that reduces about `wanted` parts of `x` separately, and one that finishes them."""
+    (axes, combiner, dense), count = x.detail, len(x.operands) // 2
+    axis = max(axes, key=lambda axis: axis.extent) if is_monoid(x) else axes[0]
+    fewer = range(min(wanted, axis.extent), 1, -1)
+    parts = next((n for n in fewer if axis.extent % n == 0 and (2 * n > wanted or not is_monoid(x))), 0)
+    if not parts and (not is_monoid(x) or not fewer):
+        return None
+    within = Axis(-(-axis.extent // (parts or fewer[0])), axis.nesting)
+    part, finished = Axis(-(-axis.extent // within.extent)), Axis(-(-axis.extent // within.extent), 1)
+    position = part.index * within.extent + within.index
+    elements = Substitution({axis: position.clamp(axis.extent - 1)})(x.operands[count:])
+    starts = x.operands[:count]
+    if is_monoid(x):
+        starts = (e.constant(0 if dense else identity(combiner, x.dtype), x.dtype),)
+        elements = [_masked(x, elements[0], e.within(position, axis.extent))]
+    inner = tuple(y for y in (within if y is axis else y for y in axes) if y.extent > 1)
+    partial = Expr(Form.REDUCE, x.dtype, (*starts, *elements), Reduction(inner, combiner, dense))
+    picks = [Expr(Form.PICK, y.dtype, (partial,), i) for i, y in enumerate(starts)]
+    outer = _axes_of(x)
+    first, arrays = _stored([partial] if is_monoid(x) else picks, (part, *outer), stage)
+    at = (finished.index, *(axis.index for axis in outer))
+    operands = (*x.operands[:count], *(e.load(Access(array, at)) for array in arrays))
+    total = Expr(Form.REDUCE, x.dtype, operands, Reduction((finished,), combiner))
+    return [first, stage.substituted(replace={x: total})]
+
+
+def _masked(reduction: Expr, element: Expr, inside: Expr) -> Expr:
+    dtype = element.dtype
+    if reduction.detail.dense:  # it must stay a product of two factors
+        factors = (e.apply(Op.SELECT, dtype, inside, x, e.constant(0, dtype)) for x in element.operands)
+        return Expr(Op.MUL, dtype, tuple(factors))
+    neutral = e.constant(identity(reduction.detail.combiner, dtype), dtype)
+    return e.apply(Op.SELECT, dtype, inside, element, neutral)
+
+
+def shed_arrays(stage: Stage, most: int) -> list[Stage]:
+    """Moves the expression that reads the most arrays, up to half the limit, to a stage of its own."""
+    read: dict[Expr, frozenset[Array]] = {}
+    for x in stage.nodes:
+        own = [x.detail.array] if x.op is Form.LOAD or x.op is Form.STORE else []
+        read[x] = frozenset(own).union(*(read[y] for y in x.inputs))
+    movable = (x for x in stage.nodes if len(read[x]) <= most // 2 and read[x].isdisjoint(stage.writes))
+    chosen = max(movable, key=lambda x: len(read[x]))
+    if len(read[chosen]) < 2:
+        raise UnsupportedError(f"Tenon does not support a kernel with more than {most} arrays on this device")
+    return extract(stage, chosen)

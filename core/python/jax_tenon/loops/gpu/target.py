@@ -1,0 +1,70 @@
+"""All that the GPU schedules know about a chip. It is data, so a new chip needs no new schedule."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from jax_tenon.llvm.machine import Machine
+
+# From a lane of the sub-group and a position in its vector to a row and a column of a matrix. The
+# lane is not always an int, so use only +, and *, // and % by ints.
+Layout: TypeAlias = Callable[[Any, int], tuple[Any, Any]]
+
+
+@dataclass(frozen=True)
+class MatrixInstruction:
+    """totals[rows, columns] += left[rows, depth] @ right[depth, columns], by one whole sub-group.
+
+    The target's prelude defines `function` as (left, right, totals) -> totals. Each is a vector of
+    one lane's share: the totals as float, and the operands as integers that hold their bits. A lane's
+    share of an operand must be neighbours along one axis.
+    """
+
+    function: str
+    operand_type: str  # a NumPy or ml_dtypes name
+    rows: int
+    columns: int
+    depth: int
+    left: Layout
+    right: Layout
+    totals: Layout
+
+
+def _unchanged(code: bytes) -> bytes:
+    return code
+
+
+@dataclass(frozen=True)
+class GpuTarget:
+    """Kernels take only pointers, in address space 1, and keep shared memory in address space 3.
+
+    `prelude` is LLVM IR that defines these, as `internal` and `alwaysinline`:
+
+        i32 @tenon.group()                  the group's number in a grid of one dimension
+        i32 @tenon.thread()                 the thread's number in its group
+        void @tenon.barrier()               waits for the group, and orders its use of shared memory
+        void @tenon.device_barrier()        also orders its use of device memory
+        i32 @tenon.shuffle(i32 x, i32 lane) the x of that lane of the sub-group
+    """
+
+    machine: Machine
+    prelude: str
+    convention: str  # a kernel's linkage and calling convention
+    attributes: str  # and what follows its parameters
+    subgroup: int  # threads that run in step
+    shared_bytes: int  # that a group may use
+    units: int  # that run groups side by side
+    threads: int = 256  # in every group; a power of two, from `subgroup` to its square
+    most_totals: int = 32  # 32-bit registers that a thread can spare for a product's totals
+    most_arguments: int = 240
+    matrix_instructions: tuple[MatrixInstruction, ...] = ()
+    atomic_scope: str = ""  # LLVM's name for all the threads of one device
+    inlines_all: bool = False  # for chips on which a call needs a stack
+    link: Callable[[bytes], bytes] = _unchanged  # from LLVM's object to what the driver loads
+
+    @property
+    def busy_threads(self) -> int:
+        """About how many threads it takes to hide the latency of memory."""
+        return 4 * self.units * self.threads

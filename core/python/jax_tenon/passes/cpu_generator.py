@@ -1,0 +1,40 @@
+"""The code generator for CPUs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from jax_tenon.graph.rewrite import chain
+from jax_tenon.llvm.library import Library
+from jax_tenon.loops.block import Block, Branch, Item, Loop
+from jax_tenon.loops.cpu.grouping import make_kernels
+from jax_tenon.loops.cpu.kernel import Kernel
+from jax_tenon.loops.cpu.launches import Launcher, runs_natively
+from jax_tenon.loops.cpu.target import CpuTarget
+from jax_tenon.loops.expr import Buffer
+from jax_tenon.passes.butterflies import BUTTERFLIES
+from jax_tenon.passes.decompose.linalg import SMALL_LAPACK
+from jax_tenon.passes.generator import CodeGenerator, launch_of
+from jax_tenon.program import Launch
+
+
+class CpuCodeGenerator(CodeGenerator):
+    rules = chain(SMALL_LAPACK, BUTTERFLIES)
+
+    def __init__(self, target: CpuTarget) -> None:
+        self.lanes = target.machine.vector_bytes // 4
+        self._target, self._library = target, Library(target.machine)
+        self._launcher = Launcher(target, self._library)
+
+    def make_kernels(self, block: Block) -> None:
+        make_kernels(block, self._target)
+
+    def launch(self, item: Item, slot_of: Callable[[Buffer], int]) -> Launch | None:
+        if isinstance(item, Loop | Branch) and not runs_natively(item, self._target):
+            return None
+        assert isinstance(item, Kernel | Loop | Branch)
+        symbol, buffers, tasks, workers = self._launcher.entry(item)
+        return launch_of(item, symbol, list(map(slot_of, buffers)), tasks, workers)
+
+    def objects(self) -> tuple[bytes, ...]:
+        return self._library.objects()

@@ -1,0 +1,90 @@
+"""The code generator for GPUs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+
+from jax_tenon.graph.rewrite import chain
+from jax_tenon.kernel_library import KernelLibrary
+from jax_tenon.loops.block import Block, Item, Loop
+from jax_tenon.loops.expr import Buffer
+from jax_tenon.loops.fingerprint import fingerprint
+from jax_tenon.loops.gpu.kernel import Kernel, emit_groups
+from jax_tenon.loops.gpu.modules import Modules
+from jax_tenon.loops.gpu.planning import make_kernels
+from jax_tenon.loops.gpu.resident import Resident, resident
+from jax_tenon.loops.gpu.target import GpuTarget
+from jax_tenon.passes.decompose.linalg import WITHOUT_LAPACK
+from jax_tenon.passes.generator import CodeGenerator, launch_of
+from jax_tenon.passes.long_scans import LONG_SCANS
+from jax_tenon.program import Launch, Repeat, Step, While
+
+_MOST_GROUPS = 1 << 22  # some drivers count all a launch's threads in 32 bits
+# A loop on the device comes up for air, so that Ctrl-C works and no watchdog takes it for a hang.
+_ITEMS_PER_LAUNCH = 1 << 17
+
+
+class GpuCodeGenerator(CodeGenerator):
+    rules = chain(WITHOUT_LAPACK, LONG_SCANS)
+
+    def __init__(self, target: GpuTarget, libraries: Sequence[KernelLibrary] = ()) -> None:
+        self.lanes, self.libraries = target.subgroup, libraries
+        self._target, self._modules = target, Modules(target)
+        self._symbols: dict[Hashable, str] = {}  # by fingerprint, since layers repeat
+        self._in_counted_loops: set[Item] = set()
+
+    def make_kernels(self, block: Block) -> None:
+        make_kernels(block, self._target)
+        counted = (item for item in block.walk() if isinstance(item, Loop) and item.trips is not None)
+        self._in_counted_loops = {inner for loop in counted for inner in loop.inner_items()}
+
+    def launch(self, item: Item, slot_of: Callable[[Buffer], int]) -> Step | None:
+        if isinstance(item, Kernel):
+            return self._launch_kernel(item, slot_of)
+        plan = resident(item, self._target)
+        return plan and self._launch_resident(item, plan, slot_of)
+
+    def objects(self) -> tuple[bytes, ...]:
+        return self._modules.objects()
+
+    def _launch(self, item: Item, symbol: str, slots: Sequence[int], groups: int) -> Launch:
+        return launch_of(item, symbol, slots, groups, self._target.threads)
+
+    def _launch_kernel(self, kernel: Kernel, slot_of: Callable[[Buffer], int]) -> Launch:
+        buffers, groups = kernel.buffers(), min(kernel.groups(self._target), _MOST_GROUPS)
+        key = fingerprint(kernel)
+        if key not in self._symbols:
+            self._symbols[key] = self._modules.define(
+                len(buffers),
+                lambda group, pointers: emit_groups(kernel, group, pointers, group.number, groups),
+            )
+        return self._launch(kernel, self._symbols[key], list(map(slot_of, buffers)), groups)
+
+    def _launch_resident(self, item: Item, plan: Resident, slot_of: Callable[[Buffer], int]) -> Step:
+        slots = list(map(slot_of, plan.arguments))
+
+        def launch(turns: int | None, *more: int) -> Launch:
+            symbol = self._modules.define(
+                len(slots) + len(more),
+                lambda group, at: plan.emit(group, at[: len(slots)], turns, at[-1] if more else None),
+            )
+            return self._launch(item, symbol, [*slots, *more], 1, turns)
+
+        if not isinstance(item, Loop):
+            return launch(None)
+        most = max(1, _ITEMS_PER_LAUNCH * (item.trips or 1) // max(1, _items_run(item)))
+        if item.trips is None:
+            if item in self._in_counted_loops:  # where the host must not wait
+                return launch(None)
+            more = slot_of(Buffer(1, "whether to go on"))
+            return While((launch(most, more),), more, ())
+        if item.trips <= most:
+            return launch(item.trips)
+        count, rest = divmod(item.trips, most)
+        return Repeat(1, (Repeat(count, (launch(most),)), *([launch(rest)] if rest else [])))
+
+
+def _items_run(item: Item) -> int:
+    """A loop of unknown length counts as one trip."""
+    inner = sum(_items_run(x) for block in item.blocks for x in block.items)
+    return (item.trips or 1) * inner if isinstance(item, Loop) else inner + 1
