@@ -13,6 +13,7 @@ class Machine:
     vector_bytes: int = 0
     vector_registers: int = 0
     tuning: str = "generic"
+    level: int = 2  # of optimisation in LLVM's code generator
     options: tuple[str, ...] = ()  # of LLVM's command line, which hold for the whole process
 
     @property

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 
-from jax_tenon.graph.rewrite import chain
 from jax_tenon.kernel_library import KernelLibrary
 from jax_tenon.loops.block import Block, Item, Loop
 from jax_tenon.loops.expr import Buffer
@@ -16,7 +15,6 @@ from jax_tenon.loops.gpu.resident import Resident, resident
 from jax_tenon.loops.gpu.target import GpuTarget
 from jax_tenon.passes.decompose.linalg import WITHOUT_LAPACK
 from jax_tenon.passes.generator import CodeGenerator, launch_of
-from jax_tenon.passes.long_scans import LONG_SCANS
 from jax_tenon.program import Launch, Repeat, Step, While
 
 _MOST_GROUPS = 1 << 22  # some drivers count all a launch's threads in 32 bits
@@ -25,7 +23,7 @@ _ITEMS_PER_LAUNCH = 1 << 17
 
 
 class GpuCodeGenerator(CodeGenerator):
-    rules = chain(WITHOUT_LAPACK, LONG_SCANS)
+    rules = WITHOUT_LAPACK
 
     def __init__(self, target: GpuTarget, libraries: Sequence[KernelLibrary] = ()) -> None:
         self.lanes, self.libraries = target.subgroup, libraries
@@ -47,9 +45,6 @@ class GpuCodeGenerator(CodeGenerator):
     def objects(self) -> tuple[bytes, ...]:
         return self._modules.objects()
 
-    def _launch(self, item: Item, symbol: str, slots: Sequence[int], groups: int) -> Launch:
-        return launch_of(item, symbol, slots, groups, self._target.threads)
-
     def _launch_kernel(self, kernel: Kernel, slot_of: Callable[[Buffer], int]) -> Launch:
         buffers, groups = kernel.buffers(), min(kernel.groups(self._target), _MOST_GROUPS)
         key = fingerprint(kernel)
@@ -58,7 +53,9 @@ class GpuCodeGenerator(CodeGenerator):
                 len(buffers),
                 lambda group, pointers: emit_groups(kernel, group, pointers, group.number, groups),
             )
-        return self._launch(kernel, self._symbols[key], list(map(slot_of, buffers)), groups)
+        return launch_of(
+            kernel, self._symbols[key], list(map(slot_of, buffers)), groups, self._target.threads
+        )
 
     def _launch_resident(self, item: Item, plan: Resident, slot_of: Callable[[Buffer], int]) -> Step:
         slots = list(map(slot_of, plan.arguments))
@@ -68,7 +65,7 @@ class GpuCodeGenerator(CodeGenerator):
                 len(slots) + len(more),
                 lambda group, at: plan.emit(group, at[: len(slots)], turns, at[-1] if more else None),
             )
-            return self._launch(item, symbol, [*slots, *more], 1, turns)
+            return launch_of(item, symbol, [*slots, *more], 1, self._target.threads, turns)
 
         if not isinstance(item, Loop):
             return launch(None)

@@ -11,8 +11,9 @@ from jax_tenon_oneapi.spirv import mend
 _SUBGROUP = 16
 _THREADS = 256
 _MOST_SHARED_BYTES = 64 << 10  # a group that takes more leaves no room for a second on its core
+# The driver optimises, and above level 0 LLVM 22 writes instructions whose operands differ in width.
 _MACHINE = Machine(
-    "spirv64v1.2-unknown-unknown", "", frozenset(), options=("--spirv-ext=+SPV_INTEL_subgroups",)
+    "spirv64v1.2-unknown-unknown", "", frozenset(), level=0, options=("--spirv-ext=+SPV_INTEL_subgroups",)
 )
 
 _PRELUDE = """
