@@ -21,6 +21,7 @@ from jax_tenon.tuning.trials import trial_for
 from jax_tenon.tuning.worker import Worker
 
 _GUARD_ELEMENTS = 4096
+_UNWRITTEN = 0.5  # every right answer is a whole number
 _BATCHES = 5
 _BATCH_SECONDS = 0.01
 _MOST_LAUNCHES = 200
@@ -76,7 +77,7 @@ def _spill_bytes(place: tuple[Path, str], kernel: LibraryKernel) -> int:
 
 def _check_and_time(place: tuple[Path, str], kernel: LibraryKernel, pattern: Pattern) -> float:
     device, handle, trial = _device(place), _handle(place, kernel), trial_for(pattern)
-    result = _guarded(np.full_like(trial.expected, np.nan))
+    result = np.full(trial.expected.size + _GUARD_ELEMENTS, _UNWRITTEN, trial.expected.dtype)
     scratch = [np.full(kernel.scratch_bytes, 0xFF, np.uint8)] if kernel.scratch_bytes else []
     with ExitStack() as stack:
         arrays = [*map(_guarded, trial.operands), result, *scratch]
@@ -89,14 +90,14 @@ def _check_and_time(place: tuple[Path, str], kernel: LibraryKernel, pattern: Pat
 
 
 def _guarded(array: NDArray[Any]) -> NDArray[Any]:
-    """NaNs after its end spoil the answer of a kernel that reads too far, and show one that writes there."""
+    """NaNs after its end spoil the answer of a kernel that reads too far."""
     return np.concatenate([array.ravel(), np.full(_GUARD_ELEMENTS, np.nan, array.dtype)])
 
 
 def _compare(result: NDArray[Any], expected: NDArray[Any]) -> None:
     if wrong := np.count_nonzero(result[: expected.size] != expected):
         raise TenonError(f"{wrong} of {expected.size} elements are wrong")
-    if not np.isnan(result[expected.size :]).all():
+    if np.any(result[expected.size :] != _UNWRITTEN):
         raise TenonError("it writes past the end of its result")
 
 

@@ -16,8 +16,9 @@ class OneapiBackend(Backend):
     name = "oneapi"
 
     def cache_key(self) -> str:
-        parts: list[str] = []
-        return ";".join(parts)
+        from jax_tenon_oneapi import libraries
+
+        return libraries.cache_key()
 
     def code_generator(self, target: str) -> CodeGenerator:
         # Imported late, so that a run from the cache never loads LLVM.

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 from jax_tenon.codegen import MatrixProduct
-from jax_tenon_oneapi.target import OneapiTarget
+from jax_tenon_oneapi.triton_gemm.chip import Chip
 
 SUBGROUP = 16
 SMALLEST_TILE = 16
@@ -39,12 +39,12 @@ class Candidate:
         )
 
 
-def generate_candidates(product: MatrixProduct, target: OneapiTarget) -> list[Candidate]:
-    plain = _ranked(product, target, block_loads=False)
+def generate_candidates(product: MatrixProduct, chip: Chip) -> list[Candidate]:
+    plain = _ranked(product, chip, block_loads=False)
     if not allows_block_loads(product):
         return plain
     # Block loads should win. One plain candidate comes early in case a driver mishandles them all.
-    blocked = _ranked(product, target, block_loads=True)
+    blocked = _ranked(product, chip, block_loads=True)
     return blocked[:2] + plain[:1] + blocked[2:] + plain[1:]
 
 
@@ -69,19 +69,19 @@ def tile_count(product: MatrixProduct, rows: int, columns: int) -> int:
     return math.ceil(product.rows / rows) * math.ceil(product.columns / columns)
 
 
-def _ranked(product: MatrixProduct, target: OneapiTarget, block_loads: bool) -> list[Candidate]:
+def _ranked(product: MatrixProduct, chip: Chip, block_loads: bool) -> list[Candidate]:
     def sides(extent: int) -> list[int]:
         return [side for side in _TILE_SIDES if side == SMALLEST_TILE or side < 2 * extent]
 
     def promise(tile: tuple[int, int]) -> float:
         """Products for each element loaded, times the share of the device that does useful work."""
         rows, columns = tile
-        waves = math.ceil(product.batch * tile_count(product, rows, columns) / target.units)
-        useful = product.batch * product.rows * product.columns / (waves * target.units * rows * columns)
+        waves = math.ceil(product.batch * tile_count(product, rows, columns) / chip.units)
+        useful = product.batch * product.rows * product.columns / (waves * chip.units * rows * columns)
         return useful * rows * columns / (rows + columns)
 
     tiles = sorted(itertools.product(sides(product.rows), sides(product.columns)), key=promise, reverse=True)
-    most_warps = min(_MOST_WARPS, target.threads // SUBGROUP)
+    most_warps = min(_MOST_WARPS, chip.threads // SUBGROUP)
     ranked = []
     for tile_rank, (rows, columns) in enumerate(tiles):
         # Plain loads need registers for addresses and masks, which the most totals leave no room for.

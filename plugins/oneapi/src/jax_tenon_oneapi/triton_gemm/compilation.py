@@ -8,8 +8,8 @@ from typing import NamedTuple
 from jax_tenon import TenonError
 from jax_tenon.codegen import LibraryKernel, MatrixProduct
 from jax_tenon.tuning import Bench, Worker
-from jax_tenon_oneapi.target import OneapiTarget
 from jax_tenon_oneapi.triton_gemm.candidates import Candidate
+from jax_tenon_oneapi.triton_gemm.chip import Chip
 from jax_tenon_oneapi.triton_gemm.offline import compile_with_triton
 
 
@@ -26,7 +26,7 @@ class Dropped(NamedTuple):
 def compile_candidates(
     candidates: Iterable[Candidate],
     product: MatrixProduct,
-    target: OneapiTarget,
+    chip: Chip,
     triton: Worker,
     bench: Bench,
 ) -> Iterator[Compiled | Dropped]:
@@ -34,7 +34,7 @@ def compile_candidates(
     for candidate in candidates:
         try:
             kernel = triton.call(compile_with_triton, product, candidate)
-            if kernel.shared_bytes > target.shared_bytes:
+            if kernel.shared_bytes > chip.shared_bytes:
                 yield Dropped(candidate, f"it needs {kernel.shared_bytes} bytes of local memory")
             elif spilled := bench.spill_bytes(kernel):
                 yield Dropped(candidate, f"it spills {spilled} bytes")

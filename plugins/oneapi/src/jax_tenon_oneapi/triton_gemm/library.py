@@ -11,13 +11,13 @@ from jax_tenon import TenonError
 from jax_tenon.codegen import Declined, KernelLibrary, LibraryKernel, MatrixProduct, Pattern
 from jax_tenon.tuning import Bench, Record, Worker, search_seconds
 from jax_tenon_oneapi import OneapiBackend
-from jax_tenon_oneapi.target import parse_target
 from jax_tenon_oneapi.triton_gemm.candidates import (
     ELEMENT_BYTES,
     SMALLEST_TILE,
     SUBGROUP,
     generate_candidates,
 )
+from jax_tenon_oneapi.triton_gemm.chip import parse_chip
 from jax_tenon_oneapi.triton_gemm.compilation import compile_candidates
 from jax_tenon_oneapi.triton_gemm.offline import compile_with_triton
 from jax_tenon_oneapi.triton_gemm.selection import select_fastest
@@ -31,7 +31,7 @@ class TritonGemm(KernelLibrary):
     name = "Triton"
 
     def __init__(self, target: str, triton_version: str) -> None:
-        self._target_text, self._target = target, parse_target(target)
+        self._target, self._chip = target, parse_chip(target)
         sources = b"".join((Path(__file__).parent / name).read_bytes() for name in _SOURCES)
         self._tuner = f"triton-xpu {triton_version} gemm {hashlib.sha256(sources).hexdigest()[:12]}"
 
@@ -44,8 +44,8 @@ class TritonGemm(KernelLibrary):
         if budget_seconds is None:
             return Declined("TENON_TUNING is off")
         try:
-            with Worker() as triton, Bench(OneapiBackend().driver_library(), self._target_text) as bench:
-                record = Record(self._tuner, asdict(pattern), bench.device_name(), self._target_text)
+            with Worker() as triton, Bench(OneapiBackend().driver_library(), self._target) as bench:
+                record = Record(self._tuner, asdict(pattern), bench.device_name(), self._target)
                 remembered = self._recall(pattern, record, triton)
                 return remembered or self._search(pattern, record, triton, bench, budget_seconds)
         except TenonError as error:
@@ -53,7 +53,7 @@ class TritonGemm(KernelLibrary):
             return Declined(str(error))
 
     def _obstacle(self, product: MatrixProduct) -> str | None:
-        if not self._target.dpas or self._target.subgroup != SUBGROUP:
+        if not self._chip.dpas or self._chip.subgroup != SUBGROUP:
             return f"the device has no DPAS for sub-groups of {SUBGROUP}"
         if product.left_type != product.right_type or ELEMENT_BYTES.get(product.left_type) != 2:
             return "the factors are not both float16 or both bfloat16"
@@ -68,7 +68,7 @@ class TritonGemm(KernelLibrary):
 
     def _recall(self, product: MatrixProduct, record: Record, triton: Worker) -> LibraryKernel | None:
         choice = record.read()
-        for candidate in generate_candidates(product, self._target):
+        for candidate in generate_candidates(product, self._chip):
             if asdict(candidate) == choice:
                 kernel = triton.call(compile_with_triton, product, candidate)
                 return replace(kernel, reason=f"{candidate}: remembered for {record.device}")
@@ -77,8 +77,8 @@ class TritonGemm(KernelLibrary):
     def _search(
         self, product: MatrixProduct, record: Record, triton: Worker, bench: Bench, budget_seconds: float
     ) -> LibraryKernel:
-        candidates = generate_candidates(product, self._target)
-        compiled = compile_candidates(candidates, product, self._target, triton, bench)
+        candidates = generate_candidates(product, self._chip)
+        compiled = compile_candidates(candidates, product, self._chip, triton, bench)
         selection = select_fastest(compiled, product, bench, budget_seconds)
         if selection.winner is None:
             reasons = dict.fromkeys(dropped.reason for dropped in selection.dropped)

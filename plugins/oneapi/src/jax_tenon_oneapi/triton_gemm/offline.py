@@ -66,7 +66,13 @@ def _compile(product: MatrixProduct, candidate: Candidate) -> Any:
         "has_subgroup_2d_block_io": candidate.block_loads,
         "has_bfloat16_conversions": True,
     }
-    options = {"num_warps": candidate.warps, "num_stages": candidate.stages, "threads_per_warp": SUBGROUP}
+    options = {
+        "num_warps": candidate.warps,
+        "num_stages": candidate.stages,
+        "threads_per_warp": SUBGROUP,
+        # Otherwise a transposed right factor gets a wider block load, with which the kernel spills.
+        "one_matrix_per_load_for_bt": True,
+    }
     return triton.compile(source, GPUTarget("xpu", chip, SUBGROUP), options)
 
 

@@ -1,0 +1,22 @@
+"""The device's own limits. Those in target.py are the narrower ones that suit Tenon's schedules."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Chip:
+    units: int
+    threads: int  # in a group
+    subgroup: int
+    shared_bytes: int
+    dpas: bool
+
+
+def parse_chip(target: str) -> Chip:
+    fields = dict(pair.split("=", 1) for pair in target.split(";"))
+    units, threads, subgroup, shared = (
+        int(fields[key]) for key in ("units", "threads", "subgroup", "shared")
+    )
+    return Chip(units, threads, subgroup, shared, dpas=fields["dpas"] == "1")

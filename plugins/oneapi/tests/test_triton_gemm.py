@@ -1,0 +1,191 @@
+"""Triton's products, on the stand-in and under Intel's GPU compiler.
+
+No size that runs here allows 2D block loads: the stand-in takes a minute to build one such kernel.
+"""
+
+import json
+import shlex
+import subprocess
+import sys
+from dataclasses import replace
+
+import gpu_compiler
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from oneapi_driver import Driver
+
+from jax_tenon import TenonError
+from jax_tenon.codegen import Declined, MatrixProduct
+from jax_tenon.tuning import Bench, Worker
+from jax_tenon_oneapi import OneapiBackend
+from jax_tenon_oneapi.libraries import cache_key, libraries
+from jax_tenon_oneapi.triton_gemm import library, selection
+from jax_tenon_oneapi.triton_gemm.candidates import Candidate, allows_block_loads, generate_candidates
+from jax_tenon_oneapi.triton_gemm.chip import parse_chip
+from jax_tenon_oneapi.triton_gemm.compilation import Compiled, compile_candidates
+from jax_tenon_oneapi.triton_gemm.offline import compile_with_triton
+
+pytestmark = pytest.mark.standin
+
+RAGGED = MatrixProduct(2, 45, 70, 51, "float16", "float16", "float16")
+SMALL = Candidate(16, 32, 16, warps=2, stages=1, block_loads=False, large_registers=False)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def triton_extra():
+    installer = [gpu_compiler.TOOLS / "install-triton", sys.executable]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "path", [*sys.path, subprocess.check_output(installer, text=True).strip()])
+        yield
+
+
+@pytest.fixture(scope="module")
+def triton(triton_extra):
+    with Worker() as worker:
+        yield worker
+
+
+@pytest.fixture(autouse=True)
+def records(tmp_path, monkeypatch):
+    monkeypatch.setenv("TENON_ONEAPI_GEMM", "triton")
+    monkeypatch.setenv("TENON_TUNING", "on")
+    monkeypatch.setenv("TENON_TUNING_SECONDS", "0")
+    monkeypatch.setenv("TENON_TUNING_DIR", str(tmp_path / "records"))
+    return tmp_path / "records"
+
+
+@pytest.fixture(scope="module")
+def target():
+    with Driver() as driver:
+        return driver.info.target.decode()
+
+
+@pytest.fixture
+def bench(target):
+    with Bench(OneapiBackend().driver_library(), target) as bench:
+        yield bench
+
+
+def runs_triton_and_is_right(multiply, dtype, *shapes):
+    random = np.random.default_rng(0)
+    a, b = (random.standard_normal(shape).astype(dtype) for shape in shapes)
+    a.flat[0], b.flat[-1] = np.nan, np.inf
+    # A new function each time, which JAX must compile afresh.
+    compiled = jax.jit(lambda a, b: multiply(jnp, a, b)).lower(a, b).compile()
+    expected = multiply(np, a.astype(np.float64), b.astype(np.float64))
+    actual = np.asarray(compiled(a, b), np.float64)
+    np.testing.assert_allclose(actual, expected, rtol=float(jnp.finfo(dtype).eps), atol=1e-4)
+    return "triton_" in compiled.as_text()
+
+
+def test_a_plain_dot_is_searched_for_once_and_remembered(records, monkeypatch):
+    dot = (lambda xp, a, b: xp.dot(a, b)), jnp.bfloat16, (45, 51), (51, 70)
+    assert runs_triton_and_is_right(*dot)
+    (record,) = records.iterdir()
+    assert "stand-in" in json.loads(record.read_text())["key"]["device"]
+
+    monkeypatch.setattr(library, "select_fastest", lambda *_: pytest.fail("It searched again."))
+    assert runs_triton_and_is_right(*dot)
+    monkeypatch.setenv("TENON_TUNING", "off")
+    assert not runs_triton_and_is_right(*dot)
+
+
+def test_a_batch_of_transposed_factors():
+    assert runs_triton_and_is_right(
+        lambda xp, a, b: xp.einsum("bkm,bnk->bmn", a, b), jnp.float16, (3, 37, 83), (3, 21, 37)
+    )
+
+
+def test_the_first_candidates_hold_dpas_and_do_not_spill(triton, target, tmp_path):
+    products = [
+        MatrixProduct(1, 4096, 4096, 4096, "bfloat16", "bfloat16", "bfloat16"),
+        MatrixProduct(3, 1000, 1000, 1000, "float16", "float16", "float32", True, True),
+        MatrixProduct(1, 1531, 1531, 1531, "float16", "float16", "float16", False, True),
+    ]
+    firsts = [generate_candidates(product, parse_chip(target))[0] for product in products]
+    assert [first.block_loads for first in firsts] == [True, True, False]
+    for product, first in zip(products, firsts):
+        (tmp_path / f"{product.rows}.spv").write_bytes(triton.call(compile_with_triton, product, first).code)
+    kernels = gpu_compiler.battlemage_kernels(tmp_path)
+    assert [(k["has_dpas"], k["spill_bytes"], k["registers"]) for k in kernels] == [(True, 0, 256)] * 3
+
+
+def test_candidates_that_spill_or_do_not_compile_are_dropped(triton, bench, target, monkeypatch):
+    monkeypatch.setenv("STANDIN_SPILL_COMMAND", shlex.join([sys.executable, gpu_compiler.__file__]))
+    candidates = [replace(SMALL, tile_rows=32, tile_columns=64, warps=1), replace(SMALL, tile_rows=24), SMALL]
+    spilling, invalid, sound = compile_candidates(candidates, RAGGED, parse_chip(target), triton, bench)
+    assert spilling.reason.startswith("it spills")
+    assert "power of 2" in invalid.reason
+    assert isinstance(sound, Compiled)
+
+
+def test_wrong_candidates_are_dropped(triton, bench):
+    product = replace(RAGGED, batch=1, result_type="float32")
+    entrants = [
+        Compiled(SMALL, triton.call(compile_with_triton, compiled_for, SMALL))
+        for compiled_for in (replace(product, left_transposed=True), replace(product, rows=46), product)
+    ]
+    chosen = selection.select_fastest(entrants, product, bench, budget_seconds=0)
+    assert chosen.winner == entrants[-1]
+    assert "elements are wrong" in chosen.dropped[0].reason
+    assert "writes past the end" in chosen.dropped[1].reason
+
+
+class ScriptedBench:
+    """Each kernel is its own time, or None if it is wrong."""
+
+    def check_and_time(self, kernel, product):
+        if kernel is None:
+            raise TenonError("wrong")
+        return kernel
+
+
+@pytest.mark.parametrize(
+    ("times", "budget", "fastest"),
+    [([3, None, 1, 2], float("inf"), 1), ([None, 3, 1], 0, 3), ([None] * 50 + [1], 0, float("inf"))],
+)
+def test_the_fastest_within_the_budget_wins(times, budget, fastest):
+    entrants = [Compiled(SMALL, time) for time in times]
+    assert selection.select_fastest(entrants, RAGGED, ScriptedBench(), budget).seconds == fastest
+
+
+def test_with_no_survivor_the_user_is_warned_and_nothing_is_stored(target, records, monkeypatch):
+    monkeypatch.setattr(library, "generate_candidates", lambda *_: [replace(SMALL, warps=3)])
+    with pytest.warns(UserWarning, match="every candidate was dropped"):
+        assert isinstance(libraries(target)[0].claim(RAGGED), Declined)
+    assert not records.exists()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"left_type": "float32", "right_type": "float32"},
+        {"right_type": "bfloat16"},
+        {"result_type": "float64"},
+        {"rows": 1},
+        {"rows": 1 << 16, "depth": 1 << 15},
+    ],
+)
+def test_what_does_not_suit_it_is_declined(change, target):
+    assert isinstance(libraries(target)[0].claim(replace(RAGGED, **change)), Declined)
+
+
+def test_block_loads_keep_to_the_hardwares_rules():
+    product = MatrixProduct(1, 33, 64, 40, "float16", "float16", "float16")
+    assert allows_block_loads(product)
+    for change in ({"depth": 44}, {"depth": 24}, {"columns": 68}, {"left_transposed": True}, {"batch": 2}):
+        assert not allows_block_loads(replace(product, **change)), change
+
+
+def test_the_setting_is_checked_and_enters_the_cache_key(target, monkeypatch):
+    with_triton = cache_key()
+    monkeypatch.setattr(sys, "path", sys.path[:-1])
+    with pytest.raises(TenonError, match=r"jax-tenon-oneapi\[triton\]"):
+        libraries(target)
+    monkeypatch.setenv("TENON_ONEAPI_GEMM", "fastest")
+    with pytest.raises(TenonError, match="must be one of"):
+        libraries(target)
+    monkeypatch.delenv("TENON_ONEAPI_GEMM")
+    assert cache_key() != with_triton
