@@ -6,19 +6,19 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
+from jax_tenon.errors import TenonError
+from jax_tenon.isolation import call_in_isolation
 from jax_tenon.llvm.machine import Machine
 
 
-def _new_target_machine(machine: Machine) -> llvm.TargetMachine:
+@cache
+def _target_machine(machine: Machine) -> llvm.TargetMachine:
     _prepare(machine)
     features = ",".join(f"+{name}" for name in sorted(machine.features))
     target = llvm.Target.from_triple(machine.triple)
     return target.create_target_machine(
         machine.cpu, features, opt=machine.level, reloc="pic", codemodel="small"
     )
-
-
-_kept_target_machine = cache(_new_target_machine)
 
 
 @cache
@@ -30,8 +30,18 @@ def _prepare(machine: Machine) -> None:
 
 
 def compile_object(text: str, machine: Machine) -> bytes:
-    # A target machine for SPIR-V keeps pointers into the last module that it saw.
-    target = _new_target_machine(machine) if machine.is_gpu else _kept_target_machine(machine)
+    if not machine.triple.startswith("spirv"):
+        return _compile(text, machine)
+    # LLVM's SPIR-V generator remembers labels by their function's address, for the life of the process.
+    # A later module whose function lands on the same address gets those labels, and wrong branches.
+    try:
+        return call_in_isolation(_compile, text, machine)
+    except TenonError as error:
+        raise TenonError(f"LLVM could not make SPIR-V: {error}") from None
+
+
+def _compile(text: str, machine: Machine) -> bytes:
+    target = _target_machine(machine)
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.verify()
         layout = str(target.target_data)

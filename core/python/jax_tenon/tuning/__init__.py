@@ -2,6 +2,6 @@
 
 from jax_tenon.tuning.bench import Bench
 from jax_tenon.tuning.records import Record, search_seconds
-from jax_tenon.tuning.worker import Worker
+from jax_tenon.worker import Worker
 
 __all__ = ["Bench", "Record", "Worker", "search_seconds"]

@@ -18,7 +18,7 @@ from jax_tenon.errors import TenonError
 from jax_tenon.kernel_library import LibraryKernel, Pattern
 from jax_tenon.tuning.device import Device
 from jax_tenon.tuning.trials import trial_for
-from jax_tenon.tuning.worker import Worker
+from jax_tenon.worker import Worker
 
 _GUARD_ELEMENTS = 4096
 _UNWRITTEN = 0.5  # every right answer is a whole number

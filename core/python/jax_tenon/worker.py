@@ -26,7 +26,7 @@ _START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve;
 class Worker:
     """The child starts at the first call, keeps its state between calls, and is replaced if it dies."""
 
-    def __init__(self, patience_seconds: float = _PATIENCE_SECONDS) -> None:
+    def __init__(self, patience_seconds: float | None = _PATIENCE_SECONDS) -> None:
         self._patience = patience_seconds
         self._child: _Child | None = None
 
@@ -38,11 +38,13 @@ class Worker:
 
     def call(self, function: Callable[..., _Result], *arguments: object) -> _Result:
         """The function must be importable by name. Every failure is a `TenonError`."""
+        if self._child is not None and self._child.process.poll() is not None:
+            self.close()
         child = self._child = self._child or _Child()
         try:
             succeeded, answer = child.ask((function, arguments), self._patience)
         except BaseException:
-            child.process.kill()
+            child.kill()
             self.close()
             raise
         if not succeeded:
@@ -58,7 +60,7 @@ class Worker:
 class _Child:
     def __init__(self) -> None:
         self._connection, far_end = Pipe()
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         with far_end:
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _START, str(far_end.fileno()), *sys.path],
@@ -66,41 +68,57 @@ class _Child:
                 stdout=self._log,
                 stderr=self._log,
                 pass_fds=[far_end.fileno()],
+                start_new_session=True,  # out of reach of Ctrl-C, which is for the caller to handle
             )
 
-    def ask(self, request: object, patience: float) -> tuple[bool, object]:
+    def ask(self, request: object, patience: float | None) -> tuple[bool, object]:
         try:
+            self._log.truncate(0)
             self._connection.send(request)
             if not self._connection.poll(patience):
                 raise TenonError(f"it gave no answer in {patience:g} seconds")
             return cast(tuple[bool, object], self._connection.recv())
         except (EOFError, OSError):
-            raise TenonError(self._cause_of_death()) from None
+            raise TenonError(describe_end(self.process.wait(), self._log.fileno())) from None
+
+    def kill(self) -> None:
+        """Also ends whatever it has started."""
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGKILL)
 
     def stop(self) -> None:
-        self._connection.close()
+        # Closing is not enough if a fork of this process has the connection too.
+        with self._connection, contextlib.suppress(OSError):
+            self._connection.send_bytes(b"")
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(_SECONDS_TO_EXIT)
-        self.process.kill()
+        self.kill()
         self.process.wait()
         self._log.close()
 
-    def _cause_of_death(self) -> str:
-        code = self.process.wait()
-        size = os.fstat(self._log.fileno()).st_size
-        last = os.pread(self._log.fileno(), _LONGEST_CAUSE, max(0, size - _LONGEST_CAUSE))
-        end = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-        return f"its process {end}. {last.decode(errors='replace')}".strip()
+
+def describe_end(code: int, log: int) -> str:
+    """`log` is the descriptor of the file to which the process wrote."""
+    last = os.pread(log, _LONGEST_CAUSE, max(0, os.fstat(log).st_size - _LONGEST_CAUSE))
+    end = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+    return f"its process {end}. {last.decode(errors='replace')}".strip()
+
+
+def outcome_of(function: Callable[[], object]) -> tuple[bool, object]:
+    """Whether it succeeded, and its result or else a message."""
+    try:
+        return True, function()
+    except TenonError as error:
+        return False, str(error)
+    except Exception as error:
+        return False, f"{type(error).__name__}: {str(error)[-_LONGEST_CAUSE:]}"
 
 
 def serve(descriptor: int) -> None:
+    def answer() -> object:
+        function, arguments = pickle.loads(request)
+        return function(*arguments)
+
     with Connection(descriptor) as connection, contextlib.suppress(EOFError):
-        while True:
-            request = connection.recv_bytes()
-            try:
-                function, arguments = pickle.loads(request)
-                connection.send((True, function(*arguments)))
-            except TenonError as error:
-                connection.send((False, str(error)))
-            except Exception as error:
-                connection.send((False, f"{type(error).__name__}: {str(error)[-_LONGEST_CAUSE:]}"))
+        while request := connection.recv_bytes():
+            connection.send(outcome_of(answer))
