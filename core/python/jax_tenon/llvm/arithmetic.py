@@ -19,7 +19,7 @@ Rules = dict[Op, Callable[..., Value]]
 def _float_extreme(a: Value, b: Value, *, greatest: bool) -> Value:
     """NaN if either is, and -0 is less than +0."""
     f = a.function
-    if not f.machine.is_x86 and not f.machine.is_gpu:  # for SPIR-V, LLVM makes these lose a NaN
+    if not f.machine.is_x86 and not f.machine.is_gpu:  # not every GPU has these
         return f.intrinsic("maximum" if greatest else "minimum", a, b)
     if a.number is not None:
         a, b = b, a
@@ -46,7 +46,7 @@ def _intrinsic(name: str) -> Callable[..., Value]:
 
 
 def _multiply_add(a: Value, b: Value, c: Value) -> Value:
-    """For SPIR-V, `fmuladd` becomes an instruction that promises no accuracy."""
+    """A GPU's own choice may promise no accuracy at all."""
     return a.function.intrinsic("fma" if a.function.machine.is_gpu else "fmuladd", a, b, c)
 
 

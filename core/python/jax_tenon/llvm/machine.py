@@ -13,8 +13,6 @@ class Machine:
     vector_bytes: int = 0
     vector_registers: int = 0
     tuning: str = "generic"
-    level: int = 2  # of optimisation in LLVM's code generator
-    options: tuple[str, ...] = ()  # of LLVM's command line, which hold for the whole process
 
     @property
     def is_x86(self) -> bool:
@@ -37,3 +35,7 @@ class Machine:
     def masks_loads(self, element_bytes: int) -> bool:
         """Whether one instruction can load only some lanes of a vector."""
         return ("avx2" if element_bytes >= 4 else "avx512bw") in self.features
+
+
+# Kernels for all GPUs are written alike.
+ANY_GPU = Machine("", "", frozenset())

@@ -2,48 +2,24 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, partial
 
-from jax_tenon.codegen import GpuTarget, Machine
+from jax_tenon.codegen import GpuTarget
 from jax_tenon_oneapi import dpas
-from jax_tenon_oneapi.spirv import mend
+from jax_tenon_oneapi.translation import translate
 
 _SUBGROUP = 16
 _THREADS = 256
+_HIDDEN_ARGUMENTS = 16  # room for what the driver adds
 _MOST_SHARED_BYTES = 64 << 10  # a group that takes more leaves no room for a second on its core
-# The driver optimises, and above level 0 LLVM 22 writes instructions whose operands differ in width.
-_MACHINE = Machine(
-    "spirv64v1.2-unknown-unknown", "", frozenset(), level=0, options=("--spirv-ext=+SPV_INTEL_subgroups",)
-)
 
+# The translation turns these into instructions.
 _PRELUDE = """
-declare spir_func i64 @_Z12get_group_idj(i32)
-declare spir_func i64 @_Z12get_local_idj(i32)
-declare spir_func void @_Z7barrierj(i32) convergent
-declare spir_func i32 @_Z23intel_sub_group_shuffleij(i32, i32) convergent
-
-define internal i32 @tenon.group() alwaysinline {
-  %wide = call spir_func i64 @_Z12get_group_idj(i32 0)
-  %number = trunc i64 %wide to i32
-  ret i32 %number
-}
-define internal i32 @tenon.thread() alwaysinline {
-  %wide = call spir_func i64 @_Z12get_local_idj(i32 0)
-  %number = trunc i64 %wide to i32
-  ret i32 %number
-}
-define internal void @tenon.barrier() alwaysinline {
-  call spir_func void @_Z7barrierj(i32 1)
-  ret void
-}
-define internal void @tenon.device_barrier() alwaysinline {
-  call spir_func void @_Z7barrierj(i32 3)
-  ret void
-}
-define internal i32 @tenon.shuffle(i32 %x, i32 %lane) alwaysinline {
-  %other = call spir_func i32 @_Z23intel_sub_group_shuffleij(i32 %x, i32 %lane)
-  ret i32 %other
-}
+declare i32 @tenon.group()
+declare i32 @tenon.thread()
+declare void @tenon.barrier() convergent
+declare void @tenon.device_barrier() convergent
+declare i32 @tenon.shuffle(i32, i32) convergent
 """
 
 
@@ -51,15 +27,13 @@ define internal i32 @tenon.shuffle(i32 %x, i32 %lane) alwaysinline {
 def parse_target(description: str) -> GpuTarget:
     fields = dict(pair.split("=", 1) for pair in description.split(";"))
     return GpuTarget(
-        _MACHINE,
-        _PRELUDE + dpas.PRELUDE,
+        prelude=_PRELUDE + dpas.PRELUDE,
         convention="spir_kernel",
-        attributes=f"!intel_reqd_sub_group_size !{{i32 {_SUBGROUP}}}"
-        f" !reqd_work_group_size !{{i32 {_THREADS}, i32 1, i32 1}}",
+        compile=partial(translate, threads=_THREADS, subgroup=_SUBGROUP),
         subgroup=_SUBGROUP,
         shared_bytes=min(int(fields["shared"]), _MOST_SHARED_BYTES),
         units=int(fields["units"]),
         threads=_THREADS,
+        most_arguments=int(fields["argument_bytes"]) // 8 - _HIDDEN_ARGUMENTS,
         matrix_instructions=dpas.INSTRUCTIONS if fields["dpas"] == "1" else (),
-        link=mend,
     )

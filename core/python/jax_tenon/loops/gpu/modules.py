@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 from jax_tenon.dump import dump
 from jax_tenon.llvm.function import Function, Module
-from jax_tenon.llvm.objects import compile_object
+from jax_tenon.llvm.machine import ANY_GPU
+from jax_tenon.llvm.objects import simplified
 from jax_tenon.llvm.values import DEVICE_POINTER, Value
 from jax_tenon.loops.gpu.group import Group
 from jax_tenon.loops.gpu.target import GpuTarget
@@ -28,7 +29,7 @@ class Modules:
     def define(self, arguments: int, body: Callable[[Group, list[Value]], None]) -> str:
         """Returns the kernel's symbol, which is a hash of its code."""
         target = self._target
-        function = Function(Module(target.machine), _UNNAMED, [DEVICE_POINTER] * arguments)
+        function = Function(Module(ANY_GPU), _UNNAMED, [DEVICE_POINTER] * arguments)
         group = Group(function, target)
         body(group, function.parameters)
         assert group.shared_bytes <= target.shared_bytes, group.shared_bytes
@@ -45,7 +46,7 @@ class Modules:
 
     def _add(self, symbol: str, text: str, helpers: Module) -> None:
         if self._room <= 0:
-            self._modules.append(Module(self._target.machine))
+            self._modules.append(Module(ANY_GPU))
             self._room = _TEXT_PER_MODULE
         module = self._modules[-1]
         module.declarations |= helpers.declarations
@@ -60,4 +61,4 @@ class Modules:
 
     def _compile(self, text: str) -> bytes:
         dump("kernels.ll", lambda: text)
-        return self._target.link(compile_object(text, self._target.machine))
+        return self._target.compile(simplified(text))

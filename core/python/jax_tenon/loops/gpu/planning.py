@@ -117,11 +117,7 @@ def _plan_product(stage: Stage, product: Expr, target: GpuTarget) -> list[Stage]
 def _plan_reduction(stage: Stage, x: Expr, target: GpuTarget) -> list[Stage] | list[Kernel]:
     rows, size = volume(x.axes), length(x)
     is_whole = x.axes == frozenset(stage.axes)
-    team = 1
-    if not is_whole or _runs_along_memory(x) or rows < target.subgroup or _work(x) <= _LITTLE_WORK:
-        wanted = max(target.subgroup, target.busy_threads // rows, size // _LONG_WALK)
-        team = min(target.threads, power_of_two_from(size // 4), power_of_two_from(wanted))
-        team = team if is_monoid(x) else min(team, LEAST_SHARED_FOLD)
+    team = _team_size(stage, x, target)
     walk = size // team
     if is_whole and walk > _LONG_WALK and (is_monoid(x) or size >= _LEAST_SPLIT_FOLD):
         parts = min(target.busy_threads // (rows * team), walk // _LEAST_PART_WALK)
@@ -130,5 +126,17 @@ def _plan_reduction(stage: Stage, x: Expr, target: GpuTarget) -> list[Stage] | l
             return split
     if team == 1:
         return [pointwise(stage, target)]
-    kernel = Rows(stage, far_to_near((y for y in stage.axes if y in x.axes), busiest(x.operands)), team)
-    return [kernel]
+    return [Rows(stage, far_to_near((y for y in stage.axes if y in x.axes), busiest(x.operands)), team)]
+
+
+def _team_size(stage: Stage, x: Expr, target: GpuTarget) -> int:
+    rows, size = volume(x.axes), length(x)
+    is_whole = x.axes == frozenset(stage.axes)
+    if is_whole and _work(x) <= _LITTLE_WORK:  # few groups, so that a loop around it can stay on the device
+        wanted = max(power_of_two_from(target.threads // rows + 1) // 2, size // _LONG_WALK)
+    elif is_whole and rows >= target.subgroup and not _runs_along_memory(x):
+        wanted = 1
+    else:
+        wanted = max(target.subgroup, target.busy_threads // rows, size // _LONG_WALK)
+    most = target.threads if is_monoid(x) else min(target.threads, LEAST_SHARED_FOLD)
+    return min(most, power_of_two_from(size // 4), power_of_two_from(wanted))

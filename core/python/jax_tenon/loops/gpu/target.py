@@ -6,8 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from jax_tenon.llvm.machine import Machine
-
 # From a lane of the sub-group and a position in its vector to a row and a column of a matrix. The
 # lane is not always an int, so use only +, and *, // and % by ints.
 Layout: TypeAlias = Callable[[Any, int], tuple[Any, Any]]
@@ -32,27 +30,25 @@ class MatrixInstruction:
     totals: Layout
 
 
-def _unchanged(code: bytes) -> bytes:
-    return code
-
-
 @dataclass(frozen=True)
 class GpuTarget:
     """Kernels take only pointers, in address space 1, and keep shared memory in address space 3.
 
-    `prelude` is LLVM IR that defines these, as `internal` and `alwaysinline`:
+    `prelude` is LLVM IR that defines these as `internal` and `alwaysinline`, or declares them:
 
         i32 @tenon.group()                  the group's number in a grid of one dimension
         i32 @tenon.thread()                 the thread's number in its group
         void @tenon.barrier()               waits for the group, and orders its use of shared memory
         void @tenon.device_barrier()        also orders its use of device memory
         i32 @tenon.shuffle(i32 x, i32 lane) the x of that lane of the sub-group
+
+    `compile` gets a module as LLVM prints it, with no triple, after inlining and with no variable
+    left in memory. It returns an object for the driver's `module_load`.
     """
 
-    machine: Machine
     prelude: str
     convention: str  # a kernel's linkage and calling convention
-    attributes: str  # and what follows its parameters
+    compile: Callable[[str], bytes]
     subgroup: int  # threads that run in step
     shared_bytes: int  # that a group may use
     units: int  # that run groups side by side
@@ -60,9 +56,9 @@ class GpuTarget:
     most_totals: int = 32  # 32-bit registers that a thread can spare for a product's totals
     most_arguments: int = 240
     matrix_instructions: tuple[MatrixInstruction, ...] = ()
+    attributes: str = ""  # of a kernel
     atomic_scope: str = ""  # LLVM's name for all the threads of one device
     inlines_all: bool = False  # for chips on which a call needs a stack
-    link: Callable[[bytes], bytes] = _unchanged  # from LLVM's object to what the driver loads
 
     @property
     def busy_threads(self) -> int:
