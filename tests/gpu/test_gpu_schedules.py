@@ -75,6 +75,14 @@ def test_rows_that_use_their_own_reductions(whole, shape):
     agree(run, whole(*shape, most=1))
 
 
+def test_work_is_shared_along_a_short_axis(whole):
+    def run(xp, x):
+        gaps = x[:, None] - x[None]
+        return (gaps * xp.maximum((gaps * gaps).sum(-1, keepdims=True) * 3 - 7, 1)).sum(1)
+
+    agree(run, whole(301, 3))
+
+
 def test_nested_reductions(whole):
     def run(xp, x, y):
         return x.max(1).sum(), (x * y.sum()).sum(1), ((x - x.min(1, keepdims=True)).sum(1) * y).max()

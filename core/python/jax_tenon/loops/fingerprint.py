@@ -65,6 +65,6 @@ class _Walk:
             return x  # type: ignore[no-any-return]
         if dataclasses.is_dataclass(x):
             names = [field.name for field in dataclasses.fields(x) if field.name not in _IGNORED]
-            return kind, self.describe([getattr(x, name) for name in names])
+            return kind.__name__, self.describe([getattr(x, name) for name in names])
         assert x is None or isinstance(x, int | str), kind
         return x

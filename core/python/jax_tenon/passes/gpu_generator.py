@@ -40,7 +40,7 @@ class GpuCodeGenerator(CodeGenerator):
         if isinstance(item, Kernel):
             return self._launch_kernel(item, slot_of)
         plan = resident(item, self._target)
-        return plan and self._launch_resident(item, plan, slot_of)
+        return None if plan is None else self._launch_resident(item, plan, slot_of)
 
     def objects(self) -> tuple[bytes, ...]:
         return self._modules.objects()

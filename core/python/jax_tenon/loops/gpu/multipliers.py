@@ -21,7 +21,7 @@ class Share(NamedTuple):
 
     outer: Index  # the first one's row in the left operand, or column in the right
     depth: Index
-    count: int
+    length: int
     along_depth: bool
 
 

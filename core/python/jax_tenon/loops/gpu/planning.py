@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from jax_tenon.loops.block import Block, Item
 from jax_tenon.loops.expr import Expr
 from jax_tenon.loops.gpu import scatter, splitting
 from jax_tenon.loops.gpu.axes import busiest, far_to_near, nearest_axis, power_of_two_from, volume
-from jax_tenon.loops.gpu.kernel import Kernel
 from jax_tenon.loops.gpu.pointwise import pointwise
 from jax_tenon.loops.gpu.product_plan import plan_product
 from jax_tenon.loops.gpu.reduction import LEAST_SHARED_FOLD, Rows, is_long, is_monoid, length
@@ -41,7 +42,7 @@ def make_kernels(block: Block, target: GpuTarget) -> None:
     block.items = items
 
 
-def _plan(stage: Stage, target: GpuTarget) -> list[Stage] | list[Kernel]:
+def _plan(stage: Stage, target: GpuTarget) -> Sequence[Item]:
     """The stage's kernels, or simpler stages to plan in its place."""
     if stage.points == 0:
         return []
@@ -54,6 +55,8 @@ def _plan(stage: Stage, target: GpuTarget) -> list[Stage] | list[Kernel]:
         return scatter.elect_last_updates(stage)
     stage = normalise(stage)
     is_plain = not (stage.fixed_axes or stage.keep or stage.product)
+    if is_plain and stage.points > target.threads and (unrolled := splitting.unroll_short_axis(stage)):
+        return [unrolled]
     shared = _busiest_reduction(stage) if is_plain else None
     for x in stage.reductions:
         if _needs_own_stage(stage, x, shared):
@@ -104,7 +107,7 @@ def _needs_own_stage(stage: Stage, x: Expr, shared: Expr | None) -> bool:
     return is_repeated or (length(x) > _LONG_WALK and (x.axes != axes or shared is None))
 
 
-def _plan_product(stage: Stage, product: Expr, target: GpuTarget) -> list[Stage] | list[Kernel]:
+def _plan_product(stage: Stage, product: Expr, target: GpuTarget) -> Sequence[Item]:
     kernel = plan_product(stage, target)
     if kernel is None:
         undense = Expr(product.op, product.dtype, product.operands, product.detail._replace(dense=False))
@@ -114,7 +117,7 @@ def _plan_product(stage: Stage, product: Expr, target: GpuTarget) -> list[Stage]
     return split or [kernel]
 
 
-def _plan_reduction(stage: Stage, x: Expr, target: GpuTarget) -> list[Stage] | list[Kernel]:
+def _plan_reduction(stage: Stage, x: Expr, target: GpuTarget) -> Sequence[Item]:
     rows, size = volume(x.axes), length(x)
     is_whole = x.axes == frozenset(stage.axes)
     team = _team_size(stage, x, target)

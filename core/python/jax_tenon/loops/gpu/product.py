@@ -108,7 +108,7 @@ class _Factor:
 
     def share(self, outer: Index, depth: Index) -> Value:
         offset = self._offset(outer + self._share.outer, depth + self._share.depth)
-        return self._group.evaluator.load_run(self._tile, offset, self._share.count)
+        return self._group.evaluator.load_run(self._tile, offset, self._share.length)
 
     def fetch(self, thread: Index, first: Value, start: Value, end: Value) -> list[_Fetched]:
         """This thread's elements of the tile whose first row or column, and step of the depth, are given."""

@@ -76,7 +76,8 @@ class Rows(StageKernel):
 
     def _waves(self) -> list[list[Expr]]:
         """The reductions that the team shares, in sets that can use one loop, in running order."""
-        rows, waves = frozenset(self.rows), {}
+        rows = frozenset(self.rows)
+        waves: dict[Expr, int] = {}
         sets: dict[tuple[int, object], list[Expr]] = {}
         for x in self.stage.nodes:
             waves[x] = max([waves[y] for y in x.inputs], default=0)

@@ -21,7 +21,7 @@ from jax_tenon.loops.stage import Stage
 _MOST_IN_TURN = 64
 _MOST_IN_TURN_WHEN_BUSY = 1024
 # LLVM's names for signed and for unsigned integers.
-_ATOMICS = {
+_ATOMICS: dict[Form | Op, tuple[str, str]] = {
     Op.ADD: ("add", "add"),
     Op.AND: ("and", "and"),
     Op.OR: ("or", "or"),

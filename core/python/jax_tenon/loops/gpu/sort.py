@@ -47,18 +47,18 @@ class Runs(NamedTuple):
     arrays: tuple[Array | None, ...]  # for each part of an entry; None if nothing needs it
 
     @property
-    def count(self) -> int:  # type: ignore[override]
+    def per_row(self) -> int:
         return -(-self.length // self.width)
 
     @property
     def size(self) -> int:
-        return self.rows * self.count * self.kept
+        return self.rows * self.per_row * self.kept
 
     def filled(self, run: Value) -> Value:
         """How many entries the run holds. It may be the one past the last."""
-        last = self.length - (self.count - 1) * self.width
-        before_last = (run < self.count - 1).select(run.like(self.kept), 0)
-        return run.eq(self.count - 1).select(min(last, self.kept), before_last)
+        last = self.length - (self.per_row - 1) * self.width
+        before_last = (run < self.per_row - 1).select(run.like(self.kept), 0)
+        return run.eq(self.per_row - 1).select(min(last, self.kept), before_last)
 
     def write(self, group: Group, place: Value, entry: list[Value]) -> None:
         for array, value in zip(self.arrays, entry, strict=True):
@@ -80,7 +80,7 @@ class SortTiles(Kernel):
         return max(1, min(target.threads, self.runs.width // 2))
 
     def groups(self, target: GpuTarget) -> int:
-        return groups_for(self.runs.rows * self.runs.count, self._team(target), target)
+        return groups_for(self.runs.rows * self.runs.per_row, self._team(target), target)
 
     def shared_bytes(self, target: GpuTarget) -> int:
         entries = self.runs.width * target.threads // self._team(target)
@@ -91,10 +91,10 @@ class SortTiles(Kernel):
 
     def emit(self, group: Group, number: Value) -> None:
         f, runs, team = group.function, self.runs, self._team(group.target)
-        tile, member, has_work = group.team(number, team, runs.rows * runs.count)
+        tile, member, has_work = group.team(number, team, runs.rows * runs.per_row)
         places = [group.shared(dtype, (group.target.threads // team, runs.width)) for dtype in self.types]
         base = divide(group.thread, team)[0] * runs.width
-        row, run = divide(tile.cast(counter_type(runs.rows * runs.count * runs.width)), runs.count)
+        row, run = divide(tile.cast(counter_type(runs.rows * runs.per_row * runs.width)), runs.per_row)
         start = run.cast(I32) * runs.width
         size = least(runs.length - start, runs.width)
         with group.share_out(runs.width, member, team) as i, group.when(i < size):
@@ -149,9 +149,9 @@ class MergeRuns(Kernel):
         point, _, has_work = group.team(number, 1, merged.size)
         point = point.cast(counter_type(max(source.size, merged.size)))
         pair, rank = divide(point, merged.kept)
-        row, pair = divide(pair, merged.count)
+        row, pair = divide(pair, merged.per_row)
         left_size, right_size = source.filled(2 * pair), source.filled(2 * pair + 1)
-        left = (row * source.count + 2 * pair) * source.kept
+        left = (row * source.per_row + 2 * pair) * source.kept
 
         def entry(place: Value) -> list[Value]:
             return [group.read(array, place) for array in self.reads]

@@ -1,8 +1,9 @@
-"""Cuts a stage in two, where one kernel would repeat work, leave the device idle, or take too much."""
+"""Reshapes a stage or cuts it in two, where one kernel would repeat work, leave the device idle, or take too much."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from jax_tenon.errors import UnsupportedError
 from jax_tenon.graph.ops import Op, identity
@@ -10,9 +11,12 @@ from jax_tenon.loops import expr as e
 from jax_tenon.loops.expr import Access, Array, Expr, Form, Reduction, post_order
 from jax_tenon.loops.gpu.axes import busiest, far_to_near
 from jax_tenon.loops.gpu.reduction import is_monoid
-from jax_tenon.loops.index import Axis
+from jax_tenon.loops.index import ZERO, Axis
 from jax_tenon.loops.stage import Stage
 from jax_tenon.loops.substitution import Substitution
+
+_SHORT_AXIS = 4
+_MOST_UNROLLED_NODES = 400
 
 
 def _results(stage: Stage, x: Expr) -> list[Expr]:
@@ -77,6 +81,18 @@ def _masked(reduction: Expr, element: Expr, inside: Expr) -> Expr:
         return Expr(Op.MUL, dtype, tuple(factors))
     neutral = e.constant(identity(reduction.detail.combiner, dtype), dtype)
     return e.apply(Op.SELECT, dtype, inside, element, neutral)
+
+
+def unroll_short_axis(stage: Stage) -> Stage | None:
+    """Gives one thread all of a short axis, if much of the work is the same all along it."""
+    for axis in (axis for axis in stage.axes if axis.extent <= _SHORT_AXIS):
+        work = [x for x in stage.nodes if isinstance(x.op, Op) and x.axes]
+        shared = sum(axis not in x.axes for x in work)
+        if 2 * shared > len(work) and (len(stage.nodes) - shared) * axis.extent <= _MOST_UNROLLED_NODES:
+            copies = (Substitution({axis: ZERO + i})(stage.stores) for i in range(axis.extent))
+            others = tuple(x for x in stage.axes if x is not axis)
+            return replace(stage, axes=others, stores=tuple(x for copy in copies for x in copy))
+    return None
 
 
 def shed_arrays(stage: Stage, most: int) -> list[Stage]:
