@@ -107,6 +107,8 @@ _FLOAT: Rules = {
     Op.POW: power.power,
     Op.ATAN2: trigonometry.atan2,
 }
+# These take a subnormal for zero, and go wrong on a chip whose comparisons do not.
+_READING_EXPONENTS = frozenset({Op.REM, Op.CBRT, Op.POW, Op.ATAN2})
 
 
 def apply(op: Op, operands: Sequence[Value], dtype: DType) -> Value:
@@ -122,4 +124,6 @@ def apply(op: Op, operands: Sequence[Value], dtype: DType) -> Value:
     if source.is_narrow or source.is_complex or not (op in rules or op in COMPARISONS):
         raise TypeError(f"kernels have no {op} on {source}")
     values = f.unify(*operands)
+    if f.machine.is_gpu and source.is_float and op in _READING_EXPONENTS:
+        values = list(map(floats.flushed, values))
     return f.binary(op, *values) if op in COMPARISONS else rules[op](*values)

@@ -61,6 +61,13 @@ def copy_sign(magnitude: Value, sign: Value) -> Value:
     return sign.function.intrinsic("copysign", magnitude, sign)
 
 
+def flushed(x: Value) -> Value:
+    """A subnormal becomes the zero of its sign."""
+    if x.number is not None and not 0 < abs(x.number) < TINY[x.dtype]:
+        return x
+    return (absolute(x) < TINY[x.dtype]).select(copy_sign(x.like(0), x), x)
+
+
 def is_nan(x: Value) -> Value:
     return x.ne(x)
 

@@ -1,4 +1,4 @@
-"""Reshapes a stage or cuts it in two, where one kernel would repeat work, leave the device idle, or take too much."""
+"""Recasts a stage whose one kernel would repeat work, leave the device idle, or take too many arrays."""
 
 from __future__ import annotations
 
