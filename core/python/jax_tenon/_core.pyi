@@ -10,6 +10,9 @@ def finish_devices_at_exit(release: bool) -> None:
 def memory_plan(program: bytes, /) -> tuple[int, int, list[tuple[int, int, int, int, int]]]:
     """The arena, the peak of live bytes, and each temporary's slot, offset, size, first and last step."""
 
+def missing_hardware(driver_library: bytes, /) -> str | None:
+    """What the driver says is missing, if this machine lacks its hardware or its system driver."""
+
 def describe_devices(driver_library: bytes, wanted: int, /) -> list[tuple[str, str, int]]:
     """Each device's kind, target and bytes of memory."""
 

@@ -83,7 +83,7 @@ class BackendReport:
     driver_library: Path | None
     devices: tuple[DeviceReport, ...]
     problem: str | None
-    failed_stage: str | None  # "import", "core", "library" or "driver"
+    failed_stage: str | None  # "import", "core", "library", "driver" or "hardware"
 
 
 def report_backends() -> list[BackendReport]:
@@ -102,6 +102,9 @@ def _report(entry: EntryPoint) -> BackendReport:
         stage = "library"
         library = backend.driver_library()
         stage = "driver"
+        if (missing := _core.missing_hardware(os.fsencode(library))) is not None:
+            stage = "hardware"
+            raise TenonError(missing)
         devices = tuple(DeviceReport(*fields) for fields in _core.describe_devices(os.fsencode(library), 0))
         if not devices:
             raise TenonError(f"The {entry.name} driver found no device.")

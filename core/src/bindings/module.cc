@@ -261,6 +261,13 @@ nb::list FinishRecording(Recording& recording) {
   return runs;
 }
 
+nb::object MissingHardware(const nb::bytes& driver_library) {
+  const TenonDriver& driver = LoadDriver(std::string(View(driver_library)));
+  int32_t count = 0;
+  if (driver.device_count(0, &count) != TENON_UNAVAILABLE) return nb::none();
+  return ToPython(driver.last_error());
+}
+
 nb::list DescribeDevices(const nb::bytes& driver_library, int wanted) {
   const TenonDriver& driver = LoadDriver(std::string(View(driver_library)));
   nb::list devices;
@@ -307,6 +314,7 @@ NB_MODULE(_core, module) {
   module.def("foreign_threads", [] { return tenon::GilScope::foreign_threads.load(); });
   module.def("finish_devices_at_exit", &tenon::FinishDevicesAtExit, nb::arg("release"));
   module.def("memory_plan", &tenon::MemoryPlan);
+  module.def("missing_hardware", &tenon::MissingHardware);
   module.def("describe_devices", &tenon::DescribeDevices);
   nb::class_<tenon::Recording>(module, "Recording")
       .def(nb::init<>())

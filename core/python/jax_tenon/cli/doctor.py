@@ -158,7 +158,10 @@ def _backends(report: _Report) -> None:
         for number, device in enumerate(found["devices"]):
             report.line(f"  device {number}: {device['kind']}, {_size(device['memory_bytes'])}")
             report.line(f"    target: {device['target']}")
-        if found["problem"] is not None:
+        if found["failed_stage"] == "hardware":
+            # One environment may serve machines with and without the device.
+            report.line(f"  no device: {found['problem']}")
+        elif found["problem"] is not None:
             cause, fix = _diagnosis(found["failed_stage"], found["problem"], package)
             report.problem(f"tenon_{entry.name} is unusable. {cause}: {found['problem']}", fix)
 
