@@ -1,8 +1,6 @@
 cmake_minimum_required(VERSION 3.20)
 project(tenon_oneapi_driver LANGUAGES CXX)
 
-option(TENON_BUILD_TESTS "Build the unit tests" OFF)
-
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
   message(FATAL_ERROR "Tenon's oneAPI backend runs on Linux only.")
 endif()
@@ -17,7 +15,7 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 
 find_package(Threads REQUIRED)
 
-add_library(tenon_oneapi OBJECT
+set(sources
   native/allocator.cc
   native/device.cc
   native/driver.cc
@@ -32,6 +30,10 @@ add_library(tenon_oneapi OBJECT
   native/onednn_probe.cc
   native/spirv_object.cc
   native/stream.cc)
+add_library(tenon_oneapi OBJECT ${sources})
+# One file is several times quicker to compile and to lint, and this name keeps the analyser on.
+set_source_files_properties(${sources} PROPERTIES UNITY_GROUP UnifiedSource)
+set_target_properties(tenon_oneapi PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 target_include_directories(tenon_oneapi PUBLIC native native/include)
 target_link_libraries(tenon_oneapi PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 

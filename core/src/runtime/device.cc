@@ -17,10 +17,10 @@ constexpr std::chrono::seconds kLargeArenaPatience{10};
 
 }  // namespace
 
-Device::Device(const TenonDriver& driver, int ordinal)
+Device::Device(const TenonDriver& driver, int ordinal, DiskCache* disk)
     : ordinal_(ordinal),
       process_(getpid()),
-      hardware_(std::make_shared<DriverDevice>(driver, ordinal)),
+      hardware_(std::make_shared<DriverDevice>(driver, ordinal, disk)),
       max_idle_(std::max<size_t>(kMinIdleArenas, std::thread::hardware_concurrency())) {
   idle_.reserve(max_idle_);
   if (!is_synchronous()) {

@@ -55,7 +55,7 @@ class Device {
     bool finished_ = false;
   };
 
-  Device(const TenonDriver& driver, int ordinal);
+  Device(const TenonDriver& driver, int ordinal, DiskCache* disk = nullptr);
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
   ~Device() = default;

@@ -4,10 +4,10 @@
 
 #include <array>
 #include <utility>
-#include <vector>
 
 #include "base/array_type.h"
 #include "base/error.h"
+#include "runtime/native_code.h"
 
 namespace tenon {
 namespace {
@@ -50,8 +50,8 @@ int CountDevices(const TenonDriver& driver, int wanted) {
   return count;
 }
 
-DriverDevice::DriverDevice(const TenonDriver& driver, int ordinal)
-    : driver_(driver), handle_(nullptr, driver.device_close) {
+DriverDevice::DriverDevice(const TenonDriver& driver, int ordinal, DiskCache* disk)
+    : driver_(driver), handle_(nullptr, driver.device_close), disk_(disk) {
   TenonDevice* opened = nullptr;
   Check(driver.device_open(ordinal, &opened));
   handle_.reset(opened);
@@ -125,12 +125,7 @@ void Stream::Drain() noexcept {
 }
 
 Module::Module(std::shared_ptr<DriverDevice> device, std::span<const std::string_view> objects)
-    : device_(std::move(device)) {
-  std::vector<TenonBytes> list;
-  for (const std::string_view object : objects) list.push_back({object.data(), object.size()});
-  device_->Check(
-      device_->driver().module_load(device_->handle(), list.data(), list.size(), &handle_));
-}
+    : device_(std::move(device)), handle_(LoadModule(*device_, objects)) {}
 
 Module::~Module() { device_->driver().module_unload(handle_); }
 

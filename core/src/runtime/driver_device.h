@@ -16,6 +16,8 @@
 
 namespace tenon {
 
+class DiskCache;
+
 // The library stays loaded until the process ends, since it may have started threads.
 const TenonDriver& LoadDriver(const std::string& path);
 int CountDevices(const TenonDriver& driver, int wanted);
@@ -30,13 +32,15 @@ struct AllocationStats {
 // An open device. All that is made from it shares it, so it closes last.
 class DriverDevice {
  public:
-  DriverDevice(const TenonDriver& driver, int ordinal);
+  // `disk` keeps the driver's native code, and may be null.
+  DriverDevice(const TenonDriver& driver, int ordinal, DiskCache* disk = nullptr);
 
   const TenonDriver& driver() const { return driver_; }
   TenonDevice* handle() const { return handle_.get(); }
   const TenonDeviceInfo& info() const { return info_; }
   bool has_host_memory() const { return (info_.flags & TENON_DEVICE_HOST_MEMORY) != 0; }
   bool is_synchronous() const { return (info_.flags & TENON_DEVICE_SYNCHRONOUS) != 0; }
+  DiskCache* disk() const { return disk_; }
   AllocationStats& stats() { return stats_; }
   MemoryCache& memory() { return *memory_; }
 
@@ -48,6 +52,7 @@ class DriverDevice {
  private:
   const TenonDriver& driver_;
   std::unique_ptr<TenonDevice, void (*)(TenonDevice*)> handle_;
+  DiskCache* disk_;
   TenonDeviceInfo info_{};
   AllocationStats stats_;
   std::unique_ptr<MemoryCache> memory_;

@@ -210,6 +210,9 @@ constexpr TenonDriver kDriver{
     .module_load = ModuleLoad,
     .module_kernel = ModuleKernel,
     .module_unload = [](TenonModule* module) { delete module; },
+    .kernel_spill_bytes = nullptr,
+    .device_compiler = nullptr,
+    .module_export = nullptr,
 };
 
 }  // namespace

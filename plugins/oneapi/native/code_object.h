@@ -15,6 +15,7 @@ class Kernel {
 
   // Appends the work to the stream. Several threads may call it at once, each with its own stream.
   virtual void Launch(Stream& stream, const TenonLaunch& launch) = 0;
+  [[nodiscard]] virtual uint64_t spill_bytes() const { return 0; }
 };
 
 class CodeObject {

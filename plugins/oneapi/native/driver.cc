@@ -10,10 +10,12 @@
 #include "device.h"
 #include "error.h"
 #include "module.h"
+#include "spirv_object.h"
 #include "stream.h"
 
 struct TenonDevice : tenon::oneapi::Device {
   using Device::Device;
+  std::string compiler = gpu().compiler + ' ' + tenon::oneapi::kBuildFlags;
 };
 
 struct TenonStream : tenon::oneapi::Stream {
@@ -130,6 +132,19 @@ TenonStatus ModuleKernel(TenonModule* module, const char* name, TenonKernel** ke
   return Guard([&] { *kernel = reinterpret_cast<TenonKernel*>(&module->Find(name)); });
 }
 
+TenonStatus KernelSpillBytes(TenonKernel* kernel, uint64_t* bytes) {
+  *bytes = reinterpret_cast<Kernel*>(kernel)->spill_bytes();
+  return TENON_OK;
+}
+
+TenonStatus ModuleExport(TenonModule* module, size_t index, TenonBytes* native) {
+  thread_local std::string exported;
+  return Guard([&] {
+    exported = module->object(index).Export();
+    *native = {exported.data(), exported.size()};
+  });
+}
+
 constexpr TenonDriver kDriver{
     .struct_size = sizeof(TenonDriver),
     .abi_version = TENON_DRIVER_ABI_VERSION,
@@ -152,6 +167,9 @@ constexpr TenonDriver kDriver{
     .module_load = ModuleLoad,
     .module_kernel = ModuleKernel,
     .module_unload = [](TenonModule* module) { delete module; },
+    .kernel_spill_bytes = KernelSpillBytes,
+    .device_compiler = [](TenonDevice* device) { return device->compiler.c_str(); },
+    .module_export = ModuleExport,
 };
 
 }  // namespace

@@ -49,7 +49,6 @@ constexpr uint32_t kQueueGroupComputes = 1;
 constexpr uint32_t kQueueInOrder = 2;
 constexpr uint32_t kQueueAsynchronous = 2;
 constexpr uint32_t kRelaxMaxSize = 1;
-constexpr uint32_t kMemoryTypeUnknown = 0;
 constexpr uint32_t kEventPoolHostVisible = 1;
 constexpr uint32_t kEventScopeHost = 4;
 constexpr uint32_t kFormatSpirv = 0;
@@ -157,13 +156,6 @@ struct RelaxedLimitsDesc {
   uint32_t flags;
 };
 
-struct AllocationProperties {
-  uint32_t stype = 0x17;
-  void* next;
-  uint32_t type;
-  uint64_t id, page_size;
-};
-
 struct ModuleDesc {
   uint32_t stype = 0x1b;
   const void* next;
@@ -196,46 +188,44 @@ struct GroupCount {
 };
 
 // X(name, parameters...) for each function. All return a Result.
-#define TENON_LEVEL_ZERO_FUNCTIONS(X)                                                           \
-  X(Init, uint32_t)                                                                             \
-  X(DriverGet, uint32_t*, Driver*)                                                              \
-  X(DriverGetApiVersion, Driver, uint32_t*)                                                     \
-  X(DriverGetProperties, Driver, DriverProperties*)                                             \
-  X(DeviceGet, Driver, uint32_t*, Device*)                                                      \
-  X(DeviceGetProperties, Device, DeviceProperties*)                                             \
-  X(DeviceGetComputeProperties, Device, ComputeProperties*)                                     \
-  X(DeviceGetModuleProperties, Device, ModuleProperties*)                                       \
-  X(DeviceGetMemoryProperties, Device, uint32_t*, MemoryProperties*)                            \
-  X(DeviceGetCommandQueueGroupProperties, Device, uint32_t*, QueueGroupProperties*)             \
-  X(ContextCreate, Driver, const ContextDesc*, Context*)                                        \
-  X(ContextDestroy, Context)                                                                    \
-  X(MemAllocDevice, Context, const AllocationDesc*, size_t, size_t, Device, void**)             \
-  X(MemFree, Context, void*)                                                                    \
-  X(MemGetAllocProperties, Context, const void*, AllocationProperties*, Device*)                \
-  X(CommandListCreateImmediate, Context, Device, const QueueDesc*, CommandList*)                \
-  X(CommandListDestroy, CommandList)                                                            \
-  X(CommandListAppendBarrier, CommandList, Event, uint32_t, Event*)                             \
-  X(CommandListAppendMemoryCopy, CommandList, void*, const void*, size_t, Event, uint32_t,      \
-    Event*)                                                                                     \
-  X(CommandListAppendLaunchKernel, CommandList, Kernel, const GroupCount*, Event, uint32_t,     \
-    Event*)                                                                                     \
-  X(EventPoolCreate, Context, const EventPoolDesc*, uint32_t, Device*, EventPool*)              \
-  X(EventPoolDestroy, EventPool)                                                                \
-  X(EventCreate, EventPool, const EventDesc*, Event*)                                           \
-  X(EventDestroy, Event)                                                                        \
-  X(EventHostSynchronize, Event, uint64_t)                                                      \
-  X(EventQueryStatus, Event)                                                                    \
-  X(EventHostReset, Event)                                                                      \
-  X(ModuleCreate, Context, Device, const ModuleDesc*, Module*, BuildLog*)                       \
-  X(ModuleDestroy, Module)                                                                      \
-  X(ModuleGetKernelNames, Module, uint32_t*, const char**)                                      \
-  X(ModuleGetNativeBinary, Module, size_t*, uint8_t*)                                           \
-  X(ModuleBuildLogGetString, BuildLog, size_t*, char*)                                          \
-  X(ModuleBuildLogDestroy, BuildLog)                                                            \
-  X(KernelCreate, Module, const KernelDesc*, Kernel*)                                           \
-  X(KernelDestroy, Kernel)                                                                      \
-  X(KernelGetProperties, Kernel, KernelProperties*)                                             \
-  X(KernelSetGroupSize, Kernel, uint32_t, uint32_t, uint32_t)                                   \
+#define TENON_LEVEL_ZERO_FUNCTIONS(X)                                                              \
+  X(Init, uint32_t)                                                                                \
+  X(DriverGet, uint32_t*, Driver*)                                                                 \
+  X(DriverGetApiVersion, Driver, uint32_t*)                                                        \
+  X(DriverGetProperties, Driver, DriverProperties*)                                                \
+  X(DeviceGet, Driver, uint32_t*, Device*)                                                         \
+  X(DeviceGetProperties, Device, DeviceProperties*)                                                \
+  X(DeviceGetComputeProperties, Device, ComputeProperties*)                                        \
+  X(DeviceGetModuleProperties, Device, ModuleProperties*)                                          \
+  X(DeviceGetMemoryProperties, Device, uint32_t*, MemoryProperties*)                               \
+  X(DeviceGetCommandQueueGroupProperties, Device, uint32_t*, QueueGroupProperties*)                \
+  X(ContextCreate, Driver, const ContextDesc*, Context*)                                           \
+  X(ContextDestroy, Context)                                                                       \
+  X(MemAllocDevice, Context, const AllocationDesc*, size_t, size_t, Device, void**)                \
+  X(MemFree, Context, void*)                                                                       \
+  X(CommandListCreateImmediate, Context, Device, const QueueDesc*, CommandList*)                   \
+  X(CommandListDestroy, CommandList)                                                               \
+  X(CommandListAppendBarrier, CommandList, Event, uint32_t, Event*)                                \
+  X(CommandListAppendMemoryCopy, CommandList, void*, const void*, size_t, Event, uint32_t, Event*) \
+  X(CommandListAppendLaunchKernel, CommandList, Kernel, const GroupCount*, Event, uint32_t,        \
+    Event*)                                                                                        \
+  X(EventPoolCreate, Context, const EventPoolDesc*, uint32_t, Device*, EventPool*)                 \
+  X(EventPoolDestroy, EventPool)                                                                   \
+  X(EventCreate, EventPool, const EventDesc*, Event*)                                              \
+  X(EventDestroy, Event)                                                                           \
+  X(EventHostSynchronize, Event, uint64_t)                                                         \
+  X(EventQueryStatus, Event)                                                                       \
+  X(EventHostReset, Event)                                                                         \
+  X(ModuleCreate, Context, Device, const ModuleDesc*, Module*, BuildLog*)                          \
+  X(ModuleDestroy, Module)                                                                         \
+  X(ModuleGetKernelNames, Module, uint32_t*, const char**)                                         \
+  X(ModuleGetNativeBinary, Module, size_t*, uint8_t*)                                              \
+  X(ModuleBuildLogGetString, BuildLog, size_t*, char*)                                             \
+  X(ModuleBuildLogDestroy, BuildLog)                                                               \
+  X(KernelCreate, Module, const KernelDesc*, Kernel*)                                              \
+  X(KernelDestroy, Kernel)                                                                         \
+  X(KernelGetProperties, Kernel, KernelProperties*)                                                \
+  X(KernelSetGroupSize, Kernel, uint32_t, uint32_t, uint32_t)                                      \
   X(KernelSetArgumentValue, Kernel, uint32_t, size_t, const void*)
 
 }  // namespace tenon::oneapi::ze

@@ -1,6 +1,10 @@
 #include "module.h"
 
+#include <algorithm>
+#include <atomic>
+#include <future>
 #include <string>
+#include <thread>
 
 #include "error.h"
 #include "onednn_object.h"
@@ -19,10 +23,20 @@ std::unique_ptr<CodeObject> LoadObject(Device& device, std::string_view bytes) {
 
 }  // namespace
 
-Module::Module(Device& device, std::span<const TenonBytes> objects) {
-  for (const TenonBytes& object : objects) {
-    objects_.push_back(LoadObject(device, {static_cast<const char*>(object.data), object.size}));
-  }
+// The GPU's compiler takes one thread for an object, so several objects are built at once.
+Module::Module(Device& device, std::span<const TenonBytes> objects) : objects_(objects.size()) {
+  std::atomic<size_t> next = 0;
+  const auto load_some = [&] {
+    for (size_t i = next++; i < objects.size(); i = next++) {
+      objects_[i] =
+          LoadObject(device, {static_cast<const char*>(objects[i].data), objects[i].size});
+    }
+  };
+  const size_t threads = std::min<size_t>(objects.size(), std::thread::hardware_concurrency());
+  std::vector<std::future<void>> helpers;
+  for (size_t i = 1; i < threads; ++i) helpers.push_back(std::async(load_some));
+  load_some();
+  for (std::future<void>& helper : helpers) helper.get();
 }
 
 Kernel& Module::Find(std::string_view name) const {

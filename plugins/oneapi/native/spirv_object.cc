@@ -14,9 +14,6 @@
 namespace tenon::oneapi {
 namespace {
 
-constexpr const char* kBuildFlags =
-    "-cl-fp32-correctly-rounded-divide-sqrt -ze-opt-greater-than-4GB-buffer-required";
-
 class SpirvKernel final : public Kernel {
  public:
   SpirvKernel(ze::Module module, const char* name) : name_(name) {
@@ -38,16 +35,16 @@ class SpirvKernel final : public Kernel {
       group_size_ = std::to_array(launch.block);
     }
     for (uint32_t index = 0; index < launch.argument_count; ++index) {
-      // An empty buffer may have any address, and Level Zero rejects one that it does not know.
-      void* address = launch.arguments[index];
-      if (!stream.device().allocator().IsReachable(address)) address = nullptr;
-      api.KernelSetArgumentValue(handle_.get(), index, sizeof address, &address);
+      api.KernelSetArgumentValue(handle_.get(), index, sizeof(void*), &launch.arguments[index]);
     }
     if (launch.shared_bytes > 0) {
-      api.KernelSetArgumentValue(handle_.get(), launch.argument_count, launch.shared_bytes, nullptr);
+      api.KernelSetArgumentValue(handle_.get(), launch.argument_count, launch.shared_bytes,
+                                 nullptr);
     }
     api.CommandListAppendLaunchKernel(stream.list(), handle_.get(), &groups, nullptr, 0, nullptr);
   }
+
+  [[nodiscard]] uint64_t spill_bytes() const override { return properties_.spill_bytes; }
 
  private:
   void CheckFits(const TenonLaunch& launch, const Gpu& gpu) const {
@@ -127,7 +124,8 @@ std::unique_ptr<CodeObject> LoadSpirv(Device& device, std::string_view bytes) {
 }
 
 std::unique_ptr<CodeObject> LoadNative(Device& device, std::string_view bytes) {
-  return std::make_unique<SpirvObject>(device, ze::kFormatNative, bytes.substr(kNativeMagic.size()));
+  return std::make_unique<SpirvObject>(device, ze::kFormatNative,
+                                       bytes.substr(kNativeMagic.size()));
 }
 
 }  // namespace tenon::oneapi

@@ -115,6 +115,19 @@ typedef struct TenonDriver {
   /* The kernel lives as long as its module. */
   TenonStatus (*module_kernel)(TenonModule* module, const char* name, TenonKernel** kernel);
   void (*module_unload)(TenonModule* module);
+
+  /* The rest are optional, and may be null. */
+
+  /* The bytes of registers that a kernel spills to memory. Tuners drop kernels that spill. */
+  TenonStatus (*kernel_spill_bytes)(TenonKernel* kernel, uint64_t* bytes);
+
+  /* These two let the core cache what a driver compiles in `module_load`. The first names the
+   * compiler and its options, in a string that lives as long as the device. */
+  const char* (*device_compiler)(TenonDevice* device);
+  /* The native form of the module's object `index`, which `module_load` takes in its place. It is
+   * empty if there is none, and lives until the calling thread next calls this. If loading native
+   * forms fails, the core loads the objects again. */
+  TenonStatus (*module_export)(TenonModule* module, size_t index, TenonBytes* native);
 } TenonDriver;
 
 /* A driver library exports a function of this type under the name `TenonGetDriver`. */
