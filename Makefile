@@ -19,7 +19,8 @@ ONEAPI_SOURCES := plugins/oneapi/pyproject.toml plugins/oneapi/CMakeLists.txt \
 INSTALLED := $(VENV)/core.stamp $(VENV)/cpu.stamp $(VENV)/oneapi.stamp
 
 # What `test-all` adds to `test`. CI runs two targets at a time, so the longest come first.
-THOROUGH_TESTS := test-slow test-oldest-python test-address test-thread test-aarch64 test-lower-isas
+THOROUGH_TESTS := test-oneapi test-slow test-oldest-python test-address test-thread \
+	test-aarch64 test-lower-isas
 
 .PHONY: help install demo test test-all lint bench examples wheels clean
 .PHONY: test-native test-python $(THOROUGH_TESTS)
@@ -41,6 +42,9 @@ test-native: $(VENV)/build.tools
 
 test-python: $(INSTALLED) $(VENV)/test.tools
 	$(PYTEST) -m "not slow" $(ARGS)
+
+test-oneapi: $(INSTALLED) $(VENV)/test.tools
+	tools/emulate oneapi python -m pytest -m standin plugins/oneapi/tests
 
 test-slow: $(VENV)/build.tools
 	tools/test-install 3.12 $(PYTEST_WORKERS) -m slow

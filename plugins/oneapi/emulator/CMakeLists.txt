@@ -24,12 +24,14 @@ file(READ matrix.cl matrix_source)
 file(CONFIGURE OUTPUT matrix.cl.inc CONTENT "R\"cl(@matrix_source@)cl\"\n" @ONLY)
 
 add_library(ze_standin MODULE
+  abi_check.cc
   devices.cc
   memory.cc
   modules.cc
   opencl.cc
   queues.cc
   report.cc
+  subgroups.cc
   ${CMAKE_BINARY_DIR}/empty_tables.cc)
 target_include_directories(ze_standin PRIVATE ${CMAKE_BINARY_DIR})
 target_compile_definitions(ze_standin PRIVATE CL_TARGET_OPENCL_VERSION=300)

@@ -4,7 +4,8 @@
 // int with the earlier in the low half, and column n of the accumulator.
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
 
-#define OVERLOADABLE __attribute__((overloadable))
+// Inlining would double the time that a product takes to build.
+#define OVERLOADABLE __attribute__((overloadable, noinline))
 #define WIDEN_f16(N, bits) convert_float##N(as_half##N(bits))
 #define WIDEN_bf16(N, bits) as_float##N(convert_uint##N(as_ushort##N(bits)) << 16)
 

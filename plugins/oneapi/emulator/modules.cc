@@ -9,6 +9,7 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <map>
 #include <optional>
 
 #include "opencl.h"
@@ -21,6 +22,11 @@ struct _ze_module_build_log_handle_t {
 struct _ze_module_handle_t {
   std::shared_ptr<const standin::Program> program;
   uint32_t spill_bytes;
+  std::string spirv;  // kept while the program is not optimised
+  // Only running work touches these three.
+  uint64_t work_items = 0;
+  std::shared_ptr<const standin::Program> optimised;
+  std::map<std::string, std::shared_ptr<_cl_kernel>> optimised_kernels;
   std::atomic<int> kernels = 0;
 };
 
@@ -45,7 +51,15 @@ struct _ze_kernel_handle_t {
 namespace standin {
 namespace {
 
-// A native binary is this, the spill size, and OpenCL's binary.
+// After this many work-items, optimising a module is worth its cost.
+constexpr uint64_t kHotWorkItems = 1 << 15;
+
+// A native binary is NativeHeader(), this, the SPIR-V that the module kept, and OpenCL's binary.
+struct NativeSizes {
+  uint32_t spill_bytes;
+  uint32_t spirv_bytes;
+};
+
 std::string NativeHeader() {
   return "stand-in " + std::to_string(Setting("STANDIN_BINARY_FORMAT", 1)) + "\n";
 }
@@ -65,28 +79,36 @@ uint32_t SpillBytes(std::string_view spirv) {
   return std::strtoul(answer.data(), nullptr, 10);
 }
 
+void ReadNative(std::string_view bytes, _ze_module_handle_t& module) {
+  const std::string header = NativeHeader();
+  NativeSizes sizes{};
+  if (!bytes.starts_with(header) || bytes.size() < header.size() + sizeof sizes) return;
+  std::memcpy(&sizes, &bytes[header.size()], sizeof sizes);
+  bytes.remove_prefix(header.size() + sizeof sizes);
+  if (bytes.size() <= sizes.spirv_bytes) return;
+  module.spill_bytes = sizes.spill_bytes;
+  module.spirv = bytes.substr(0, sizes.spirv_bytes);
+  module.program = LoadBinary(bytes.substr(sizes.spirv_bytes));
+}
+
 ze_result_t ModuleCreate(ze_context_handle_t /*context*/, ze_device_handle_t /*device*/,
-                         const ze_module_desc_t* desc, ze_module_handle_t* module,
+                         const ze_module_desc_t* desc, ze_module_handle_t* out,
                          ze_module_build_log_handle_t* log) {
-  std::string_view bytes(reinterpret_cast<const char*>(desc->pInputModule), desc->inputSize);
-  const bool is_native = desc->format == ZE_MODULE_FORMAT_NATIVE;
-  auto program = std::make_shared<const Program>();
-  uint32_t spill_bytes = 0;
-  if (!is_native) {
+  const std::string_view bytes(reinterpret_cast<const char*>(desc->pInputModule), desc->inputSize);
+  auto module = std::make_unique<_ze_module_handle_t>();
+  if (desc->format == ZE_MODULE_FORMAT_NATIVE) {
+    ReadNative(bytes, *module);
+    if (!module->program || !module->program->handle) return ZE_RESULT_ERROR_INVALID_NATIVE_BINARY;
+  } else {
     // Lets a test prove that native binaries were enough.
     if (Setting("STANDIN_COMPILER", 1) == 0) return ZE_RESULT_ERROR_DEPENDENCY_UNAVAILABLE;
-    program = BuildSpirv(bytes);
-    if (program->handle != nullptr) spill_bytes = SpillBytes(bytes);
-  } else if (const std::string header = NativeHeader();
-             bytes.starts_with(header) && bytes.size() > header.size() + sizeof spill_bytes) {
-    std::memcpy(&spill_bytes, &bytes[header.size()], sizeof spill_bytes);
-    program = LoadBinary(bytes.substr(header.size() + sizeof spill_bytes));
+    module->program = BuildSpirv(bytes, Setting("STANDIN_OPTIMISE", 0) != 0);
+    if (log != nullptr) *log = new _ze_module_build_log_handle_t{module->program->log};
+    if (module->program->handle == nullptr) return ZE_RESULT_ERROR_MODULE_BUILD_FAILURE;
+    module->spill_bytes = SpillBytes(bytes);
+    if (!module->program->is_optimised) module->spirv = bytes;
   }
-  if (log != nullptr) *log = new _ze_module_build_log_handle_t{program->log};
-  if (program->handle == nullptr) {
-    return is_native ? ZE_RESULT_ERROR_INVALID_NATIVE_BINARY : ZE_RESULT_ERROR_MODULE_BUILD_FAILURE;
-  }
-  *module = new _ze_module_handle_t{program, spill_bytes};
+  *out = module.release();
   return ZE_RESULT_SUCCESS;
 }
 
@@ -101,8 +123,9 @@ ze_result_t Give(std::string_view bytes, size_t* size, void* out) {
 }
 
 ze_result_t GetNativeBinary(ze_module_handle_t module, size_t* size, uint8_t* out) {
-  const std::string spill(reinterpret_cast<const char*>(&module->spill_bytes), sizeof(uint32_t));
-  return Give(NativeHeader() + spill + module->program->Binary(), size, out);
+  const NativeSizes sizes{module->spill_bytes, static_cast<uint32_t>(module->spirv.size())};
+  const std::string_view fields(reinterpret_cast<const char*>(&sizes), sizeof sizes);
+  return Give(NativeHeader().append(fields) + module->spirv + module->program->Binary(), size, out);
 }
 
 ze_result_t GetKernelNames(ze_module_handle_t module, uint32_t* count, const char** out) {
@@ -132,7 +155,8 @@ ze_result_t KernelCreate(ze_module_handle_t module, const ze_kernel_desc_t* desc
 
 ze_result_t KernelDestroy(ze_kernel_handle_t kernel) {
   // A launch that has yet to run shares the handle.
-  if (kernel->handle.use_count() > 1) Misuse(kernel->name + " is destroyed before it has run");
+  if (kernel->handle.use_count() > 1)
+    return Misuse(kernel->name + " is destroyed before it has run");
   --kernel->module->kernels;
   return Delete(kernel);
 }
@@ -178,8 +202,24 @@ ze_result_t SetArgument(ze_kernel_handle_t kernel, uint32_t index, size_t size, 
   return ZE_RESULT_SUCCESS;
 }
 
+cl_kernel KernelToRun(const _ze_kernel_handle_t& kernel, uint64_t work_items) {
+  _ze_module_handle_t& module = *kernel.module;
+  module.work_items += work_items;
+  if (module.spirv.empty() || module.work_items < kHotWorkItems) return kernel.handle.get();
+  if (!module.optimised) module.optimised = BuildSpirv(module.spirv, /*optimise=*/true);
+  std::shared_ptr<_cl_kernel>& handle = module.optimised_kernels[kernel.name];
+  if (!handle) {
+    handle = {clCreateKernel(module.optimised->handle, kernel.name.c_str(), nullptr),
+              clReleaseKernel};
+  }
+  return handle.get();
+}
+
 ze_result_t Run(const _ze_kernel_handle_t& kernel, ze_group_count_t groups) {
-  cl_kernel handle = kernel.handle.get();
+  const std::array<size_t, 3> total{kernel.group[0] * groups.groupCountX,
+                                    kernel.group[1] * groups.groupCountY,
+                                    kernel.group[2] * groups.groupCountZ};
+  cl_kernel handle = KernelToRun(kernel, total[0] * total[1] * total[2]);
   for (cl_uint index = 0; index < kernel.arguments.size(); ++index) {
     const auto [address, local_bytes] = *kernel.arguments[index];
     void* memory = address != nullptr ? Translate(address, 1) : nullptr;
@@ -196,9 +236,6 @@ ze_result_t Run(const _ze_kernel_handle_t& kernel, ze_group_count_t groups) {
   if (GroupInfo<cl_ulong>(handle, CL_KERNEL_LOCAL_MEM_SIZE) > kLocalMemory) {
     return Misuse(kernel.name + " needs more local memory than the GPU has");
   }
-  const std::array<size_t, 3> total{kernel.group[0] * groups.groupCountX,
-                                    kernel.group[1] * groups.groupCountY,
-                                    kernel.group[2] * groups.groupCountZ};
   cl_int status = clEnqueueNDRangeKernel(OpenClQueue(), handle, 3, nullptr, total.data(),
                                          kernel.group.data(), 0, nullptr, nullptr);
   if (status == CL_SUCCESS) status = clFinish(OpenClQueue());

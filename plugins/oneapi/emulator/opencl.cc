@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <iostream>
 #include <list>
 #include <mutex>
 #include <sstream>
 
 #include "standin.h"
+#include "subgroups.h"
 
 namespace standin {
 namespace {
@@ -53,7 +53,7 @@ std::string Text(Query query, Arguments... arguments) {
   return text.substr(0, text.find('\0'));
 }
 
-std::shared_ptr<const Program> Finish(cl_program handle, cl_int status) {
+std::shared_ptr<Program> Finish(cl_program handle, cl_int status) {
   auto program = std::make_shared<Program>();
   if (status != CL_SUCCESS) {
     program->log = "OpenCL error " + std::to_string(status) + "\n";
@@ -70,7 +70,8 @@ std::shared_ptr<const Program> Finish(cl_program handle, cl_int status) {
 
 cl_program CompileMatrixLibrary() {
   const char* source = kMatrixSource;
-  cl_program library = clCreateProgramWithSource(TheRuntime().context, 1, &source, nullptr, nullptr);
+  cl_program library =
+      clCreateProgramWithSource(TheRuntime().context, 1, &source, nullptr, nullptr);
   if (clCompileProgram(library, 0, nullptr, "-cl-std=CL2.0", 0, nullptr, nullptr, nullptr,
                        nullptr) != CL_SUCCESS) {
     Misuse(Text(clGetProgramBuildInfo, library, OpenClDevice(), CL_PROGRAM_BUILD_LOG));
@@ -78,9 +79,9 @@ cl_program CompileMatrixLibrary() {
   return library;
 }
 
-std::shared_ptr<const Program> Build(std::string_view spirv) {
-  const char* chosen = std::getenv("STANDIN_BUILD_OPTIONS");
-  const char* options = chosen != nullptr ? chosen : "-cl-fp32-correctly-rounded-divide-sqrt";
+std::shared_ptr<Program> Build(std::string_view spirv, bool optimise) {
+  const char* options = optimise ? "-cl-fp32-correctly-rounded-divide-sqrt"
+                                 : "-cl-fp32-correctly-rounded-divide-sqrt -cl-opt-disable";
   cl_int status = CL_SUCCESS;
   cl_program handle =
       clCreateProgramWithIL(TheRuntime().context, spirv.data(), spirv.size(), &status);
@@ -116,14 +117,20 @@ std::string Program::Binary() const {
   return binary;
 }
 
-std::shared_ptr<const Program> BuildSpirv(std::string_view spirv) {
+std::shared_ptr<const Program> BuildSpirv(std::string_view spirv, bool optimise) {
   using Entry = std::pair<std::string, std::shared_ptr<const Program>>;
   static auto& recent = *new std::list<Entry>;  // newest first, and never destroyed
   const std::scoped_lock lock(build_mutex);
-  if (const auto found = std::ranges::find(recent, spirv, &Entry::first); found != recent.end()) {
+  const auto found = std::ranges::find_if(recent, [&](const Entry& entry) {
+    return entry.first == spirv && (entry.second->is_optimised || !optimise);
+  });
+  if (found != recent.end()) {
     recent.splice(recent.begin(), recent, found);
   } else {
-    recent.emplace_front(spirv, Build(spirv));
+    optimise = optimise || MayUseSubgroups(spirv);
+    const std::shared_ptr<Program> program = Build(spirv, optimise);
+    program->is_optimised = optimise;
+    recent.emplace_front(spirv, program);
     if (recent.size() > kRememberedPrograms) recent.pop_back();
   }
   return recent.front().second;
@@ -135,8 +142,8 @@ std::shared_ptr<const Program> LoadBinary(std::string_view binary) {
   const size_t size = binary.size();
   const auto* data = reinterpret_cast<const unsigned char*>(binary.data());
   cl_int status = CL_SUCCESS;
-  cl_program handle =
-      clCreateProgramWithBinary(runtime.context, 1, &runtime.device, &size, &data, nullptr, &status);
+  cl_program handle = clCreateProgramWithBinary(runtime.context, 1, &runtime.device, &size, &data,
+                                                nullptr, &status);
   if (status == CL_SUCCESS) status = clBuildProgram(handle, 0, nullptr, "", nullptr, nullptr);
   return Finish(handle, status);
 }

@@ -11,9 +11,14 @@ install_headers() {
     ln -s /usr/include/level_zero "$1/usr/include/"
     return
   fi
-  mkdir -p "$1"
-  (cd "$1" && apt-get download -qq "$2" 2>/dev/null && dpkg -x ./*.deb . && rm ./*.deb) ||
-    fail "Level Zero's headers are missing. Install them, as $2, or run apt-get update."
+  command -v apt-get >/dev/null || fail "Level Zero's headers are missing from /usr/include/level_zero."
+  # With package lists of its own, apt needs no root and changes nothing on the machine.
+  local apt=(apt-get -qq -o Dir::State::Lists="$1/lists" -o Dir::Cache="$1/lists")
+  mkdir -p "$1/lists/partial"
+  quietly "${apt[@]}" update
+  quietly env --chdir="$1" "${apt[@]}" download "$2"
+  dpkg -x "$1"/*.deb "$1"
+  rm -r "$1"/*.deb "$1/lists"
 }
 
 prepare() {
@@ -30,11 +35,18 @@ activate() {
   export LD_LIBRARY_PATH=$kit/conda/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
   export ZE_ENABLE_ALT_DRIVERS=$kit/standin/libze_standin.so
   export ZE_ENABLE_VALIDATION_LAYER=1 ZE_ENABLE_PARAMETER_VALIDATION=1 ZEL_ENABLE_BASIC_LEAK_CHECKER=1
+  # The layer logs what it rejects only at this level.
+  export ZEL_ENABLE_LOADER_LOGGING=1 ZEL_LOADER_LOGGING_LEVEL=trace ZEL_LOADER_LOG_PATTERN=%v
+  export ZEL_LOADER_LOG_DIR=$reports
   export STANDIN_REPORTS=$reports
   export STANDIN_ONEDNN=$kit/standin/libdnnl_standin.so # for TENON_ONEDNN
 }
 
 faults() {
-  find "$reports" -name '*.misuse' -exec cat {} +
-  find "$reports" -name '*.leaks' -exec grep -h 'LEAK' {} + || true
+  # What a device may answer to a correct call. Any other error is the caller's.
+  local fair='DEVICE_LOST|OUT_OF_|BUILD_FAILURE|NATIVE_BINARY|GROUP_SIZE|UNAVAILABLE|UNINITIALIZED'
+  cd "$reports"
+  grep -sh '^ERROR (ZE_RESULT_ERROR' ze_loader.log | grep -Ev "^ERROR \([A-Z_]*($fair)" | head -n 20 || true
+  grep -sh '' ./*.misuse || true
+  grep -sh LEAK ./*.leaks || true
 }
