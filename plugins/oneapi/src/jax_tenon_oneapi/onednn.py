@@ -17,11 +17,10 @@ _TYPES = {
     ("bfloat16", "bfloat16", "bfloat16"),
     ("bfloat16", "bfloat16", "float32"),
     ("int8", "int8", "int32"),
-    ("uint8", "int8", "int32"),
 }
 _DPAS_TYPES = ("float16", "bfloat16")
 # Some of oneDNN's kernels pass integer totals through float32.
-_DEEPEST_EXACT_SUM = {"int8": 2**24 // (128 * 128), "uint8": 2**24 // (255 * 128)}
+_DEEPEST_EXACT_SUM = 2**24 // (128 * 128)
 _MOST_ELEMENTS = 2**31 - 1
 _MOST_SPATIAL_AXES = 3
 # Below these, a kernel that fuses with its neighbours is likely to be worth more.
@@ -80,8 +79,8 @@ def _obstacle(pattern: MatrixProduct | Convolution) -> str | None:
     left, right, result = types = _types(pattern)
     if types not in _TYPES:
         return f"it does not multiply {left} by {right} into {result} as JAX does"
-    if _depth(pattern) > _DEEPEST_EXACT_SUM.get(left, math.inf):
-        return f"it may round a sum of more than {_DEEPEST_EXACT_SUM[left]} integer products"
+    if result == "int32" and _depth(pattern) > _DEEPEST_EXACT_SUM:
+        return f"it may round a sum of more than {_DEEPEST_EXACT_SUM} integer products"
     if max(_sizes(pattern)) > _MOST_ELEMENTS:
         return "an array is too large for 32-bit indices"
     if isinstance(pattern, Convolution):

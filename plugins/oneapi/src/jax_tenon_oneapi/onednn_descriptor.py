@@ -15,7 +15,7 @@ from jax_tenon.codegen import Convolution, MatrixProduct
 _MAGIC = b"TENONDNN"
 _VERSION = 1
 _PRODUCT, _CONVOLUTION = 1, 2
-_TYPES = {"float16": 1, "bfloat16": 2, "float32": 3, "int32": 4, "int8": 5, "uint8": 6, "float64": 7}
+_TYPES = {"float16": 1, "bfloat16": 2, "float32": 3, "int32": 4, "int8": 5, "float64": 7}
 
 
 def encode(pattern: MatrixProduct | Convolution, symbol: str, scratch_bytes: int) -> bytes:
