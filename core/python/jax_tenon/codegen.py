@@ -1,14 +1,20 @@
 """What a backend's compiler half builds on."""
 
 from jax_tenon.kernel_library import (
+    Arrangement,
+    Attention,
     Convolution,
     Declined,
+    EpilogueStep,
+    GroupedProduct,
     KernelLibrary,
     LibraryKernel,
     MatrixProduct,
     Pattern,
+    ScaledProduct,
 )
 from jax_tenon.llvm.machine import Machine
+from jax_tenon.llvm.objects import compile_object
 from jax_tenon.loops.cpu.target import CpuTarget
 from jax_tenon.loops.gpu.target import GpuTarget, MatrixInstruction
 from jax_tenon.passes.cpu_generator import CpuCodeGenerator
@@ -16,17 +22,23 @@ from jax_tenon.passes.generator import CodeGenerator
 from jax_tenon.passes.gpu_generator import GpuCodeGenerator
 
 __all__ = [
+    "Arrangement",
+    "Attention",
     "CodeGenerator",
     "Convolution",
     "CpuCodeGenerator",
     "CpuTarget",
     "Declined",
+    "EpilogueStep",
     "GpuCodeGenerator",
     "GpuTarget",
+    "GroupedProduct",
     "KernelLibrary",
     "LibraryKernel",
     "Machine",
     "MatrixInstruction",
     "MatrixProduct",
     "Pattern",
+    "ScaledProduct",
+    "compile_object",
 ]

@@ -7,6 +7,25 @@ from typing import ClassVar, TypeAlias
 
 
 @dataclass(frozen=True)
+class EpilogueStep:
+    """One value of an epilogue, which is rounded to `type`. `operands` are the numbers of earlier steps.
+
+    | `op` | The value |
+    |---|---|
+    | "total" | The product's element. It is step 0 |
+    | "constant" | `number` |
+    | "row", "column", "element" | From the kernel's next operand: [rows], [columns], or like the result |
+    | "convert", "neg", "abs", "exp", "tanh", "logistic", "erf" | Of one operand |
+    | "add", "sub", "mul", "div", "max", "min" | Of two. "max" and "min" keep a NaN |
+    """
+
+    op: str
+    type: str
+    operands: tuple[int, ...] = ()
+    number: float = 0.0
+
+
+@dataclass(frozen=True)
 class MatrixProduct:
     """result[batch, rows, columns] = left[batch, rows, depth] @ right[batch, depth, columns].
 
@@ -24,6 +43,60 @@ class MatrixProduct:
     result_type: str
     left_transposed: bool = False
     right_transposed: bool = False
+    epilogue: tuple[EpilogueStep, ...] = ()
+
+
+@dataclass(frozen=True)
+class GroupedProduct:
+    """result[rows, columns] from left[rows, depth], right[groups, depth, columns] and bounds[groups + 1].
+
+    Group g has the rows from bounds[g] up to bounds[g + 1]. The bounds are int32, never fall, and lie
+    from 0 to `rows`. The kernel must write zero in the rows that are in no group.
+    """
+
+    groups: int
+    rows: int
+    columns: int
+    depth: int
+    left_type: str
+    right_type: str
+    result_type: str
+    right_transposed: bool = False
+
+
+@dataclass(frozen=True)
+class ScaledProduct:
+    """result[batch, rows, columns] in MXFP4, from left, right, and then the scales of each.
+
+    left[batch, rows, depth / 2] and right[batch, columns, depth / 2] are bytes that hold two E2M1
+    numbers, the earlier in the low bits. Their scales, [batch, rows or columns, depth / 32], are E8M0.
+    """
+
+    batch: int
+    rows: int
+    columns: int
+    depth: int  # a multiple of 32
+    result_type: str
+
+
+@dataclass(frozen=True)
+class Attention:
+    """softmax(scale * query @ key.T) @ value for each head, with the scores and sums in float32.
+
+    The query and the result are [batch, queries, heads, width]. The key and the value are
+    [batch, keys, key_heads, width], and each of their heads serves neighbouring heads of the query.
+    If it is causal, query i sees the keys up to i + causal_offset, which is never negative.
+    """
+
+    batch: int
+    queries: int
+    keys: int
+    heads: int
+    key_heads: int
+    width: int
+    type: str
+    scale: float
+    causal_offset: int | None = None
 
     def __str__(self) -> str:
         def factor(type: str, rows: int, columns: int, transposed: bool) -> str:
@@ -70,7 +143,16 @@ class Convolution:
         return ", ".join(parts)
 
 
-Pattern: TypeAlias = MatrixProduct | Convolution
+Pattern: TypeAlias = MatrixProduct | GroupedProduct | ScaledProduct | Attention | Convolution
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """How a kernel wants an operand: padded with zero bits to `padded`, reshaped, and then transposed."""
+
+    padded: tuple[int, ...]  # in the pattern's own axes
+    shape: tuple[int, ...]
+    order: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -84,6 +166,7 @@ class LibraryKernel:
     shared_bytes: int = 0
     scratch_bytes: int = 0
     reason: str = ""  # why it was chosen, for `tenon explain`
+    arrangements: tuple[Arrangement | None, ...] = ()  # of the first operands
 
 
 @dataclass(frozen=True)
@@ -95,6 +178,7 @@ class KernelLibrary:
     """A source of kernels. Libraries are asked in turn, and what all decline is generated as usual."""
 
     name: ClassVar[str]
+    fuses_epilogues: ClassVar[bool] = False
 
     def claim(self, pattern: Pattern) -> LibraryKernel | Declined | None:
         """None is for a kind of pattern that the library has nothing to do with. More kinds may come."""
