@@ -1,0 +1,31 @@
+"""Offers parts of a program to the backend's libraries, before any is decomposed.
+
+Each kind of pattern has a describer, which finds it in the graph and puts it into its canonical form.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jax_tenon.graph.ir import Graph
+from jax_tenon.graph.ops import Op
+from jax_tenon.kernel_library import KernelLibrary
+from jax_tenon.passes.claims.describing import Describer
+from jax_tenon.passes.claims.offering import Claims, Offer, Verdict
+from jax_tenon.passes.claims.products import describe_convolution, describe_product
+
+__all__ = ["Offer", "Verdict", "claim_library_kernels"]
+
+# Each sees what those before it left, so a pattern comes before the patterns that are parts of it.
+DESCRIBERS: tuple[tuple[Op, Describer], ...] = (
+    (Op.DOT, describe_product),
+    (Op.CONVOLUTION, describe_convolution),
+)
+
+
+def claim_library_kernels(graph: Graph, libraries: Sequence[KernelLibrary], offers: list[Offer]) -> Graph:
+    """Replaces each pattern that a library claims by a call of its kernel, and adds to `offers`."""
+    claims = Claims(libraries, offers)
+    for op, describer in DESCRIBERS:
+        graph = claims.rewrite(graph, op, describer)
+    return graph

@@ -1,0 +1,145 @@
+"""Asks the libraries about what a describer finds, and puts their kernels into the graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jax_tenon.errors import TenonError
+from jax_tenon.graph import array as a
+from jax_tenon.graph.builder import Builder, emit_tuple
+from jax_tenon.graph.ir import Graph, Origin, Value
+from jax_tenon.graph.ops import Call, Op, Shape, TensorType
+from jax_tenon.graph.rewrite import chain, copy_values, remake
+from jax_tenon.graph.types import U8, unsigned
+from jax_tenon.kernel_library import Arrangement, KernelLibrary, LibraryKernel, MatrixProduct, Pattern
+from jax_tenon.passes.claims.describing import Described, Describer, Uses, source
+from jax_tenon.passes.claims.shapes import operand_shapes, result_shape
+from jax_tenon.passes.simplify import empty, views
+
+_RULES = chain(empty.RULES, {op: views.RULES[op] for op in (Op.VIEW, Op.RESHAPE)})
+
+
+class Verdict(NamedTuple):
+    library: str
+    chosen: bool
+    reason: str
+
+
+class Offer(NamedTuple):
+    """What the libraries said about one pattern, up to the first that claimed it."""
+
+    pattern: Pattern
+    origin: Origin
+    verdicts: tuple[Verdict, ...]
+
+
+class Claims:
+    def __init__(self, libraries: Sequence[KernelLibrary], offers: list[Offer]) -> None:
+        self._libraries, self._offers = libraries, offers
+        self._answers: dict[Pattern, tuple[tuple[Verdict, ...], Call | None]] = {}
+
+    def rewrite(self, graph: Graph, op: Op, describer: Describer) -> Graph:
+        """Leaves out the regions of reductions and their kin, which run inside kernels."""
+        if not any(value.op is op for value in graph.walk()):
+            return graph
+        with Builder(_RULES) as builder:
+            copies: dict[Value, Any] = {p: builder.parameter(p.type) for p in graph.parameters}
+            for value in graph.values:
+                if value.op in (Op.WHILE, Op.CASE):
+                    builder.origin = value.origin
+                    regions = tuple(self.rewrite(region, op, describer) for region in value.regions)
+                    copies[value] = remake(value, [copies[x] for x in value.operands], regions)
+                else:
+                    copy_values([value], copies)
+            graph = builder.finish(copies[x] for x in graph.results)
+            uses, replacements = Uses(graph), {}
+            for value in graph.values:
+                if value.op is op and all(x.size for x in value.operands):
+                    builder.origin = value.origin
+                    replacements.update(self._offer(value, describer, uses))
+        return _replaced(graph, replacements) if replacements else graph
+
+    def _offer(self, value: Value, describer: Describer, uses: Uses) -> dict[Value, Value]:
+        for described in describer(value, uses):
+            pattern = described.pattern
+            if pattern not in self._answers:
+                self._answers[pattern] = self._ask(pattern, described.flops)
+            verdicts, call = self._answers[pattern]
+            if verdicts:
+                self._offers.append(Offer(pattern, value.origin, verdicts))
+            if call is not None:
+                uses.covered.update(described.covers)
+                replaced = value if described.replaces is None else described.replaces
+                return {replaced: _launch(call, described, replaced.type)}
+        return {}
+
+    def _ask(self, pattern: Pattern, flops: int) -> tuple[tuple[Verdict, ...], Call | None]:
+        verdicts = []
+        has_epilogue = isinstance(pattern, MatrixProduct) and pattern.epilogue
+        for library in self._libraries:
+            if (has_epilogue and not library.fuses_epilogues) or (answer := library.claim(pattern)) is None:
+                continue
+            verdicts.append(Verdict(library.name, isinstance(answer, LibraryKernel), answer.reason))
+            if isinstance(answer, LibraryKernel):
+                call = Call(f"the library {library.name}", {}, (), (), (), (), kernel=answer, flops=flops)
+                return tuple(verdicts), call
+        return tuple(verdicts), None
+
+
+def _launch(call: Call, described: Described, result: TensorType) -> Value:
+    kernel, operands = call.kernel, list(described.operands)
+    assert kernel is not None
+    if len(kernel.arrangements) > len(operands):
+        raise TenonError(f"{call.target} gave more arrangements than {described.pattern} has operands")
+    for n, wanted in enumerate(kernel.arrangements):
+        if wanted is not None:
+            shape = operand_shapes(described.pattern)[n]
+            if not _fits(wanted, shape):
+                raise TenonError(f"{call.target} gave {wanted} for operand {n}, whose shape is {shape}")
+            operands[n] = _arranged(a.reshape(operands[n], shape), wanted)
+    if described.finish is not None:
+        result = TensorType(result.dtype, result_shape(described.pattern))
+    scratch = [TensorType(U8, (kernel.scratch_bytes,))] if kernel.scratch_bytes else []
+    computed = emit_tuple(Op.CUSTOM_CALL, operands, [result, *scratch], call)[0]
+    return computed if described.finish is None else described.finish(computed)
+
+
+def _fits(wanted: Arrangement, shape: Shape) -> bool:
+    return (
+        len(wanted.padded) == len(shape)
+        and all(padded >= size for padded, size in zip(wanted.padded, shape, strict=True))
+        and all(size > 0 for size in wanted.shape)
+        and math.prod(wanted.shape) == math.prod(wanted.padded)
+        and sorted(wanted.order) == list(range(len(wanted.shape)))
+    )
+
+
+def _arranged(x: Value, wanted: Arrangement) -> Value:
+    if wanted.padded != x.shape:
+        if x.dtype.name == "float8_e8m0fnu":  # which has no zero
+            x = a.bitcast(x, unsigned(8))
+        x = a.pad(x, 0, [(0, padded - size, 0) for padded, size in zip(wanted.padded, x.shape, strict=True)])
+    return source(a.transpose(a.reshape(x, wanted.shape), wanted.order))
+
+
+def _replaced(graph: Graph, replacements: dict[Value, Value]) -> Graph:
+    """A replacement is a few new values, which stand on those that the replaced one stood on."""
+    with Builder(_RULES) as builder:
+        copies: dict[Value, Any] = {p: builder.parameter(p.type) for p in graph.parameters}
+
+        def copy(value: Value) -> Any:
+            if value in copies:
+                return copies[value]
+            if value in replacements:
+                copies[value] = copy(replacements[value])
+            else:
+                for operand in value.operands:
+                    copy(operand)
+                copy_values([value], copies)
+            return copies[value]
+
+        for value in graph.values:
+            copy(value)
+        return builder.finish(copies[x] for x in graph.results)

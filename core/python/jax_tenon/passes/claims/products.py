@@ -1,0 +1,87 @@
+"""Describes products and convolutions."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jax_tenon.graph import array as a
+from jax_tenon.graph.ir import Value
+from jax_tenon.graph.ops import Op, Pairs
+from jax_tenon.kernel_library import Convolution, MatrixProduct
+from jax_tenon.passes.claims.describing import Described, Uses, source
+
+_MOST_DEPTH_ORDERS = 24
+
+
+class _Factor(NamedTuple):
+    value: Value
+    transposed: bool
+    copied_bytes: int
+
+
+def _factor(x: Value, batch: list[int], rows: list[int], columns: list[int]) -> _Factor:
+    plain = source(a.transpose(x, batch + rows + columns))
+    if plain.op is not Op.VIEW:
+        return _Factor(plain, False, 0)
+    swapped = source(a.transpose(x, batch + columns + rows))
+    if swapped.op is not Op.VIEW:
+        return _Factor(swapped, True, 0)
+    return _Factor(plain, False, x.size * x.dtype.size)
+
+
+def _axes(pairs: Pairs, side: int) -> list[int]:
+    return [pair[side] for pair in pairs]
+
+
+def _extent(x: Value, axes: list[int]) -> int:
+    return math.prod(x.shape[d] for d in axes)
+
+
+def describe_product(value: Value, _uses: Uses) -> Iterator[Described]:
+    (left, right), (batch, contracted) = value.operands, value.attribute
+    rows, columns = a.free_axes(left, value.attribute, 0), a.free_axes(right, value.attribute, 1)
+    # The contracted axes may be merged in any order, and some orders spare a copy.
+    choices = (
+        (
+            _factor(left, _axes(batch, 0), rows, _axes(depth, 0)),
+            _factor(right, _axes(batch, 1), _axes(depth, 1), columns),
+        )
+        for depth in itertools.islice(itertools.permutations(contracted), _MOST_DEPTH_ORDERS)
+    )
+    first, second = min(choices, key=lambda factors: sum(x.copied_bytes for x in factors))
+    pattern = MatrixProduct(
+        batch=_extent(left, _axes(batch, 0)),
+        rows=_extent(left, rows),
+        columns=_extent(right, columns),
+        depth=_extent(left, _axes(contracted, 0)),
+        left_type=left.dtype.name,
+        right_type=right.dtype.name,
+        result_type=value.dtype.name,
+        left_transposed=first.transposed,
+        right_transposed=second.transposed,
+    )
+    yield Described(pattern, (first.value, second.value), 2 * value.size * pattern.depth)
+
+
+def describe_convolution(value: Value, _uses: Uses) -> Iterator[Described]:
+    (x, kernel), (window, feature_groups, batch_groups) = value.operands, value.attribute
+    if batch_groups > 1:  # side by side, they are feature groups
+        split = a.reshape(x, (batch_groups, value.shape[0], *x.shape[1:]))
+        x = a.flatten(a.move_axis(split, 0, -2), x.rank - 1, x.rank + 1)
+    pattern = Convolution(
+        input_shape=x.shape,
+        kernel_shape=kernel.shape,
+        result_shape=value.shape,
+        input_type=x.dtype.name,
+        kernel_type=kernel.dtype.name,
+        result_type=value.dtype.name,
+        strides=tuple(window.strides),
+        padding=tuple(window.padding),
+        input_dilation=tuple(window.base_dilation),
+        kernel_dilation=tuple(window.window_dilation),
+        groups=feature_groups * batch_groups,
+    )
+    yield Described(pattern, (source(x), source(kernel)), 2 * value.size * math.prod(kernel.shape[:-1]))
