@@ -1,0 +1,1 @@
+"""MFMA kernels that are written in FlyDSL."""

@@ -1,0 +1,78 @@
+"""Compiles a kernel that is written in FlyDSL. FlyDSL is loaded only in a child process."""
+
+from __future__ import annotations
+
+import atexit
+import hashlib
+import importlib.metadata
+import os
+import threading
+from dataclasses import dataclass
+from functools import cache, lru_cache
+
+from jax_tenon import TenonError
+from jax_tenon.codegen import Declined, LibraryKernel
+from jax_tenon.tuning import Worker
+from jax_tenon_rocm import code_object
+from jax_tenon_rocm.chips import Chip
+from jax_tenon_rocm.flydsl_kernels.offline import compile_source
+from jax_tenon_rocm.link import link
+
+VERSION = "0.5.0"  # `offline` uses names that FlyDSL does not promise to keep
+
+_END_BYTES = 4  # an s_endpgm
+_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Source:
+    """`function`, as "module:name", writes the kernel. It gets `arguments`, and then pointers to bytes."""
+
+    name: str
+    function: str
+    arguments: tuple[object, ...]  # hashable, and told apart by their `repr`
+    pointers: int
+    threads: int
+    waves_per_simd: int = 0  # the least that the registers must leave room for
+
+
+@cache
+def obstacle() -> str | None:
+    """Why FlyDSL cannot be used."""
+    try:
+        version = importlib.metadata.version("flydsl")
+    except importlib.metadata.PackageNotFoundError:
+        return "FlyDSL is not installed"
+    return None if version == VERSION else f"FlyDSL {VERSION} is needed, and {version} is installed"
+
+
+def build(source: Source, chip: Chip, grid: tuple[int, int, int], reason: str) -> LibraryKernel | Declined:
+    """Declines a kernel that the chip has no room for. Raises `TenonError` if the build fails."""
+    if missing := obstacle():
+        return Declined(missing)
+    digest = hashlib.sha256(repr((source, chip.name)).encode()).hexdigest()[:16]
+    symbol = f"flydsl_{source.name}_{digest}"
+    code = _compile(source, symbol, chip.name)
+    facts = code_object.kernels(code).get(symbol)
+    if facts is None or facts.code_bytes <= _END_BYTES:
+        raise TenonError(f"FlyDSL made an empty kernel from {source.function}")
+    if facts.spills or facts.private_bytes:
+        return Declined(f"the kernel spills {facts.spills} registers, to {facts.private_bytes} bytes")
+    if facts.shared_bytes > chip.shared_bytes:
+        return Declined(f"the kernel needs {facts.shared_bytes} bytes of LDS")
+    return LibraryKernel(code, symbol, grid, (source.threads, 1, 1), reason=reason)
+
+
+@lru_cache(maxsize=256)
+def _compile(source: Source, symbol: str, chip_name: str) -> bytes:
+    with _lock:
+        relocatable = _worker(os.getpid()).call(compile_source, source, symbol, chip_name)
+    return link(relocatable)
+
+
+@cache
+def _worker(process: int) -> Worker:
+    """One for each process, since a fork must not talk to its parent's."""
+    worker = Worker()
+    atexit.register(lambda: os.getpid() == process and worker.stop())
+    return worker
