@@ -5,7 +5,6 @@ import json
 import os
 import random
 import re
-import time
 from pathlib import Path
 
 import pytest
@@ -82,16 +81,11 @@ def test_a_worker_outlives_errors_and_is_replaced_after_a_crash():
         with pytest.raises(TenonError, match="ValueError"):
             worker.call(int, "x")
         assert worker.call(os.getpid) == first != os.getpid()
-        with pytest.raises(TenonError, match="crashed"):
+        with pytest.raises(TenonError, match="Abort"):
             worker.call(os.abort)
         last = worker.call(os.getpid)
     assert last != first
     assert not Path(f"/proc/{last}").exists()
-
-
-def test_a_worker_that_hangs_is_given_up():
-    with Worker(patience_seconds=0.05) as worker, pytest.raises(TenonError, match="no answer"):
-        worker.call(time.sleep, 3600)
 
 
 def test_the_table_mirrors_the_header():

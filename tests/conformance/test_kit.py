@@ -8,7 +8,7 @@ from jax_tenon.conformance.case import Case, Tolerance, type_of
 from jax_tenon.conformance.cases import LEFT_OUT, MAKERS
 from jax_tenon.conformance.comparison import difference
 from jax_tenon.conformance.execution import known_ops
-from jax_tenon.conformance.worker import Worker, WorkerError
+from jax_tenon.worker import Worker, WorkerError
 
 
 def rows(printed):

@@ -1,124 +1,119 @@
-"""Calls functions in a child process, so that a crash or a hang there is only an error here."""
+"""Runs functions in a child process, which may crash or hang without ending this one."""
 
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import os
-import pickle
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
-from multiprocessing.connection import Connection, Pipe
-from typing import Self, TypeVar, cast
+import traceback
+from collections.abc import Callable, Mapping
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any, Self, TypeVar
 
 from jax_tenon.errors import TenonError
 
-_Result = TypeVar("_Result")
-_PATIENCE_SECONDS = 300.0
+T = TypeVar("T")
+
+_PATIENCE_SECONDS = 120.0
 _SECONDS_TO_EXIT = 5.0
-_LONGEST_CAUSE = 600
 # `multiprocessing` would either fork a process full of threads, or run the user's script again.
-_START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
+_START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import _serve; _serve(int(sys.argv[1]))"
+
+
+class WorkerError(TenonError):
+    """The call gave no result. `kind` is "crashed", "hung" or "raised"."""
+
+    def __init__(self, kind: str, detail: str) -> None:
+        super().__init__(detail)
+        self.kind = kind
 
 
 class Worker:
-    """The child starts at the first call, keeps its state between calls, and is replaced if it dies."""
+    """The process starts at the first call, and again at the next call after it has died."""
 
-    def __init__(self, patience_seconds: float | None = _PATIENCE_SECONDS) -> None:
-        self._patience = patience_seconds
-        self._child: _Child | None = None
+    def __init__(
+        self, settings: Mapping[str, str] | None = None, patience: float = _PATIENCE_SECONDS
+    ) -> None:
+        self._settings = settings or {}
+        self._patience = patience
+        self._process: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        self.stop()
 
-    def call(self, function: Callable[..., _Result], *arguments: object) -> _Result:
-        """The function must be importable by name. Every failure is a `TenonError`."""
-        if self._child is not None and self._child.process.poll() is not None:
-            self.close()
-        child = self._child = self._child or _Child()
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """The function must be importable by name. What it leaves in its process lasts until `stop`."""
+        process = self._process or self._start()
+        logged = os.fstat(self._log.fileno()).st_size
         try:
-            succeeded, answer = child.ask((function, arguments), self._patience)
-        except BaseException:
-            child.kill()
-            self.close()
+            self._connection.send((function, arguments))
+            if not self._connection.poll(self._patience):
+                process.send_signal(signal.SIGABRT)  # it then prints where it is
+                self._connection.poll(5)
+                raise self._lost("hung", f"no answer in {self._patience:g} seconds", logged)
+            returned, result = self._connection.recv()
+        except (EOFError, OSError):
+            status = process.wait()
+            cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+            raise self._lost("crashed", cause, logged) from None
+        except KeyboardInterrupt:
+            process.kill()
+            self.stop()
             raise
-        if not succeeded:
-            raise TenonError(answer)
-        return cast(_Result, answer)
+        if not returned:
+            raise WorkerError("raised", result)
+        value: T = result
+        return value
 
-    def close(self) -> None:
-        child, self._child = self._child, None
-        if child is not None:
-            child.stop()
+    def stop(self) -> None:
+        if self._process is not None:
+            self._connection.close()  # it then exits by itself, and so gives its device back in order
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_SECONDS_TO_EXIT)
+            self._process.kill()
+            self._process.wait()
+            self._log.close()
+            self._process = None
 
+    def _lost(self, kind: str, cause: str | None, logged: int) -> WorkerError:
+        said = os.pread(self._log.fileno(), 2000, logged).decode(errors="replace")
+        self.stop()
+        return WorkerError(kind, f"{cause}\n{said}".strip())
 
-class _Child:
-    def __init__(self) -> None:
-        self._connection, far_end = Pipe()
-        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        with far_end:
-            self.process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(far_end.fileno()), *sys.path],
+    def _start(self) -> subprocess.Popen[bytes]:
+        self._connection, theirs = Pipe()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
-                pass_fds=[far_end.fileno()],
-                start_new_session=True,  # out of reach of Ctrl-C, which is for the caller to handle
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, **self._settings},
             )
+        return self._process
 
-    def ask(self, request: object, patience: float | None) -> tuple[bool, object]:
+
+def _serve(descriptor: int) -> None:
+    connection = Connection(descriptor)
+    faulthandler.enable()
+    while True:
         try:
-            self._log.truncate(0)
-            self._connection.send(request)
-            if not self._connection.poll(patience):
-                raise TenonError(f"it gave no answer in {patience:g} seconds")
-            return cast(tuple[bool, object], self._connection.recv())
-        except (EOFError, OSError):
-            raise TenonError(describe_end(self.process.wait(), self._log.fileno())) from None
-
-    def kill(self) -> None:
-        """Also ends whatever it has started."""
-        if self.process.poll() is None:
-            os.killpg(self.process.pid, signal.SIGKILL)
-
-    def stop(self) -> None:
-        # Closing is not enough if a fork of this process has the connection too.
-        with self._connection, contextlib.suppress(OSError):
-            self._connection.send_bytes(b"")
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(_SECONDS_TO_EXIT)
-        self.kill()
-        self.process.wait()
-        self._log.close()
-
-
-def describe_end(code: int, log: int) -> str:
-    """`log` is the descriptor of the file to which the process wrote."""
-    last = os.pread(log, _LONGEST_CAUSE, max(0, os.fstat(log).st_size - _LONGEST_CAUSE))
-    end = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-    return f"its process {end}. {last.decode(errors='replace')}".strip()
-
-
-def outcome_of(function: Callable[[], object]) -> tuple[bool, object]:
-    """Whether it succeeded, and its result or else a message."""
-    try:
-        return True, function()
-    except TenonError as error:
-        return False, str(error)
-    except Exception as error:
-        return False, f"{type(error).__name__}: {str(error)[-_LONGEST_CAUSE:]}"
-
-
-def serve(descriptor: int) -> None:
-    def answer() -> object:
-        function, arguments = pickle.loads(request)
-        return function(*arguments)
-
-    with Connection(descriptor) as connection, contextlib.suppress(EOFError):
-        while request := connection.recv_bytes():
-            connection.send(outcome_of(answer))
+            function, arguments = connection.recv()
+        except EOFError:
+            return
+        try:
+            connection.send((True, function(*arguments)))
+        except TenonError as error:
+            connection.send((False, str(error)))
+        except Exception as error:
+            connection.send((False, "".join(traceback.format_exception_only(error)).strip()))

@@ -72,10 +72,10 @@ def _run_fuzzer(arguments: argparse.Namespace) -> int:
 
 def _run_kit(arguments: argparse.Namespace) -> int:
     from jax_tenon.conformance import kit, report
-    from jax_tenon.conformance.worker import Worker, describe_platform
+    from jax_tenon.conformance.worker import describe_platform, worker_on
 
     cases = kit.choose_cases(arguments.op, arguments.type, arguments.sample or 1, arguments.seed)
-    with Worker.on(arguments.platform) as device:
+    with worker_on(arguments.platform) as device:
         platform = describe_platform(device, arguments.platform)
         print(f"Checking {platform}, with seed {arguments.seed}", flush=True)
         outcomes = list(report.with_progress(kit.run_cases(device, cases), len(cases)))

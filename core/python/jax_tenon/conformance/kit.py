@@ -14,8 +14,9 @@ from jax_tenon.conformance.cases import MAKERS, cases_of
 from jax_tenon.conformance.comparison import difference
 from jax_tenon.conformance.elements import ELEMENTS, Array
 from jax_tenon.conformance.execution import interpret, known_ops, run_on_device
-from jax_tenon.conformance.worker import Worker, WorkerError
+from jax_tenon.conformance.worker import ONE_BLAS_THREAD
 from jax_tenon.errors import TenonError
+from jax_tenon.worker import Worker, WorkerError
 
 _CASES_PER_PROGRAM = 24
 
@@ -63,7 +64,7 @@ def _require_known(what: str, names: Sequence[str], known: Collection[str]) -> N
 
 def run_cases(device: Worker, cases: Sequence[Case]) -> Iterator[Outcome]:
     """The interpreter has a process of its own, so that its crashes are not blamed on the platform."""
-    with Worker({}) as oracle:
+    with Worker(ONE_BLAS_THREAD) as oracle:
         for start in range(0, len(cases), _CASES_PER_PROGRAM):
             batch = cases[start : start + _CASES_PER_PROGRAM]
             interpreted = _each(oracle, interpret, [case for case in batch if case.expected is None])

@@ -20,6 +20,7 @@ from jax_tenon.tuning.device import Device
 from jax_tenon.tuning.trials import trial_for
 from jax_tenon.worker import Worker
 
+_PATIENCE_SECONDS = 300.0
 _GUARD_ELEMENTS = 4096
 _UNWRITTEN = 0.5  # every right answer is a whole number
 _BATCHES = 5
@@ -31,13 +32,13 @@ class Bench:
     """A device of `driver` that has `target`. Whatever goes wrong there is a `TenonError` here."""
 
     def __init__(self, driver: Path, target: str) -> None:
-        self._place, self._worker = (driver, target), Worker()
+        self._place, self._worker = (driver, target), Worker(patience=_PATIENCE_SECONDS)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._worker.close()
+        self._worker.stop()
 
     def device_name(self) -> str:
         return self._worker.call(_device_name, self._place)
@@ -51,7 +52,7 @@ class Bench:
         try:
             return self._worker.call(_check_and_time, self._place, kernel, pattern)
         except TenonError:
-            self._worker.close()  # a bad kernel may have lost the device, or damaged its memory
+            self._worker.stop()  # a bad kernel may have lost the device, or damaged its memory
             raise
 
 

@@ -13,7 +13,8 @@ from jax_tenon.conformance.fuzz.generator import generate
 from jax_tenon.conformance.fuzz.program import Program
 from jax_tenon.conformance.fuzz.shrink import shrink
 from jax_tenon.conformance.fuzz.trial import IMPORTS, Failure, attempt, second_opinion
-from jax_tenon.conformance.worker import Worker, describe_platform
+from jax_tenon.conformance.worker import describe_platform, worker_on
+from jax_tenon.worker import Worker
 
 _PROGRAMS_PER_WORKER = 50
 _SHRINKING_SECONDS = 90
@@ -24,9 +25,9 @@ def fuzz(platform: str, seconds: float, first_seed: int, most: int | None, folde
     """Returns the number of failures."""
     programs = failures = interpreted = 0
     deadline = None
-    with Worker.on("cpu") as oracle:  # it only lowers programs, for the interpreter
+    with worker_on("cpu") as oracle:  # it only lowers programs, for the interpreter
         for settings, seeds in _shifts(first_seed, most):
-            with Worker.on(platform, settings) as worker:
+            with worker_on(platform, settings) as worker:
                 if deadline is None:
                     print(
                         f"Fuzzing {describe_platform(worker, platform)}, from seed {first_seed}", flush=True

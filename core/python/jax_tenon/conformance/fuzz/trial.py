@@ -12,7 +12,7 @@ from jax_tenon.conformance.elements import widened
 from jax_tenon.conformance.execution import interpret
 from jax_tenon.conformance.fuzz.program import Program
 from jax_tenon.conformance.numpy_lax import AmbiguousError
-from jax_tenon.conformance.worker import Worker, WorkerError
+from jax_tenon.worker import Worker, WorkerError
 
 IMPORTS = "from jax_tenon.conformance.fuzz.script import *\n\n"
 _MOST_INTERPRETED_ELEMENTS = 150
