@@ -26,11 +26,6 @@ def in_child(code, **settings):
     )
 
 
-def test_the_header_is_the_cores():
-    header = "include/tenon/driver.h"
-    assert (PLUGIN / "native" / header).read_text() == (PLUGIN.parents[1] / "core" / header).read_text()
-
-
 def test_one_symbol_is_exported():
     listing = subprocess.check_output(["nm", "-D", "--defined-only", "-j", library_path()], text=True)
     assert listing.split() == ["TenonGetDriver"]

@@ -1,14 +1,23 @@
 """The oneAPI driver through ctypes, with no waits of its own, and small SPIR-V kernels for it."""
 
 import ctypes as c
+import functools
+import subprocess
+import sys
 
-import llvmlite.binding as llvm
 import numpy as np
 
 from jax_tenon.tuning.device import DriverTable, _Bytes, _Info, _Launch
 from jax_tenon_oneapi import OneapiBackend
 
 TO_DEVICE, TO_HOST, ON_DEVICE = range(3)
+TRANSLATOR = """
+import sys, llvmlite.binding as llvm
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+machine = llvm.Target.from_triple("spirv64v1.2-unknown-unknown").create_target_machine(opt=0)
+sys.stdout.buffer.write(machine.emit_object(llvm.parse_assembly(sys.stdin.read())))
+"""
 
 
 class DriverError(Exception):
@@ -104,10 +113,14 @@ def spirv(name, pointers, body, declarations="", local=None):
           ret void
         }}
         !0 = !{{i32 16}}"""
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    machine = llvm.Target.from_triple("spirv64v1.2-unknown-unknown").create_target_machine(opt=0)
-    return machine.emit_object(llvm.parse_assembly(text))
+    return translated(text)
+
+
+@functools.cache
+def translated(text):
+    """In a new process: LLVM's SPIR-V generator keeps state that can spoil every module but its first."""
+    command = [sys.executable, "-c", TRANSLATOR]
+    return subprocess.run(command, input=text.encode(), stdout=subprocess.PIPE, check=True).stdout
 
 
 def load(value, kind, pointer):

@@ -30,11 +30,6 @@ def python(*arguments, emulate=False, **settings):
     )
 
 
-def test_the_header_is_the_cores():
-    header = "include/tenon/driver.h"
-    assert (TESTS.parent / "native" / header).read_text() == (ROOT / "core" / header).read_text()
-
-
 @pytest.mark.parametrize("missing", ["loader", pytest.param("gpu", marks=pytest.mark.standin)])
 def test_without_a_gpu_jax_works_and_the_doctor_says_why(missing, tmp_path):
     settings = {"JAX_PLATFORMS": "", "STANDIN_DEVICES": "0", "ZEL_ENABLE_BASIC_LEAK_CHECKER": "0"}

@@ -114,7 +114,7 @@ def test_the_first_candidates_hold_dpas_and_do_not_spill(triton, target, tmp_pat
 
 def test_candidates_that_spill_or_do_not_compile_are_dropped(triton, bench, target, monkeypatch):
     monkeypatch.setenv("STANDIN_SPILL_COMMAND", shlex.join([sys.executable, gpu_compiler.__file__]))
-    candidates = [replace(SMALL, tile_rows=32, tile_columns=64, warps=1), replace(SMALL, tile_rows=24), SMALL]
+    candidates = [replace(SMALL, tile_rows=32, warps=1), replace(SMALL, tile_rows=24), SMALL]
     spilling, invalid, sound = compile_candidates(candidates, RAGGED, parse_chip(target), triton, bench)
     assert spilling.reason.startswith("it spills")
     assert "power of 2" in invalid.reason

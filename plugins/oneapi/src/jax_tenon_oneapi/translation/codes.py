@@ -73,6 +73,7 @@ class Decoration(IntEnum):
     CONSTANT = 22
     LINKAGE = 41
     ALIGNMENT = 44
+    USER_SEMANTIC = 5635
 
 
 class Storage(IntEnum):
@@ -99,6 +100,7 @@ class Semantics(IntEnum):
     CROSS_WORKGROUP_MEMORY = 0x200
 
 
+MAGIC = 0x07230203
 KERNEL_MODEL = 6
 ALIGNED = 2
 

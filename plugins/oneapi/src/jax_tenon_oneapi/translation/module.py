@@ -8,8 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from jax_tenon_oneapi.spirv import MAGIC
-from jax_tenon_oneapi.translation.codes import Capability, Code, Decoration, Storage
+from jax_tenon_oneapi.translation.codes import MAGIC, Capability, Code, Decoration, Storage
 
 _VERSION_1_2 = 0x10200
 _PHYSICAL_64, _OPENCL = 2, 2

@@ -24,7 +24,7 @@ from jax_tenon_oneapi.triton_gemm.selection import select_fastest
 
 _MOST_ELEMENTS = 1 << 31  # of one matrix: Triton's offsets have 32 bits
 # A winner was checked as these files made it, and is not trusted once they change.
-_SOURCES = ("kernel.py", "offline.py", "../spirv.py")
+_SOURCES = ("kernel.py", "offline.py", "spirv.py")
 
 
 class TritonGemm(KernelLibrary):

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from jax_tenon.codegen import LibraryKernel, MatrixProduct
-from jax_tenon_oneapi import spirv
+from jax_tenon_oneapi.triton_gemm import spirv
 from jax_tenon_oneapi.triton_gemm.candidates import SUBGROUP, Candidate, tile_count
 
 _POINTER_TYPES = {"float16": "*fp16", "bfloat16": "*bf16", "float32": "*fp32"}

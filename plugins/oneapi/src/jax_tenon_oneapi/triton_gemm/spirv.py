@@ -1,37 +1,16 @@
-"""Reads and writes SPIR-V, and edits modules so that Intel's compilers accept them."""
+"""Edits Triton's SPIR-V, so that Intel's compilers accept it and need no options."""
 
 from __future__ import annotations
 
-import enum
 import itertools
 import struct
 from dataclasses import dataclass, replace
 
 from jax_tenon import TenonError
+from jax_tenon_oneapi.translation.codes import MAGIC, Code, Decoration
+from jax_tenon_oneapi.translation.module import string
 
-MAGIC = 0x07230203
 HEADER_WORDS = 5
-USER_SEMANTIC = 5635  # a decoration
-
-
-class Op(enum.IntEnum):
-    """The opcodes that are edited or looked at. All others pass through as numbers."""
-
-    EXTENSION = 10
-    ENTRY_POINT = 15
-    EXECUTION_MODE = 16
-    CAPABILITY = 17
-    TYPE_BOOL = 20
-    TYPE_INT = 21
-    TYPE_FLOAT = 22
-    CONSTANT_FALSE = 42
-    CONSTANT = 43
-    CONSTANT_NULL = 46
-    FUNCTION = 54
-    VARIABLE = 59
-    DECORATE = 71
-    LABEL = 248
-
 
 # The parts of two extensions that only give hints.
 HINT_EXTENSIONS = ("SPV_INTEL_cache_controls", "SPV_INTEL_kernel_attributes")
@@ -56,7 +35,7 @@ class Module:
     header: tuple[int, ...]
     instructions: tuple[Instruction, ...]
 
-    def find(self, opcode: Op) -> list[Instruction]:
+    def find(self, opcode: Code) -> list[Instruction]:
         return [instruction for instruction in self.instructions if instruction.opcode == opcode]
 
 
@@ -83,43 +62,18 @@ def write(module: Module) -> bytes:
     return struct.pack(f"<{len(words)}I", *words)
 
 
-def mend(module: bytes) -> bytes:
-    """An equivalent of a module from LLVM, without the forms on which Intel's compilers fail."""
-    return write(spell_out_scalar_zeros(read(module)))
-
-
-def spell_out_scalar_zeros(module: Module) -> Module:
-    """Intel's GPU compiler aborts on an `OpConstantNull` of a scalar type."""
-    booleans = {declaration.operands[0] for declaration in module.find(Op.TYPE_BOOL)}
-    numbers = module.find(Op.TYPE_INT) + module.find(Op.TYPE_FLOAT)
-    bits = {declaration.operands[0]: declaration.operands[1] for declaration in numbers}
-
-    def spelled_out(instruction: Instruction) -> Instruction:
-        if instruction.opcode != Op.CONSTANT_NULL:
-            return instruction
-        type_id = instruction.operands[0]
-        if type_id in booleans:
-            return Instruction(Op.CONSTANT_FALSE, instruction.operands)
-        if type_id in bits:
-            zero = (0, 0) if bits[type_id] == 64 else (0,)
-            return Instruction(Op.CONSTANT, instruction.operands + zero)
-        return instruction
-
-    return replace(module, instructions=tuple(map(spelled_out, module.instructions)))
-
-
 def without_hints(module: Module) -> Module:
     """Triton's cache controls and kernel attributes are unknown to older drivers, and change no result."""
 
     def is_hint(instruction: Instruction) -> bool:
         match instruction.opcode:
-            case Op.EXTENSION:
+            case Code.EXTENSION:
                 return instruction.text() in HINT_EXTENSIONS
-            case Op.CAPABILITY:
+            case Code.CAPABILITY:
                 return instruction.operands[0] in HINT_CAPABILITIES
-            case Op.EXECUTION_MODE:
+            case Code.EXECUTION_MODE:
                 return instruction.operands[1] in HINT_EXECUTION_MODES
-            case Op.DECORATE:
+            case Code.DECORATE:
                 return instruction.operands[1] in HINT_DECORATIONS
         return False
 
@@ -131,14 +85,14 @@ def with_variables_first(module: Module) -> Module:
     instructions: list[Instruction] = []
     head: int | None = None
     for instruction in module.instructions:
-        if instruction.opcode == Op.VARIABLE and head is not None:
+        if instruction.opcode == Code.VARIABLE and head is not None:
             instructions.insert(head, instruction)
             head += 1
             continue
         instructions.append(instruction)
-        if instruction.opcode == Op.FUNCTION:
+        if instruction.opcode == Code.FUNCTION:
             head = None
-        elif instruction.opcode == Op.LABEL and head is None:
+        elif instruction.opcode == Code.LABEL and head is None:
             head = len(instructions)
     return replace(module, instructions=tuple(instructions))
 
@@ -148,12 +102,12 @@ def with_large_registers(module: Module) -> Module:
 
     A build option can do the same, but would have to travel beside the module.
     """
-    request = struct.unpack("<5I", b"num-thread-per-eu 4\0")
+    request = string("num-thread-per-eu 4")
     decorations = tuple(
-        Instruction(Op.DECORATE, (entry.operands[1], USER_SEMANTIC, *request))
-        for entry in module.find(Op.ENTRY_POINT)
+        Instruction(Code.DECORATE, (entry.operands[1], Decoration.USER_SEMANTIC, *request))
+        for entry in module.find(Code.ENTRY_POINT)
     )
     # Every kernel has a decoration already, if only on a built-in variable.
-    place = module.instructions.index(module.find(Op.DECORATE)[0])
+    place = module.instructions.index(module.find(Code.DECORATE)[0])
     instructions = module.instructions[:place] + decorations + module.instructions[place:]
     return replace(module, instructions=instructions)
