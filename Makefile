@@ -12,11 +12,11 @@ unexport PYTHONDONTWRITEBYTECODE
 
 CORE_SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find core -type f -not -path 'core/python/*' -not -path 'core/tests/*')
-CPU_SOURCES := plugins/cpu/pyproject.toml plugins/cpu/CMakeLists.txt \
-	$(shell find plugins/cpu/native -type f -not -path '*/tests/*')
-ONEAPI_SOURCES := plugins/oneapi/pyproject.toml plugins/oneapi/CMakeLists.txt \
-	$(shell find plugins/oneapi/native -type f -not -path '*/tests/*')
-INSTALLED := $(VENV)/core.stamp $(VENV)/cpu.stamp $(VENV)/oneapi.stamp
+PLUGINS := cpu oneapi rocm
+plugin_sources = plugins/$(1)/pyproject.toml \
+	$(shell find plugins/$(1) -type f \( -name CMakeLists.txt -o -path '*/native/*' \) \
+		-not -path '*/tests/*' -not -path '*/emulator/*')
+INSTALLED := $(VENV)/core.stamp $(PLUGINS:%=$(VENV)/%.plugin)
 
 # What `test-all` adds to `test`. CI runs two targets at a time, so the longest come first.
 THOROUGH_TESTS := test-oneapi test-slow test-oldest-python test-address test-thread \
@@ -92,7 +92,7 @@ examples: $(INSTALLED) $(VENV)/examples.stamp ## Run every script in examples/
 		echo "== $$script"; $(VENV)/bin/python $$script; done
 
 wheels: $(VENV)/pyvenv.cfg ## Build the wheels into dist/
-	$(VENV)/bin/python -m pip wheel --no-deps --wheel-dir dist . ./plugins/cpu ./plugins/oneapi
+	$(VENV)/bin/python -m pip wheel --no-deps --wheel-dir dist . $(PLUGINS:%=./plugins/%)
 
 clean: ## Remove .venv and all that was built
 	rm -rf $(VENV) build dist
@@ -113,12 +113,9 @@ $(VENV)/core.stamp: $(CORE_SOURCES) $(VENV)/build.tools
 	$(PIP_INSTALL) --no-build-isolation --config-settings build-dir=$(abspath $(VENV))/build/core -e .
 	@touch $@
 
-$(VENV)/cpu.stamp: $(CPU_SOURCES) $(VENV)/build.tools
-	$(PIP_INSTALL) --no-build-isolation --config-settings build-dir=$(abspath $(VENV))/build/cpu \
-		--no-deps -e plugins/cpu
-	@touch $@
-
-$(VENV)/oneapi.stamp: $(ONEAPI_SOURCES) $(VENV)/build.tools
-	$(PIP_INSTALL) --no-build-isolation --config-settings build-dir=$(abspath $(VENV))/build/oneapi \
-		--no-deps -e plugins/oneapi
+.SECONDEXPANSION:
+.PRECIOUS: $(VENV)/%.plugin
+$(VENV)/%.plugin: $$(call plugin_sources,$$*) $(VENV)/build.tools
+	$(PIP_INSTALL) --no-build-isolation --config-settings build-dir=$(abspath $(VENV))/build/$* \
+		--no-deps -e plugins/$*
 	@touch $@

@@ -1,0 +1,20 @@
+// The GPUs that Tenon can compile for.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace tenon::rocm {
+
+struct Gpu {
+  int ordinal;  // HIP's, which also counts other chips
+  std::string name;
+  std::string target;
+  uint64_t memory_bytes;
+};
+
+// Throws if there is none.
+const std::vector<Gpu>& Gpus();
+
+}  // namespace tenon::rocm

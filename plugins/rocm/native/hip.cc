@@ -1,0 +1,111 @@
+#include "hip.h"
+
+#include <dlfcn.h>
+
+#include <cstdlib>
+#include <string>
+
+#include "tenon/guard.h"
+
+namespace tenon::rocm::hip {
+namespace {
+
+struct Meaning {
+  TenonStatus status;
+  const char* text;
+};
+
+Meaning MeaningOf(Result result) {
+  switch (result) {
+    case Result::kNoDevice:
+      return {TENON_UNAVAILABLE,
+              "HIP finds no AMD GPU. If there is one, check that the amdgpu module is loaded, that "
+              "this user may open /dev/kfd (the group `render`), and HIP_VISIBLE_DEVICES"};
+    case Result::kInsufficientDriver:
+      return {TENON_UNAVAILABLE, "The amdgpu kernel module is too old for this HIP runtime"};
+    case Result::kIllegalAddress:
+    case Result::kLaunchFailure:
+    case Result::kLaunchTimeOut:
+    case Result::kUncorrectableEcc:
+      return {TENON_UNAVAILABLE,
+              "The GPU was lost: a kernel faulted or hung, or its memory failed. Its arrays are "
+              "gone, so start the process again. The system log (dmesg) may give the cause"};
+    case Result::kOutOfMemory:
+      return {TENON_RESOURCE_EXHAUSTED, "Out of memory in HIP"};
+    case Result::kInvalidImage:
+      return {TENON_INVALID_ARGUMENT, "HIP rejects a code object"};
+    case Result::kNoBinaryForGpu:
+      return {TENON_INVALID_ARGUMENT, "A code object was compiled for another chip"};
+    case Result::kInvalidConfiguration:
+      return {TENON_INVALID_ARGUMENT, "The kernel cannot run with that grid or group"};
+    case Result::kInvalidValue:
+      return {TENON_INVALID_ARGUMENT, "HIP rejects an argument"};
+    default:
+      return {TENON_INTERNAL, "HIP failed"};
+  }
+}
+
+// ROCm's packages do not put their folder on the library path.
+void* OpenRuntime() {
+  const char* root = std::getenv("ROCM_PATH");  // NOLINT(concurrency-mt-unsafe)
+  const std::string installed = std::string(root != nullptr ? root : "/opt/rocm") + "/lib/";
+  std::string cause;
+  for (const std::string& folder : {std::string(), installed}) {
+    for (const char* name : {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"}) {
+      const std::string path = folder + name;
+      if (void* runtime = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL)) return runtime;
+      // A runtime that lacks a library of its own says more than a name that is not there.
+      const std::string failure = dlerror();  // NOLINT(concurrency-mt-unsafe)
+      if (cause.empty() || !failure.starts_with(path + ": cannot open")) cause = failure;
+    }
+  }
+  throw driver::Error(TENON_UNAVAILABLE,
+                      "The HIP runtime does not load (" + cause +
+                          "). Install ROCm's hip-runtime-amd, or name its folder in ROCM_PATH.");
+}
+
+template <typename... Parameters>
+void Resolve(void* runtime, Function<Parameters...>& function) {
+  function.unchecked = reinterpret_cast<Result (*)(Parameters...)>(dlsym(runtime, function.name));
+  if (function.unchecked == nullptr) {
+    throw driver::Error(TENON_UNAVAILABLE, std::string("The HIP runtime has no ") + function.name +
+                                               ". Tenon needs ROCm 6 or later.");
+  }
+}
+
+// The runtime is never closed, since it starts threads.
+Functions Load() {
+  void* runtime = OpenRuntime();
+  Functions functions;
+#define TENON_RESOLVE(name, ...) Resolve(runtime, functions.name);
+  TENON_HIP_FUNCTIONS(TENON_RESOLVE)
+#undef TENON_RESOLVE
+  return functions;
+}
+
+}  // namespace
+
+void Check(Result result, std::string_view function) {
+  if (result == Result::kSuccess) return;
+  ForgetFailure();
+  const Meaning meaning = MeaningOf(result);
+  throw driver::Error(meaning.status, std::string(meaning.text) + " (" + std::string(function) +
+                                          " returned " + std::to_string(static_cast<int>(result)) +
+                                          ").");
+}
+
+const Functions& Api() {
+  static const Functions functions = Load();
+  return functions;
+}
+
+OnDevice::OnDevice(int ordinal) : ordinal_(ordinal) {
+  Api().GetDevice(&before_);
+  if (before_ != ordinal_) Api().SetDevice(ordinal_);
+}
+
+OnDevice::~OnDevice() {
+  if (before_ != ordinal_) Api().SetDevice.unchecked(before_);
+}
+
+}  // namespace tenon::rocm::hip

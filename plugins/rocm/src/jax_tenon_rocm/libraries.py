@@ -1,0 +1,23 @@
+"""Chooses who multiplies matrices. JAX imports this at every start, so it must stay light."""
+
+from __future__ import annotations
+
+from importlib import metadata
+from typing import TYPE_CHECKING
+
+from jax_tenon_rocm.chips import Chip
+
+if TYPE_CHECKING:
+    from jax_tenon.codegen import KernelLibrary
+
+
+def libraries(chip: Chip) -> tuple[KernelLibrary, ...]:
+    """What these decline goes to the core's schedules."""
+    return ()
+
+
+def cache_key() -> str:
+    try:
+        return metadata.version("flydsl")
+    except metadata.PackageNotFoundError:
+        return ""

@@ -1,0 +1,80 @@
+"""An AMD GPU as a target for the core's GPU schedules."""
+
+from __future__ import annotations
+
+from functools import cache, partial
+
+from jax_tenon.codegen import GpuTarget, Machine, compile_object
+from jax_tenon_rocm import mfma
+from jax_tenon_rocm.chips import WAVE, Chip
+from jax_tenon_rocm.link import link
+
+_THREADS = 256
+_MOST_SHARED_BYTES = 64 << 10  # on gfx950 a group that takes more leaves little room for others
+
+_PRELUDE = """
+define internal i32 @tenon.group() alwaysinline {
+  %group = call i32 @llvm.amdgcn.workgroup.id.x()
+  ret i32 %group
+}
+define internal i32 @tenon.thread() alwaysinline {
+  %thread = call i32 @llvm.amdgcn.workitem.id.x()
+  ret i32 %thread
+}
+define internal void @tenon.barrier() alwaysinline convergent {
+  fence syncscope("workgroup") release, !mmra !9000
+  call void @llvm.amdgcn.s.barrier()
+  fence syncscope("workgroup") acquire, !mmra !9000
+  ret void
+}
+define internal void @tenon.device_barrier() alwaysinline convergent {
+  fence syncscope("workgroup") release
+  call void @llvm.amdgcn.s.barrier()
+  fence syncscope("workgroup") acquire
+  ret void
+}
+define internal i32 @tenon.shuffle(i32 %x, i32 %lane) alwaysinline convergent {
+  %address = shl i32 %lane, 2
+  %theirs = call i32 @llvm.amdgcn.ds.bpermute(i32 %address, i32 %x)
+  ret i32 %theirs
+}
+!9000 = !{!"amdgpu-synchronize-as", !"local"}
+!llvm.module.flags = !{!9001}
+!9001 = !{i32 1, !"amdhsa_code_object_version", i32 500}
+"""
+
+# Otherwise every kernel would reserve registers for these, and ask HIP for 256 bytes of hidden arguments.
+_UNUSED_INPUTS = (
+    *("dispatch-ptr", "dispatch-id", "queue-ptr", "implicitarg-ptr", "lds-kernel-id", "flat-scratch-init"),
+    *("hostcall-ptr", "heap-ptr", "default-queue", "completion-action", "multigrid-sync-arg"),
+    *(f"{name}-id-{axis}" for name in ("workgroup", "workitem") for axis in "yz"),
+)
+_ATTRIBUTES = " ".join(
+    [
+        f'"amdgpu-flat-work-group-size"="{_THREADS},{_THREADS}"',
+        '"uniform-work-group-size"="true"',
+        *(f'"amdgpu-no-{name}"' for name in _UNUSED_INPUTS),
+    ]
+)
+
+
+def compile_kernels(chip: Chip, text: str) -> bytes:
+    return link(compile_object(text, Machine("amdgcn-amd-amdhsa", chip.name, frozenset())))
+
+
+@cache
+def target_of(chip: Chip) -> GpuTarget:
+    return GpuTarget(
+        prelude=_PRELUDE + mfma.prelude(chip),
+        convention="amdgpu_kernel",
+        compile=partial(compile_kernels, chip),
+        subgroup=WAVE,
+        shared_bytes=min(chip.shared_bytes, _MOST_SHARED_BYTES),
+        units=chip.units,
+        threads=_THREADS,
+        most_totals=64,
+        matrix_instructions=mfma.instructions(chip),
+        attributes=_ATTRIBUTES,
+        atomic_scope="agent",
+        inlines_all=True,
+    )
