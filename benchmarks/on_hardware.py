@@ -39,6 +39,12 @@ PEERS = {
         ("intel-extension-for-openxla==0.7.0", "jax==0.5.0", "jaxlib==0.5.0"),
         "It needs the SYCL and MKL libraries of Intel's oneAPI toolkit: source its setvars.sh first.",
     ),
+    "rocm": Peer(
+        "AMD's plugin",
+        "rocm",
+        ("jax-rocm7-plugin==0.12.0", "jax==0.12.0", "jaxlib==0.12.0"),
+        "It needs Python 3.12 or later, and all of ROCm 7: rocBLAS, hipBLASLt, MIOpen, RCCL and ld.lld.",
+    ),
 }
 
 
