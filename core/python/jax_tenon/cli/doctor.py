@@ -21,6 +21,7 @@ from importlib import metadata
 from typing import Any
 
 SETTINGS = (
+    "TENON_AITER",
     "TENON_CACHE",
     "TENON_CACHE_DIR",
     "TENON_CACHE_SIZE",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from importlib import metadata
 from typing import TYPE_CHECKING
 
+from jax_tenon_rocm import aiter
 from jax_tenon_rocm.chips import Chip
 
 if TYPE_CHECKING:
@@ -13,10 +14,14 @@ if TYPE_CHECKING:
 
 def libraries(chip: Chip) -> tuple[KernelLibrary, ...]:
     """What these decline goes to the core's schedules."""
-    return ()
+    return aiter.libraries(chip)
 
 
 def cache_key() -> str:
+    return repr((aiter.cache_key(), _flydsl_version()))
+
+
+def _flydsl_version() -> str:
     try:
         return metadata.version("flydsl")
     except metadata.PackageNotFoundError:

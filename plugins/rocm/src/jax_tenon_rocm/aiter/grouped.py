@@ -1,0 +1,99 @@
+"""Claims grouped products for AITER's Triton kernel, which a child process compiles."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Iterator
+
+from jax_tenon import TenonError
+from jax_tenon.codegen import Declined, GroupedProduct, LibraryKernel
+from jax_tenon.tuning import Worker
+from jax_tenon_rocm import code_object
+from jax_tenon_rocm.aiter.installation import Installation, find_triton
+from jax_tenon_rocm.aiter.offline import POINTER_TYPES, POINTERS, Plan, compile_grouped
+from jax_tenon_rocm.arguments import with_arguments
+from jax_tenon_rocm.chips import WAVE, Chip
+
+_TILE_SIDES = (128, 64)  # AITER's own choice, 256, spills
+_MOST_WAVES = 4
+_TILE_DEPTH = 64
+_SMALLEST_SIDE = 32
+_LONGEST_SIDE = 1 << 24  # a step through the right factor has 32 bits, and so has the count of tiles
+_MOST_TILES = 1 << 30
+_HIDDEN_POINTERS = 2  # Triton's own scratch memory, which this kernel does not use
+
+
+def claim_grouped(
+    product: GroupedProduct, installation: Installation, chip: Chip
+) -> LibraryKernel | Declined:
+    if obstacle := _obstacle(product, installation):
+        return Declined(obstacle)
+    with Worker() as triton:
+        for plan in _plans(product, chip):
+            try:
+                code, shared_bytes = triton.call(compile_grouped, installation.package, product, plan, chip)
+            except TenonError as error:
+                return Declined(f"Triton could not compile its kernel: {error}")
+            answer = _launch(code, shared_bytes, product, plan, chip)
+            if isinstance(answer, LibraryKernel):
+                break
+    return answer
+
+
+def _obstacle(product: GroupedProduct, installation: Installation) -> str | None:
+    if product.left_type != product.right_type or product.left_type not in ("float16", "bfloat16"):
+        return "the factors are not both float16 or both bfloat16"
+    if product.result_type not in POINTER_TYPES:
+        return f"the result is {product.result_type}"
+    if (
+        max(product.rows, product.columns, product.depth) > _LONGEST_SIDE
+        or _most_tiles(product, _SMALLEST_SIDE, _SMALLEST_SIDE) > _MOST_TILES
+    ):
+        return "it is too large for 32-bit counters"
+    if not installation.grouped_source.is_file():
+        return "this AITER has no grouped GEMM that Tenon knows"
+    if find_triton() is None:
+        return "its grouped GEMM needs Triton: pip install 'jax-tenon-rocm[triton]'"
+    return None
+
+
+def _plans(product: GroupedProduct, chip: Chip) -> Iterator[Plan]:
+    """Each is for when the one before does not fit the chip."""
+
+    def side(extent: int, longest: int) -> int:
+        return min(longest, max(_SMALLEST_SIDE, 1 << (extent - 1).bit_length()))
+
+    for longest in _TILE_SIDES:
+        rows = side(math.ceil(product.rows / product.groups), longest)
+        columns = side(product.columns, longest)
+        waves = min(_MOST_WAVES, rows * columns // _SMALLEST_SIDE**2)
+        programs = min(chip.units, _most_tiles(product, rows, columns))
+        yield Plan(rows, columns, side(product.depth, _TILE_DEPTH), waves, programs)
+
+
+def _most_tiles(product: GroupedProduct, rows: int, columns: int) -> int:
+    return (product.rows // rows + product.groups) * math.ceil(product.columns / columns)
+
+
+def _launch(
+    code: bytes, shared_bytes: int, product: GroupedProduct, plan: Plan, chip: Chip
+) -> LibraryKernel | Declined:
+    ((name, facts),) = code_object.kernels(code).items()
+    if facts.private_bytes:
+        return Declined(f"its kernel spills {facts.spills} registers")
+    if shared_bytes + facts.shared_bytes > chip.shared_bytes:
+        return Declined(f"its kernel needs {shared_bytes + facts.shared_bytes} bytes of LDS")
+    if facts.argument_bytes != 8 * (len(POINTERS) + _HIDDEN_POINTERS):
+        return Declined("this Triton passes other arguments than the one that Tenon knows")
+    symbol = f"aiter_gmm_{hashlib.sha256(code).hexdigest()[:12]}"
+    template, pointers = bytes(facts.argument_bytes), {8 * n: n for n in range(len(POINTERS))}
+    return LibraryKernel(
+        with_arguments(code, kernel=name, symbol=symbol, template=template, pointers=pointers),
+        symbol,
+        grid=(plan.programs, 1, 1),
+        block=(plan.waves * WAVE, 1, 1),
+        shared_bytes=shared_bytes,
+        scratch_bytes=4 * product.groups * plan.programs,
+        reason=f"its Triton kernel, with {plan.tile_rows}x{plan.tile_columns}x{plan.tile_depth} tiles",
+    )
