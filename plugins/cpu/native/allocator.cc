@@ -9,7 +9,7 @@
 #include <string>
 
 #include "align.h"
-#include "error.h"
+#include "tenon/guard.h"
 
 namespace tenon::cpu {
 namespace {
@@ -133,9 +133,9 @@ void* Allocator::Stamp(Block block, size_t offset) {
 }
 
 void Allocator::Exhausted(size_t size) const {
-  throw Error(TENON_RESOURCE_EXHAUSTED, "Out of memory allocating " + std::to_string(size) +
-                                            " bytes; this process may use " +
-                                            std::to_string(memory_bytes_) + " in all");
+  throw driver::Error(TENON_RESOURCE_EXHAUSTED, "Out of memory allocating " + std::to_string(size) +
+                                                    " bytes; this process may use " +
+                                                    std::to_string(memory_bytes_) + " in all");
 }
 
 }  // namespace tenon::cpu

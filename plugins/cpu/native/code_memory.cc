@@ -9,7 +9,7 @@
 #include <system_error>
 
 #include "align.h"
-#include "error.h"
+#include "tenon/guard.h"
 
 namespace tenon::cpu {
 namespace {
@@ -17,7 +17,7 @@ namespace {
 constexpr size_t kRegionCodeBytes = 16 << 20;
 constexpr size_t kRegionDataBytes = 4 << 20;
 
-Error SystemError(const std::string& action) {
+driver::Error SystemError(const std::string& action) {
   const int code = errno;
   return {code == ENOMEM ? TENON_RESOURCE_EXHAUSTED : TENON_INTERNAL,
           "Cannot " + action + ": " + std::generic_category().message(code)};

@@ -4,19 +4,16 @@
 #include <pthread.h>
 
 #include <algorithm>
-#include <array>
-#include <cstdio>
 #include <cstring>
-#include <new>
 #include <string>
 
 #include "align.h"
 #include "allocator.h"
 #include "code_memory.h"
-#include "error.h"
 #include "machine.h"
 #include "module.h"
 #include "runtime_symbols.h"
+#include "tenon/guard.h"
 #include "thread_pool.h"
 
 // Every device is this one object: they share the machine's threads and memory.
@@ -35,28 +32,9 @@ struct TenonModule : tenon::cpu::Module {
 namespace tenon::cpu {
 namespace {
 
+using driver::Guard;
+
 constexpr int32_t kMaxDevices = 4096;
-
-thread_local std::array<char, 512> last_error{};
-
-TenonStatus Report(TenonStatus status, const char* message) {
-  static_cast<void>(std::snprintf(last_error.data(), last_error.size(), "%s", message));
-  return status;
-}
-
-template <typename Body>
-TenonStatus Guard(Body body) noexcept {
-  try {
-    body();
-    return TENON_OK;
-  } catch (const Error& error) {
-    return Report(error.status(), error.what());
-  } catch (const std::bad_alloc&) {
-    return Report(TENON_RESOURCE_EXHAUSTED, "Out of memory");
-  } catch (const std::exception& error) {
-    return Report(TENON_INTERNAL, error.what());
-  }
-}
 
 TenonDevice& Host();
 
@@ -91,8 +69,8 @@ TenonDevice& DeviceOf(TenonStream* stream) { return *reinterpret_cast<TenonDevic
 TenonStatus DeviceCount(int32_t wanted, int32_t* count) {
   return Guard([&] {
     if (wanted < 0 || wanted > kMaxDevices) {
-      Reject("Cannot make " + std::to_string(wanted) +
-             " CPU devices: the count must be from 1 to " + std::to_string(kMaxDevices));
+      driver::Reject("Cannot make " + std::to_string(wanted) +
+                     " CPU devices: the count must be from 1 to " + std::to_string(kMaxDevices));
     }
     *count = std::max(wanted, 1);
   });
@@ -101,20 +79,18 @@ TenonStatus DeviceCount(int32_t wanted, int32_t* count) {
 TenonStatus DeviceOpen(int32_t ordinal, TenonDevice** device) {
   return Guard([&] {
     if (ordinal < 0 || ordinal >= kMaxDevices) {
-      Reject("There is no CPU device " + std::to_string(ordinal));
+      driver::Reject("There is no CPU device " + std::to_string(ordinal));
     }
     *device = &Host();
   });
 }
 
 TenonStatus DeviceDescribe(TenonDevice* device, TenonDeviceInfo* info) {
-  const TenonDeviceInfo known{.struct_size = info->struct_size,
-                              .kind = "cpu",
-                              .target = device->machine.target.c_str(),
-                              .memory_bytes = device->machine.memory_bytes,
-                              .flags = TENON_DEVICE_HOST_MEMORY | TENON_DEVICE_SYNCHRONOUS};
-  std::memcpy(info, &known, std::min(sizeof(known), info->struct_size));
-  return TENON_OK;
+  return driver::Describe({.kind = "cpu",
+                           .target = device->machine.target.c_str(),
+                           .memory_bytes = device->machine.memory_bytes,
+                           .flags = TENON_DEVICE_HOST_MEMORY | TENON_DEVICE_SYNCHRONOUS},
+                          info);
 }
 
 // One core cannot fill the memory bus, so large copies are shared out.
@@ -146,7 +122,7 @@ TenonStatus Copy(TenonStream* stream, TenonCopyKind /*kind*/, void* to, const vo
 TenonStatus Launch(TenonStream* stream, const TenonLaunch* launch) {
   static constexpr int32_t kNeverStop = 0;
   if (launch->kernel == nullptr || launch->grid[1] > 1 || launch->grid[2] > 1) {
-    return Report(TENON_INVALID_ARGUMENT, "A CPU launch needs a kernel and a one-dimensional grid");
+    return Guard([] { driver::Reject("A CPU launch needs a kernel and a one-dimensional grid"); });
   }
   const Job job{reinterpret_cast<Kernel>(launch->kernel), launch->arguments,
                 launch->stop != nullptr ? launch->stop : &kNeverStop};
@@ -191,7 +167,7 @@ TenonStatus ModuleKernel(TenonModule* module, const char* name, TenonKernel** ke
 constexpr TenonDriver kDriver{
     .struct_size = sizeof(TenonDriver),
     .abi_version = TENON_DRIVER_ABI_VERSION,
-    .last_error = []() -> const char* { return last_error.data(); },
+    .last_error = driver::LastError,
     .device_count = DeviceCount,
     .device_open = DeviceOpen,
     .device_close = [](TenonDevice*) {},

@@ -6,8 +6,8 @@
 #include <string>
 
 #include "code_memory.h"
-#include "error.h"
 #include "instruction_set.h"
+#include "tenon/guard.h"
 
 namespace tenon::cpu {
 namespace {
@@ -18,7 +18,7 @@ constexpr uint16_t kMachine = kArchitecture == "x86_64" ? EM_X86_64 : EM_AARCH64
 constexpr size_t kMaxAlignment = 4096;
 
 void Require(bool condition, const char* fault) {
-  if (!condition) Reject(std::string("Cannot load a code object: ") + fault);
+  if (!condition) driver::Reject(std::string("Cannot load a code object: ") + fault);
 }
 
 Bytes Slice(Bytes bytes, uint64_t offset, uint64_t size) {

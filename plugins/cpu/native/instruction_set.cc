@@ -10,7 +10,7 @@
 #include <cstdint>
 #include <initializer_list>
 
-#include "error.h"
+#include "tenon/guard.h"
 
 namespace tenon::cpu {
 namespace {
@@ -126,7 +126,8 @@ InstructionSet ChooseInstructionSet(const std::vector<InstructionSet>& available
     if (set.name == wanted) return set;
     names += (names.empty() ? "" : ", ") + set.name;
   }
-  Reject("TENON_CPU_ISA is '" + std::string(wanted) + "', but this CPU runs only: " + names);
+  driver::Reject("TENON_CPU_ISA is '" + std::string(wanted) +
+                 "', but this CPU runs only: " + names);
 }
 
 }  // namespace tenon::cpu

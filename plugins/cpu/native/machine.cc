@@ -12,7 +12,7 @@
 #include <string_view>
 #include <vector>
 
-#include "error.h"
+#include "tenon/guard.h"
 #include "thread_pool.h"
 
 namespace tenon::cpu {
@@ -80,8 +80,9 @@ uint32_t ThreadCount(const CgroupLimits& limits) {
   }
   const uint64_t count = LeadingNumber(text);
   if (count < 1 || count > ThreadPool::kMaxThreads || std::to_string(count) != text) {
-    Reject("TENON_CPU_THREADS is '" + std::string(text) +
-           "', but it must be a whole number from 1 to " + std::to_string(ThreadPool::kMaxThreads));
+    driver::Reject("TENON_CPU_THREADS is '" + std::string(text) +
+                   "', but it must be a whole number from 1 to " +
+                   std::to_string(ThreadPool::kMaxThreads));
   }
   return count;
 }

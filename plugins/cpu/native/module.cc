@@ -6,8 +6,8 @@
 
 #include "align.h"
 #include "elf_object.h"
-#include "error.h"
 #include "relocation.h"
+#include "tenon/guard.h"
 
 namespace tenon::cpu {
 namespace {
@@ -20,7 +20,8 @@ struct Segment {
   size_t Reserve(size_t bytes, size_t alignment) {
     const size_t offset = RoundUp(size, alignment);
     size = offset + bytes;
-    if (size > CodeMemory::kMaxBytes) Reject("Cannot load a module that is larger than 1 GiB");
+    if (size > CodeMemory::kMaxBytes)
+      driver::Reject("Cannot load a module that is larger than 1 GiB");
     return offset;
   }
 };
@@ -86,8 +87,8 @@ class PlacedObject {
     for (const SymbolTable* table : {&globals, &runtime}) {
       if (const auto found = table->find(symbol.name); found != table->end()) return found->second;
     }
-    Reject("Cannot load a code object: it refers to the undefined symbol '" +
-           std::string(symbol.name) + "'");
+    driver::Reject("Cannot load a code object: it refers to the undefined symbol '" +
+                   std::string(symbol.name) + "'");
   }
 
   ElfObject elf_;
@@ -119,7 +120,7 @@ Module::Module(std::span<const TenonBytes> objects, const SymbolTable& runtime,
 
 Kernel Module::Find(const std::string& name) const {
   const auto found = kernels_.find(name);
-  if (found == kernels_.end()) Reject("The module has no kernel named '" + name + "'");
+  if (found == kernels_.end()) driver::Reject("The module has no kernel named '" + name + "'");
   return found->second;
 }
 

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "align.h"
-#include "error.h"
+#include "tenon/guard.h"
 
 namespace tenon::cpu {
 namespace {
@@ -17,7 +17,7 @@ using Place = std::span<std::byte>;
 constexpr size_t kEntryOffset = 8;  // of the address in a stub
 
 [[noreturn]] void Fail(const std::string& fault) {
-  Reject("Cannot load a code object: a relocation " + fault);
+  driver::Reject("Cannot load a code object: a relocation " + fault);
 }
 
 template <typename Word>

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <string>
 
-#include "error.h"
 #include "level_zero.h"
+#include "tenon/guard.h"
 
 namespace tenon::oneapi {
 namespace {
@@ -26,10 +26,10 @@ void* Allocator::Allocate(size_t size) {
                                 &memory);
   }
   if (result == ze::Result::kOutOfDeviceMemory) {
-    throw Error(TENON_RESOURCE_EXHAUSTED, "Out of memory on the GPU: cannot allocate " +
-                                              std::to_string(size) + " bytes. This process uses " +
-                                              std::to_string(used_bytes_) + " of its " +
-                                              std::to_string(gpu_.memory_bytes) + ".");
+    throw driver::Error(TENON_RESOURCE_EXHAUSTED,
+                        "Out of memory on the GPU: cannot allocate " + std::to_string(size) +
+                            " bytes. This process uses " + std::to_string(used_bytes_) +
+                            " of its " + std::to_string(gpu_.memory_bytes) + ".");
   }
   ze::Check(result, allocate.name);
   used_bytes_ += size;

@@ -1,17 +1,14 @@
 // The driver table.
 #include "tenon/driver.h"
 
-#include <algorithm>
-#include <cstring>
 #include <memory>
-#include <new>
 #include <string>
 
 #include "device.h"
-#include "error.h"
 #include "module.h"
 #include "spirv_object.h"
 #include "stream.h"
+#include "tenon/guard.h"
 
 struct TenonDevice : tenon::oneapi::Device {
   using Device::Device;
@@ -34,29 +31,7 @@ struct TenonModule : tenon::oneapi::Module {
 namespace tenon::oneapi {
 namespace {
 
-thread_local std::string last_error;
-
-// Runs `body`, and turns what it throws into a status and a message.
-template <typename Body>
-TenonStatus Guard(Body body) noexcept {
-  try {
-    try {
-      body();
-      return TENON_OK;
-    } catch (const Error& error) {
-      last_error = error.what();
-      return error.status();
-    } catch (const std::bad_alloc&) {
-      throw;
-    } catch (const std::exception& error) {
-      last_error = error.what();
-      return TENON_INTERNAL;
-    }
-  } catch (const std::bad_alloc&) {
-    last_error = "Out of memory";  // short enough to need none
-    return TENON_RESOURCE_EXHAUSTED;
-  }
-}
+using driver::Guard;
 
 TenonStatus DeviceCount(int32_t /*wanted*/, int32_t* count) {
   return Guard([&] { *count = static_cast<int32_t>(Gpus().size()); });
@@ -65,7 +40,7 @@ TenonStatus DeviceCount(int32_t /*wanted*/, int32_t* count) {
 TenonStatus DeviceOpen(int32_t ordinal, TenonDevice** device) {
   return Guard([&] {
     if (ordinal < 0 || static_cast<size_t>(ordinal) >= Gpus().size()) {
-      Reject("There is no Intel GPU " + std::to_string(ordinal) + ".");
+      driver::Reject("There is no Intel GPU " + std::to_string(ordinal) + ".");
     }
     *device = new TenonDevice(Gpus()[ordinal]);
   });
@@ -73,12 +48,9 @@ TenonStatus DeviceOpen(int32_t ordinal, TenonDevice** device) {
 
 TenonStatus DeviceDescribe(TenonDevice* device, TenonDeviceInfo* info) {
   const Gpu& gpu = device->gpu();
-  const TenonDeviceInfo known{.struct_size = info->struct_size,
-                              .kind = gpu.name.c_str(),
-                              .target = gpu.target.c_str(),
-                              .memory_bytes = gpu.memory_bytes};
-  std::memcpy(info, &known, std::min(sizeof(known), info->struct_size));
-  return TENON_OK;
+  return driver::Describe(
+      {.kind = gpu.name.c_str(), .target = gpu.target.c_str(), .memory_bytes = gpu.memory_bytes},
+      info);
 }
 
 TenonStatus Allocate(TenonDevice* device, size_t size, void** memory) {
@@ -100,7 +72,7 @@ TenonStatus Copy(TenonStream* stream, TenonCopyKind /*kind*/, void* to, const vo
 
 TenonStatus Launch(TenonStream* stream, const TenonLaunch* launch) {
   return Guard([&] {
-    if (launch->kernel == nullptr) Reject("A launch needs a kernel.");
+    if (launch->kernel == nullptr) driver::Reject("A launch needs a kernel.");
     reinterpret_cast<Kernel*>(launch->kernel)->Launch(*stream, *launch);
   });
 }
@@ -148,7 +120,7 @@ TenonStatus ModuleExport(TenonModule* module, size_t index, TenonBytes* native) 
 constexpr TenonDriver kDriver{
     .struct_size = sizeof(TenonDriver),
     .abi_version = TENON_DRIVER_ABI_VERSION,
-    .last_error = [] { return last_error.c_str(); },
+    .last_error = driver::LastError,
     .device_count = DeviceCount,
     .device_open = DeviceOpen,
     .device_close = [](TenonDevice* device) { delete device; },

@@ -6,8 +6,8 @@
 #include <optional>
 #include <sstream>
 
-#include "error.h"
 #include "level_zero.h"
+#include "tenon/guard.h"
 
 namespace tenon::oneapi {
 namespace {
@@ -109,10 +109,11 @@ std::vector<Gpu> FindGpus() {
     }
   }
   if (gpus.empty()) {
-    throw Error(TENON_UNAVAILABLE,
-                too_old ? "The GPU's driver is older than Level Zero 1.5. Install a newer one."
-                        : "Level Zero finds no Intel GPU. It needs the card, Intel's GPU driver "
-                          "(libze-intel-gpu1), and access to /dev/dri through the group `render`.");
+    throw driver::Error(
+        TENON_UNAVAILABLE,
+        too_old ? "The GPU's driver is older than Level Zero 1.5. Install a newer one."
+                : "Level Zero finds no Intel GPU. It needs the card, Intel's GPU driver "
+                  "(libze-intel-gpu1), and access to /dev/dri through the group `render`.");
   }
   if (!std::ranges::all_of(gpus, &Gpu::is_integrated)) {
     std::erase_if(gpus, [](const Gpu& gpu) { return gpu.is_integrated; });

@@ -5,7 +5,7 @@
 #include <sstream>
 #include <string>
 
-#include "error.h"
+#include "tenon/guard.h"
 
 namespace tenon::oneapi::ze {
 namespace {
@@ -53,8 +53,9 @@ template <typename... Parameters>
 void Resolve(void* loader, Function<Parameters...>& function) {
   function.unchecked = reinterpret_cast<Result (*)(Parameters...)>(dlsym(loader, function.name));
   if (function.unchecked == nullptr) {
-    throw Error(TENON_UNAVAILABLE, std::string("The Level Zero loader has no ") + function.name +
-                                       ". Install a newer libze_loader.so.1.");
+    throw driver::Error(TENON_UNAVAILABLE, std::string("The Level Zero loader has no ") +
+                                               function.name +
+                                               ". Install a newer libze_loader.so.1.");
   }
 }
 
@@ -62,10 +63,11 @@ void Resolve(void* loader, Function<Parameters...>& function) {
 Functions Load() {
   void* loader = dlopen("libze_loader.so.1", RTLD_NOW | RTLD_LOCAL);
   if (loader == nullptr) {
-    throw Error(TENON_UNAVAILABLE,
-                std::string("The Level Zero loader is missing (") + dlerror() +
-                    "). It comes with Intel's GPU driver: on Debian and Ubuntu, install libze1 and "
-                    "libze-intel-gpu1.");
+    throw driver::Error(
+        TENON_UNAVAILABLE,
+        std::string("The Level Zero loader is missing (") + dlerror() +
+            "). It comes with Intel's GPU driver: on Debian and Ubuntu, install libze1 and "
+            "libze-intel-gpu1.");
   }
   Functions functions;
 #define TENON_RESOLVE(name, ...) Resolve(loader, functions.name);
@@ -82,7 +84,7 @@ void Check(Result result, std::string_view function, std::string_view detail) {
   std::ostringstream message;
   message << meaning.text << " (" << function << " returned 0x" << std::hex
           << static_cast<uint32_t>(result) << ")." << detail;
-  throw Error(meaning.status, message.str());
+  throw driver::Error(meaning.status, message.str());
 }
 
 const Functions& Api() {

@@ -6,9 +6,9 @@
 #include <string>
 #include <thread>
 
-#include "error.h"
 #include "onednn_object.h"
 #include "spirv_object.h"
+#include "tenon/guard.h"
 
 namespace tenon::oneapi {
 namespace {
@@ -18,7 +18,8 @@ std::unique_ptr<CodeObject> LoadObject(Device& device, std::string_view bytes) {
   if (bytes.starts_with(kSpirvMagic)) return LoadSpirv(device, bytes);
   if (bytes.starts_with(kNativeMagic)) return LoadNative(device, bytes);
   if (bytes.starts_with(onednn::kMagic)) return onednn::Load(device, bytes);
-  Reject("A code object is neither SPIR-V nor of any other kind that the oneAPI driver loads.");
+  driver::Reject(
+      "A code object is neither SPIR-V nor of any other kind that the oneAPI driver loads.");
 }
 
 }  // namespace
@@ -43,7 +44,7 @@ Kernel& Module::Find(std::string_view name) const {
   for (const auto& object : objects_) {
     if (Kernel* kernel = object->Find(name)) return *kernel;
   }
-  Reject("The module has no kernel named " + std::string(name) + ".");
+  driver::Reject("The module has no kernel named " + std::string(name) + ".");
 }
 
 }  // namespace tenon::oneapi

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "error.h"
+#include "tenon/guard.h"
 
 namespace tenon::oneapi::onednn {
 namespace {
@@ -14,7 +14,8 @@ void Check(Status status, const char* action) {
   const TenonStatus code = status == Status::kOutOfMemory     ? TENON_RESOURCE_EXHAUSTED
                            : status == Status::kUnimplemented ? TENON_UNIMPLEMENTED
                                                               : TENON_INTERNAL;
-  throw Error(code, std::string("oneDNN could not ") + action + ": " + GetApi().status2str(status));
+  throw driver::Error(
+      code, std::string("oneDNN could not ") + action + ": " + GetApi().status2str(status));
 }
 
 template <typename T, typename... Parameters, typename... Arguments>
@@ -93,16 +94,17 @@ Primitive::Primitive(dnnl_engine* engine, const Descriptor& descriptor)
       built_(Create("build its kernel", GetApi().primitive_create, GetApi().primitive_destroy,
                     plan_.chosen_.get())) {
   if (plan_.scratch_bytes() > descriptor.scratch_bytes) {
-    Reject(GetApi().description +
-           " needs more scratch memory than when this program was compiled. Compile it again, "
-           "after `tenon cache clear`.");
+    driver::Reject(
+        GetApi().description +
+        " needs more scratch memory than when this program was compiled. Compile it again, "
+        "after `tenon cache clear`.");
   }
 }
 
 void Primitive::Append(const Stream& stream, std::span<void* const> arguments) const {
   if (arguments.size() != argument_count_) {
-    Reject("A oneDNN kernel takes " + std::to_string(argument_count_) + " arguments, not " +
-           std::to_string(arguments.size()) + ".");
+    driver::Reject("A oneDNN kernel takes " + std::to_string(argument_count_) + " arguments, not " +
+                   std::to_string(arguments.size()) + ".");
   }
   const Api& api = GetApi();
   // These objects only wrap the driver's handles, so they may end before the work does.

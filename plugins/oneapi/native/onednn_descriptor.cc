@@ -3,7 +3,7 @@
 #include <cstring>
 #include <limits>
 
-#include "error.h"
+#include "tenon/guard.h"
 
 namespace tenon::oneapi::onednn {
 namespace {
@@ -14,7 +14,7 @@ constexpr int64_t kLeastRank = 3;
 constexpr int64_t kMostRank = 6;
 
 [[noreturn]] void Malformed(const std::string& part) {
-  Reject("A oneDNN descriptor has a wrong " + part + ".");
+  driver::Reject("A oneDNN descriptor has a wrong " + part + ".");
 }
 
 class Reader {

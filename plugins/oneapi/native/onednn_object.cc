@@ -3,8 +3,8 @@
 #include <map>
 #include <mutex>
 
-#include "error.h"
 #include "onednn.h"
+#include "tenon/guard.h"
 
 namespace tenon::oneapi::onednn {
 namespace {
@@ -60,9 +60,10 @@ std::unique_ptr<CodeObject> Load(Device& device, std::string_view bytes) {
   const Descriptor descriptor = ParseDescriptor(bytes);
   try {
     GetApi();
-  } catch (const Error& error) {
-    throw Error(TENON_UNIMPLEMENTED, std::string("This program was compiled to use oneDNN, but ") +
-                                         error.what() + ". Compile it again.");
+  } catch (const driver::Error& error) {
+    throw driver::Error(TENON_UNIMPLEMENTED,
+                        std::string("This program was compiled to use oneDNN, but ") +
+                            error.what() + ". Compile it again.");
   }
   return std::make_unique<Object>(device, descriptor);
 }

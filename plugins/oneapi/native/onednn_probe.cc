@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "error.h"
 #include "onednn.h"
+#include "tenon/guard.h"
 
 namespace tenon::oneapi::onednn {
 namespace {
@@ -16,14 +16,14 @@ TenonStatus Answer(char* text, size_t capacity, Question question) noexcept {
     return TENON_OK;
   } catch (const std::exception& error) {
     std::snprintf(text, capacity, "%s", error.what());
-    const auto* known = dynamic_cast<const Error*>(&error);
+    const auto* known = dynamic_cast<const driver::Error*>(&error);
     return known != nullptr ? known->status() : TENON_INTERNAL;
   }
 }
 
 const Gpu& GpuWith(std::string_view target) {
   const auto found = std::ranges::find(Gpus(), target, &Gpu::target);
-  if (found == Gpus().end()) Reject("this machine has no GPU with the program's target");
+  if (found == Gpus().end()) driver::Reject("this machine has no GPU with the program's target");
   return *found;
 }
 

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "error.h"
+#include "tenon/guard.h"
 
 namespace tenon::oneapi {
 namespace {
@@ -50,12 +50,14 @@ class SpirvKernel final : public Kernel {
   void CheckFits(const TenonLaunch& launch, const Gpu& gpu) const {
     const size_t given = launch.argument_count + (launch.shared_bytes > 0 ? 1 : 0);
     if (given != properties_.argument_count) {
-      Reject("The kernel " + name_ + " takes " + std::to_string(properties_.argument_count) +
-             " arguments, but was given " + std::to_string(given) + ".");
+      driver::Reject("The kernel " + name_ + " takes " +
+                     std::to_string(properties_.argument_count) + " arguments, but was given " +
+                     std::to_string(given) + ".");
     }
     if (launch.shared_bytes > gpu.local_memory) {
-      Reject("The kernel " + name_ + " asks for " + std::to_string(launch.shared_bytes) +
-             " bytes of local memory, but the GPU has " + std::to_string(gpu.local_memory) + ".");
+      driver::Reject("The kernel " + name_ + " asks for " + std::to_string(launch.shared_bytes) +
+                     " bytes of local memory, but the GPU has " + std::to_string(gpu.local_memory) +
+                     ".");
     }
   }
 

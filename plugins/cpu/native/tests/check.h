@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <string_view>
 
-#include "error.h"
+#include "tenon/guard.h"
 
 #define CHECK(...) ::tenon::cpu::Check((__VA_ARGS__), #__VA_ARGS__, __FILE__, __LINE__)
 
@@ -21,7 +21,7 @@ template <typename Body>
 bool FailsWith(TenonStatus status, std::string_view words, Body body) {
   try {
     body();
-  } catch (const Error& error) {
+  } catch (const driver::Error& error) {
     return error.status() == status &&
            std::string_view(error.what()).find(words) != std::string_view::npos;
   }

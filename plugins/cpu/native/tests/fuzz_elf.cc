@@ -1,8 +1,8 @@
 // Links any bytes as an object, alone and beside a copy. Nothing that is loaded is run.
 #include <array>
 
-#include "error.h"
 #include "module.h"
+#include "tenon/guard.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace tenon::cpu;
@@ -13,7 +13,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     const Module alone(std::span(objects).first(1), runtime, memory);
     const Module pair(objects, runtime, memory);
     static_cast<void>(pair.Find("sample"));
-  } catch (const Error&) {
+  } catch (const tenon::driver::Error&) {
     return 0;
   }
   return 0;

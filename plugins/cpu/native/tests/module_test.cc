@@ -69,7 +69,7 @@ void DamageIsHarmlessOrRefused() {
     }
     try {
       loader.Load(damaged);
-    } catch (const Error& error) {
+    } catch (const driver::Error& error) {
       CHECK(error.status() == TENON_INVALID_ARGUMENT);
       ++refused;
     }
