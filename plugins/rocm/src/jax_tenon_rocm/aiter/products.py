@@ -46,7 +46,8 @@ def claim_fp4(product: ScaledProduct, installation: Installation, chip: Chip) ->
     if obstacle := _fp4_obstacle(product, depth):
         return Declined(obstacle)
     # Its strides count elements.
-    slots = _slots(rows, columns, depth, result=4, result_stride=columns, factor_stride=depth) | {
+    slots = _slots(rows, columns, depth, result=4, result_stride=columns, factor_stride=depth)
+    slots |= {
         "ScaleA": Pointer(2),
         "ScaleB": Pointer(3),
         "strideScaleA0": depth // 32,
