@@ -1,16 +1,16 @@
 """Libraries claim products and convolutions, here with a kernel that is written out in LLVM IR."""
 
 import math
-import platform
 from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from by_the_book import MACHINE
 from jax import lax
 
-from jax_tenon.codegen import Convolution, Declined, KernelLibrary, LibraryKernel, Machine, MatrixProduct
+from jax_tenon.codegen import Convolution, Declined, KernelLibrary, LibraryKernel, MatrixProduct
 from jax_tenon.explain.capture import capture
 from jax_tenon.explain.page import render
 from jax_tenon.explain.sources import Sources
@@ -53,7 +53,6 @@ done:
   ret void
 }}
 """
-MACHINE = Machine(f"{platform.machine()}-unknown-linux-gnu", "generic", frozenset(), 16, 16)
 
 
 class Plain(KernelLibrary):

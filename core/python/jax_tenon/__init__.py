@@ -4,7 +4,20 @@ JAX finds this package by itself, so programs need not import it. It is loaded a
 keep heavy imports out.
 """
 
+from typing import TYPE_CHECKING
+
 from jax_tenon.backend import Backend
 from jax_tenon.errors import InvalidProgramError, TenonError, UnsupportedError
 
-__all__ = ["Backend", "InvalidProgramError", "TenonError", "UnsupportedError"]
+__all__ = ["Backend", "InvalidProgramError", "TenonError", "UnsupportedError", "mxfp4_matmul"]
+
+if TYPE_CHECKING:
+    from jax_tenon.mxfp4 import mxfp4_matmul
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "mxfp4_matmul":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from jax_tenon.mxfp4 import mxfp4_matmul
+
+        return mxfp4_matmul

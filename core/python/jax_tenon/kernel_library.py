@@ -32,6 +32,10 @@ class MatrixProduct:
     Arrays are row-major, and a transposed one has its last two axes swapped in memory. Types are
     NumPy or ml_dtypes names. Floats narrower than float32 must be summed in float32, and
     nothing may be rounded to a type narrower than its own. Integers wrap around. No size is zero.
+
+    With an `epilogue`, the result is its last step, whose type is `result_type`. The product is first
+    rounded to the type of step 0. Every other step is a float. The arrays that the steps read follow
+    `right` among the operands, in the order of the steps.
     """
 
     batch: int
@@ -44,6 +48,16 @@ class MatrixProduct:
     left_transposed: bool = False
     right_transposed: bool = False
     epilogue: tuple[EpilogueStep, ...] = ()
+
+    def __str__(self) -> str:
+        def factor(type: str, rows: int, columns: int, transposed: bool) -> str:
+            batch = [self.batch] * (self.batch > 1)
+            return f"{type}{[*batch, columns, rows]}.mT" if transposed else f"{type}{[*batch, rows, columns]}"
+
+        left = factor(self.left_type, self.rows, self.depth, self.left_transposed)
+        right = factor(self.right_type, self.depth, self.columns, self.right_transposed)
+        work = [step.op for step in self.epilogue if step.operands]
+        return f"{left} @ {right}{', then ' * bool(work)}{', '.join(work)} -> {self.result_type}"
 
 
 @dataclass(frozen=True)
@@ -63,6 +77,11 @@ class GroupedProduct:
     result_type: str
     right_transposed: bool = False
 
+    def __str__(self) -> str:
+        matrix = (self.columns, self.depth) if self.right_transposed else (self.depth, self.columns)
+        right = f"{self.right_type}{[self.groups, *matrix]}{'.mT' * self.right_transposed}"
+        return f"{self.left_type}{[self.rows, self.depth]} @ {right} by groups of rows -> {self.result_type}"
+
 
 @dataclass(frozen=True)
 class ScaledProduct:
@@ -78,6 +97,11 @@ class ScaledProduct:
     depth: int  # a multiple of 32
     result_type: str
 
+    def __str__(self) -> str:
+        batch = [self.batch] * (self.batch > 1)
+        left, right = ([*batch, lines, self.depth] for lines in (self.rows, self.columns))
+        return f"mxfp4{left} @ mxfp4{right}.mT -> {self.result_type}"
+
 
 @dataclass(frozen=True)
 class Attention:
@@ -86,6 +110,7 @@ class Attention:
     The query and the result are [batch, queries, heads, width]. The key and the value are
     [batch, keys, key_heads, width], and each of their heads serves neighbouring heads of the query.
     If it is causal, query i sees the keys up to i + causal_offset, which is never negative.
+    The weights may be rounded to `type` for the second product. The scale is positive.
     """
 
     batch: int
@@ -95,17 +120,15 @@ class Attention:
     key_heads: int
     width: int
     type: str
+    result_type: str  # `type` or float32
     scale: float
     causal_offset: int | None = None
 
     def __str__(self) -> str:
-        def factor(type: str, rows: int, columns: int, transposed: bool) -> str:
-            batch = [self.batch] * (self.batch > 1)
-            return f"{type}{[*batch, columns, rows]}.mT" if transposed else f"{type}{[*batch, rows, columns]}"
-
-        left = factor(self.left_type, self.rows, self.depth, self.left_transposed)
-        right = factor(self.right_type, self.depth, self.columns, self.right_transposed)
-        return f"{left} @ {right} -> {self.result_type}"
+        query = [self.batch, self.queries, self.heads, self.width]
+        key = [self.batch, self.keys, self.key_heads, self.width]
+        kind = "attention" if self.causal_offset is None else "causal attention"
+        return f"{kind} of {self.type}{query} to {self.type}{key}"
 
 
 @dataclass(frozen=True)
@@ -148,7 +171,10 @@ Pattern: TypeAlias = MatrixProduct | GroupedProduct | ScaledProduct | Attention 
 
 @dataclass(frozen=True)
 class Arrangement:
-    """How a kernel wants an operand: padded with zero bits to `padded`, reshaped, and then transposed."""
+    """How a kernel wants an operand: padded with zero bits to `padded`, reshaped, and then transposed.
+
+    The pattern's own axes are those in memory: a batch of 1 counts, and a transposed factor's are swapped.
+    """
 
     padded: tuple[int, ...]  # in the pattern's own axes
     shape: tuple[int, ...]
@@ -175,7 +201,11 @@ class Declined:
 
 
 class KernelLibrary:
-    """A source of kernels. Libraries are asked in turn, and what all decline is generated as usual."""
+    """A source of kernels. Libraries are asked in turn, and what all decline is generated as usual.
+
+    One that `fuses_epilogues` is offered a product with its epilogue first. If it declines, it is offered
+    the bare product, before the next library is asked. Other libraries see only the bare product.
+    """
 
     name: ClassVar[str]
     fuses_epilogues: ClassVar[bool] = False

@@ -13,7 +13,7 @@ from jax_tenon.explain.markup import Child, counted, duration, metric, percent, 
 from jax_tenon.explain.roofline import METHOD, Roofline
 from jax_tenon.explain.sources import UserOp
 from jax_tenon.explain.summary import NOISE, Choice, Kernel, Summary
-from jax_tenon.kernel_library import Pattern
+from jax_tenon.kernel_library import Attention, Pattern, ScaledProduct
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _LEAST_SHARE = 0.01  # of the time, for a program to be unfolded
@@ -172,7 +172,8 @@ def _choice(pattern: Pattern, choice: Choice) -> Element:
         for x in choice.verdicts
     ]
     if not choice.verdicts[-1].chosen:
-        lines.append(tag("p", "Tenon generated the kernel."))
+        has_parts = isinstance(pattern, Attention | ScaledProduct)
+        lines.append(tag("p", "It was taken apart." if has_parts else "Tenon generated the kernel."))
     places = list(dict.fromkeys(op.place for op in choice.ops if op.place))[:_MOST_LINES]
     repeats = tag("span.badge", counted(len(choice.ops), "op")) if choice.ops[1:] else None
     offered = tag("div", tag("code", str(pattern)), tag("p.places", map(_place, places), repeats))

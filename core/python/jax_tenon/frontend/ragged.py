@@ -78,7 +78,8 @@ def _split_rows(
     rows, length = [*outer, ragged, *inner], left.shape[ragged]
     columns = [d for d in a.free_axes(right, axes, 1) if d != group]
     matrices = _merged(right, _side(axes.batch, 1), [], [group], _side(axes.contracted, 1), columns)
-    edges = _edges(sizes, tuple(left.shape[d] for d in outer), length)
+    # After a negative size, groups would share rows. The first of them keeps those.
+    edges = a.scan(Op.MAX, _edges(sizes, tuple(left.shape[d] for d in outer), length), 1)
     blocks, scale = edges.shape[0], math.prod(left.shape[d] for d in inner)
     copies = (matrices.shape[0], blocks // matrices.shape[0], *matrices.shape[2:])
     matrices = a.flatten(a.broadcast_to(matrices, copies), 0, 3)

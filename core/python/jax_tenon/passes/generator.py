@@ -18,7 +18,7 @@ class CodeGenerator(abc.ABC):
 
     lanes: int  # float32 elements in a vector
     rules: Rules  # tried before the portable decompositions
-    libraries: Sequence[KernelLibrary] = ()  # asked in turn for each product and convolution
+    libraries: Sequence[KernelLibrary] = ()  # asked in turn for each pattern
 
     @abc.abstractmethod
     def make_kernels(self, block: Block) -> None:

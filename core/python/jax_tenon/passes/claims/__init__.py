@@ -10,15 +10,20 @@ from collections.abc import Sequence
 from jax_tenon.graph.ir import Graph
 from jax_tenon.graph.ops import Op
 from jax_tenon.kernel_library import KernelLibrary
+from jax_tenon.passes.claims.attention import describe_attention
 from jax_tenon.passes.claims.describing import Describer
 from jax_tenon.passes.claims.offering import Claims, Offer, Verdict
-from jax_tenon.passes.claims.products import describe_convolution, describe_product
+from jax_tenon.passes.claims.products import describe_convolution, describe_grouped_product, describe_product
+from jax_tenon.passes.claims.scaled import describe_scaled_product
 
 __all__ = ["Offer", "Verdict", "claim_library_kernels"]
 
 # Each sees what those before it left, so a pattern comes before the patterns that are parts of it.
 DESCRIBERS: tuple[tuple[Op, Describer], ...] = (
+    (Op.DOT, describe_attention),
+    (Op.DOT, describe_scaled_product),
     (Op.DOT, describe_product),
+    (Op.GROUPED_DOT, describe_grouped_product),
     (Op.CONVOLUTION, describe_convolution),
 )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple, TypeAlias
 
@@ -38,8 +39,26 @@ class Uses:
 Describer: TypeAlias = Callable[[Value, Uses], Iterable[Described]]
 
 
+def only_reshapes(x: Value) -> bool:
+    return views.keeps_order(x) and (x.op is Op.VIEW or x.attribute is None)
+
+
 def source(x: Value) -> Value:
     """Looks through what leaves the elements in their order, since a kernel sees only memory."""
-    while views.keeps_order(x) and (x.op is Op.VIEW or x.attribute is None):
+    while only_reshapes(x):
         x = x.operands[0]
     return x
+
+
+def repeats(x: Value, stride: int, count: int) -> bool:
+    """Whether `x`, reshaped to [-1, count, stride], is known not to vary along the middle axis."""
+    x = source(x)
+    if count == 1 or x.splat is not None:
+        return True
+    if x.op is not Op.VIEW:
+        return False
+    varying = {axis for terms in x.attribute.terms for axis, _ in terms}
+    return all(
+        stride % math.prod(x.shape[d:]) == 0 or math.prod(x.shape[d + 1 :]) % (stride * count) == 0
+        for d in varying
+    )

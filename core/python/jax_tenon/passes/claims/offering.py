@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,12 +14,28 @@ from jax_tenon.graph.ir import Graph, Origin, Value
 from jax_tenon.graph.ops import Call, Op, Shape, TensorType
 from jax_tenon.graph.rewrite import chain, copy_values, remake
 from jax_tenon.graph.types import U8, unsigned
-from jax_tenon.kernel_library import Arrangement, KernelLibrary, LibraryKernel, MatrixProduct, Pattern
+from jax_tenon.kernel_library import (
+    Arrangement,
+    Declined,
+    KernelLibrary,
+    LibraryKernel,
+    MatrixProduct,
+    Pattern,
+)
 from jax_tenon.passes.claims.describing import Described, Describer, Uses, source
 from jax_tenon.passes.claims.shapes import operand_shapes, result_shape
 from jax_tenon.passes.simplify import empty, views
 
-_RULES = chain(empty.RULES, {op: views.RULES[op] for op in (Op.VIEW, Op.RESHAPE)})
+
+def _reshape_of_source(value: Value) -> Value | None:
+    """Spares a copy of a kernel's result whose axes are split and merged again."""
+    x = source(value.operands[0])
+    return None if x is value.operands[0] or value.attribute is not None else a.reshape(x, value.shape)
+
+
+_RULES = chain(
+    empty.RULES, {op: views.RULES[op] for op in (Op.VIEW, Op.RESHAPE)}, {Op.RESHAPE: [_reshape_of_source]}
+)
 
 
 class Verdict(NamedTuple):
@@ -38,7 +55,7 @@ class Offer(NamedTuple):
 class Claims:
     def __init__(self, libraries: Sequence[KernelLibrary], offers: list[Offer]) -> None:
         self._libraries, self._offers = libraries, offers
-        self._answers: dict[Pattern, tuple[tuple[Verdict, ...], Call | None]] = {}
+        self._answers: dict[tuple[int, str], LibraryKernel | Declined | None] = {}
 
     def rewrite(self, graph: Graph, op: Op, describer: Describer) -> Graph:
         """Leaves out the regions of reductions and their kin, which run inside kernels."""
@@ -58,34 +75,49 @@ class Claims:
             for value in graph.values:
                 if value.op is op and all(x.size for x in value.operands):
                     builder.origin = value.origin
-                    replacements.update(self._offer(value, describer, uses))
+                    if forms := list(describer(value, uses)):
+                        replacements.update(self._offer(forms, value, uses))
         return _replaced(graph, replacements) if replacements else graph
 
-    def _offer(self, value: Value, describer: Describer, uses: Uses) -> dict[Value, Value]:
-        for described in describer(value, uses):
-            pattern = described.pattern
-            if pattern not in self._answers:
-                self._answers[pattern] = self._ask(pattern, described.flops)
-            verdicts, call = self._answers[pattern]
-            if verdicts:
-                self._offers.append(Offer(pattern, value.origin, verdicts))
-            if call is not None:
-                uses.covered.update(described.covers)
-                replaced = value if described.replaces is None else described.replaces
-                return {replaced: _launch(call, described, replaced.type)}
-        return {}
-
-    def _ask(self, pattern: Pattern, flops: int) -> tuple[tuple[Verdict, ...], Call | None]:
-        verdicts = []
-        has_epilogue = isinstance(pattern, MatrixProduct) and pattern.epilogue
-        for library in self._libraries:
-            if (has_epilogue and not library.fuses_epilogues) or (answer := library.claim(pattern)) is None:
+    def _offer(self, forms: list[Described], value: Value, uses: Uses) -> dict[Value, Value]:
+        """A library is asked about every form before the next library is asked at all."""
+        asked: list[tuple[Pattern, Verdict]] = []
+        replacement, shown = {}, forms[-1].pattern
+        for (number, library), form in itertools.product(enumerate(self._libraries), forms):
+            if (answer := self._ask(number, form.pattern)) is None:
                 continue
-            verdicts.append(Verdict(library.name, isinstance(answer, LibraryKernel), answer.reason))
+            chosen = isinstance(answer, LibraryKernel)
+            asked.append((form.pattern, Verdict(library.name, chosen, answer.reason)))
             if isinstance(answer, LibraryKernel):
-                call = Call(f"the library {library.name}", {}, (), (), (), (), kernel=answer, flops=flops)
-                return tuple(verdicts), call
-        return tuple(verdicts), None
+                call = Call(
+                    f"the library {library.name}", {}, (), (), (), (), kernel=answer, flops=form.flops
+                )
+                replaced = value if form.replaces is None else form.replaces
+                replacement, shown = {replaced: _launch(call, form, replaced.type)}, form.pattern
+                uses.covered.update(form.covers)
+                break
+        if asked:
+            self._offers.append(Offer(shown, value.origin, _verdicts(asked, shown)))
+        return replacement
+
+    def _ask(self, number: int, pattern: Pattern) -> LibraryKernel | Declined | None:
+        library = self._libraries[number]
+        if isinstance(pattern, MatrixProduct) and pattern.epilogue and not library.fuses_epilogues:
+            return None
+        key = number, repr(pattern)  # as text, since 0.0 equals -0.0 and a NaN equals nothing
+        if key not in self._answers:
+            self._answers[key] = library.claim(pattern)
+        return self._answers[key]
+
+
+def _verdicts(asked: list[tuple[Pattern, Verdict]], shown: Pattern) -> tuple[Verdict, ...]:
+    """One for each thing that a library said. What it said only of another form names that form."""
+    about_shown = [verdict for pattern, verdict in asked if pattern == shown]
+    said = (
+        verdict if verdict in about_shown else verdict._replace(reason=f"{verdict.reason} (for {pattern})")
+        for pattern, verdict in asked
+    )
+    return tuple(dict.fromkeys(said))
 
 
 def _launch(call: Call, described: Described, result: TensorType) -> Value:

@@ -5,13 +5,16 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from jax_tenon.graph import array as a
 from jax_tenon.graph.ir import Value
 from jax_tenon.graph.ops import Op, Pairs
-from jax_tenon.kernel_library import Convolution, MatrixProduct
+from jax_tenon.graph.types import BF16, F16, F32
+from jax_tenon.kernel_library import Convolution, GroupedProduct, MatrixProduct
 from jax_tenon.passes.claims.describing import Described, Uses, source
+from jax_tenon.passes.claims.epilogues import with_epilogue
 
 _MOST_DEPTH_ORDERS = 24
 
@@ -40,7 +43,7 @@ def _extent(x: Value, axes: list[int]) -> int:
     return math.prod(x.shape[d] for d in axes)
 
 
-def describe_product(value: Value, _uses: Uses) -> Iterator[Described]:
+def plain_product(value: Value) -> Described:
     (left, right), (batch, contracted) = value.operands, value.attribute
     rows, columns = a.free_axes(left, value.attribute, 0), a.free_axes(right, value.attribute, 1)
     # The contracted axes may be merged in any order, and some orders spare a copy.
@@ -63,7 +66,45 @@ def describe_product(value: Value, _uses: Uses) -> Iterator[Described]:
         left_transposed=first.transposed,
         right_transposed=second.transposed,
     )
-    yield Described(pattern, (first.value, second.value), 2 * value.size * pattern.depth)
+    return Described(pattern, (first.value, second.value), 2 * value.size * pattern.depth)
+
+
+def _in_eight_bits(product: Described) -> Described | None:
+    """A product of fp8 numbers that were widened on the way, which loses nothing."""
+    if any(x.op is not Op.CONVERT or x.dtype not in (F16, BF16, F32) for x in product.operands):
+        return None
+    left, right = (source(x.operands[0]) for x in product.operands)
+    if not all(x.dtype.name.startswith(("float8_e4", "float8_e5")) for x in (left, right)):
+        return None
+    assert isinstance(product.pattern, MatrixProduct)
+    pattern = replace(product.pattern, left_type=left.dtype.name, right_type=right.dtype.name)
+    return Described(pattern, (left, right), product.flops)
+
+
+def describe_product(value: Value, uses: Uses) -> Iterator[Described]:
+    plain = plain_product(value)
+    for bare in filter(None, (_in_eight_bits(plain), plain)):
+        if fused := with_epilogue(bare, value, uses):
+            yield fused
+        yield bare
+
+
+def describe_grouped_product(value: Value, _uses: Uses) -> Iterator[Described]:
+    if value.attribute:  # the sum is split into groups, and not the rows
+        return
+    left, right, bounds = value.operands
+    matrices = _factor(right, [0], [1], [2])
+    pattern = GroupedProduct(
+        groups=right.shape[0],
+        rows=left.shape[0],
+        columns=right.shape[2],
+        depth=left.shape[1],
+        left_type=left.dtype.name,
+        right_type=right.dtype.name,
+        result_type=value.dtype.name,
+        right_transposed=matrices.transposed,
+    )
+    yield Described(pattern, (source(left), matrices.value, source(bounds)), 2 * value.size * pattern.depth)
 
 
 def describe_convolution(value: Value, _uses: Uses) -> Iterator[Described]:
