@@ -115,6 +115,17 @@ def test_scatters_whose_updates_meet(whole, schedules, dtype):
     assert "atomics" in schedules()
 
 
+@pytest.mark.parametrize("dtype", [np.bool_, np.int16, np.int64, np.float64])
+def test_atomics_of_every_width_leave_their_neighbours_alone(whole, schedules, dtype):
+    def run(x, rows, updates):
+        return x.at[2 * rows].min(updates), x.at[2 * rows + 1].max(updates)
+
+    x, updates = (whole(n, dtype=dtype, most=1 if dtype is np.bool_ else 30_000) for n in (301, 400))
+    with jax.enable_x64():
+        agree_with_stock(run, x, whole(400, dtype=int, most=160), updates)
+    assert "atomics" in schedules()
+
+
 def test_the_last_of_overlapping_windows_wins(whole):
     numbers = lax.ScatterDimensionNumbers((1, 2), (), (0, 1))
     starts = np.abs(whole(300, 2, dtype=np.int32, most=20))
@@ -128,6 +139,12 @@ def test_sorts_are_stable(whole, shape):
         return jnp.sort(x), jnp.argsort(y), by_two_keys, lax.top_k(y, 2), lax.top_k(x, shape[1] // 2)
 
     agree_with_stock(run, whole(*shape, dtype=np.int32, most=50), whole(*shape, most=9) + 0)
+
+
+def test_nan_and_zeros_keep_their_places_through_merges(whole):
+    special = np.float32([np.nan, -np.nan, 0.0, -0.0, np.inf, -np.inf, 1])
+    x = special[whole(4500, dtype=int)]
+    agree_with_stock(lambda x: (jnp.argsort(x), jnp.sort(x), lax.top_k(x, 2500)[1]), x)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, jnp.bfloat16, np.int32])

@@ -10,7 +10,7 @@ from jax_tenon.loops.gpu import scatter, splitting
 from jax_tenon.loops.gpu.axes import busiest, far_to_near, nearest_axis, power_of_two_from, volume
 from jax_tenon.loops.gpu.pointwise import pointwise
 from jax_tenon.loops.gpu.product_plan import plan_product
-from jax_tenon.loops.gpu.reduction import LEAST_SHARED_FOLD, Rows, is_long, is_monoid, length
+from jax_tenon.loops.gpu.reduction import Rows, is_long, is_monoid, length
 from jax_tenon.loops.gpu.scan import scan
 from jax_tenon.loops.gpu.sort import sort_kernels
 from jax_tenon.loops.gpu.target import GpuTarget
@@ -141,5 +141,7 @@ def _team_size(stage: Stage, x: Expr, target: GpuTarget) -> int:
         wanted = 1
     else:
         wanted = max(target.subgroup, target.busy_threads // rows, size // _LONG_WALK)
-    most = target.threads if is_monoid(x) else min(target.threads, LEAST_SHARED_FOLD)
+    # The team shares every long fold of the stage, and each member needs an element of it.
+    folds = (length(y) for y in stage.reductions if is_long(y) and not is_monoid(y))
+    most = min([target.threads, *(power_of_two_from(n + 1) // 2 for n in folds)])
     return min(most, power_of_two_from(size // 4), power_of_two_from(wanted))

@@ -23,9 +23,9 @@ from jax_tenon.loops.nest import factors_of
 # Joins earlier totals and later ones.
 Join: TypeAlias = Callable[[list[Value], list[Value]], list[Value]]
 
-LEAST_SHARED_LENGTH = 16
+_LEAST_SHARED_LENGTH = 16
 # Only a long fold is cut into a tree, which StableHLO allows, since its body may not be associative.
-LEAST_SHARED_FOLD = 256
+_LEAST_SHARED_FOLD = 256
 _MOST_RUN_NODES = 320
 
 
@@ -38,7 +38,7 @@ def is_monoid(reduction: Expr) -> bool:
 
 
 def is_long(reduction: Expr) -> bool:
-    return length(reduction) >= (LEAST_SHARED_LENGTH if is_monoid(reduction) else LEAST_SHARED_FOLD)
+    return length(reduction) >= (_LEAST_SHARED_LENGTH if is_monoid(reduction) else _LEAST_SHARED_FOLD)
 
 
 @dataclass(eq=False)
