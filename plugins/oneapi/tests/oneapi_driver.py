@@ -1,23 +1,18 @@
 """The oneAPI driver through ctypes, with no waits of its own, and small SPIR-V kernels for it."""
 
 import ctypes as c
-import functools
-import subprocess
-import sys
 
 import numpy as np
 
+from jax_tenon.llvm.objects import simplified
 from jax_tenon.tuning.device import DriverTable, _Bytes, _Info, _Launch
 from jax_tenon_oneapi import OneapiBackend
+from jax_tenon_oneapi.translation import translate
+from jax_tenon_oneapi.translation.codes import Code, Mode
+from jax_tenon_oneapi.triton_gemm import spirv as editing
 
 TO_DEVICE, TO_HOST, ON_DEVICE = range(3)
-TRANSLATOR = """
-import sys, llvmlite.binding as llvm
-llvm.initialize_all_targets()
-llvm.initialize_all_asmprinters()
-machine = llvm.Target.from_triple("spirv64v1.2-unknown-unknown").create_target_machine(opt=0)
-sys.stdout.buffer.write(machine.emit_object(llvm.parse_assembly(sys.stdin.read())))
-"""
+FIXES_GROUP_SIZE = Code.EXECUTION_MODE, Mode.LOCAL_SIZE
 
 
 class DriverError(Exception):
@@ -104,23 +99,17 @@ def spirv(name, pointers, body, declarations="", local=None):
     parameters = [f"ptr addrspace(1) %{pointer}" for pointer in pointers]
     parameters += [f"ptr addrspace(3) %{local}"] if local else []
     text = f"""
-        target triple = "spirv64v1.2-unknown-unknown"
         declare spir_func i64 @_Z13get_global_idj(i32)
         {declarations}
-        define spir_kernel void @{name}({", ".join(parameters)}) !intel_reqd_sub_group_size !0 {{
+        define spir_kernel void @{name}({", ".join(parameters)}) {{
           %i = call spir_func i64 @_Z13get_global_idj(i32 0)
           {body}
           ret void
-        }}
-        !0 = !{{i32 16}}"""
-    return translated(text)
-
-
-@functools.cache
-def translated(text):
-    """In a new process: LLVM's SPIR-V generator keeps state that can spoil every module but its first."""
-    command = [sys.executable, "-c", TRANSLATOR]
-    return subprocess.run(command, input=text.encode(), stdout=subprocess.PIPE, check=True).stdout
+        }}"""
+    module = editing.read(translate(simplified(text), threads=16, subgroup=16))
+    # The tests choose the size of a group at each launch.
+    kept = (x for x in module.instructions if (x.opcode, *x.operands[1:2]) != FIXES_GROUP_SIZE)
+    return editing.write(editing.Module(module.header, tuple(kept)))
 
 
 def load(value, kind, pointer):
