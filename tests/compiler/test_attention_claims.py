@@ -113,7 +113,7 @@ def check(function, *shapes, dtype=np.float32):
 
 
 def pattern(*sizes, scale, offset=None, type="float32"):
-    return Attention(*sizes, type, type, pytest.approx(scale, rel=4e-3), offset)
+    return Attention(*sizes, type, type, type, pytest.approx(scale, rel=4e-3), offset)
 
 
 def attend(q, k, v, change=lambda s: s, softmax=jax.nn.softmax):
@@ -166,6 +166,8 @@ SPELLINGS = {
     "numpy positions": (masked(lambda: jnp.asarray(ROWS) >= COLUMNS), 1, 0),
     "slice of a mask": (masked(lambda: jnp.tri(20)[4:9, 2:9] == 1), 1, 2),
     "triu": (partial(attend, change=lambda s: jnp.where(jnp.triu(jnp.ones((5, 7)), 1), -1e9, s) / 2), 0.5, 0),
+    "added mask": (partial(attend, change=lambda s: s / 2 + jnp.triu(jnp.full((5, 7), -jnp.inf), 2)), 0.5, 1),
+    "added product": (partial(attend, change=lambda s: (1 - jnp.tri(5, 7)) * -1e9 + s), 1, 0),
     "vmap": (jax.vmap(jax.vmap(masked(tril))), 1, 0),
 }
 
@@ -252,6 +254,9 @@ NEAR_MISSES = {
     "a column's maximum": by_hand(peak=lambda s: s.max(-2, keepdims=True)),
     "part of the weights": lambda q, k, v: jax.nn.softmax(q @ k.mT)[..., :2] @ v[:, :2],
     "bias": partial(attend, change=lambda s: s + jnp.arange(4)),
+    "causal bias": partial(attend, change=lambda s: s + jnp.where(SQUARE, 0, -5.0)),
+    "added to the visible side": partial(attend, change=lambda s: s + jnp.where(SQUARE, -1e9, 0)),
+    "two masks": partial(attend, change=lambda s: jnp.where(np.tri(4, 4, 1), jnp.where(SQUARE, s, -1e9), 0)),
     "cap": partial(attend, change=jnp.tanh),
     "a scale for each key": partial(attend, change=lambda s: s * np.arange(1, 5, dtype="f")),
     "negative scale": partial(attend, change=lambda s: -2 * jnp.where(SQUARE, s, -1e9)),
@@ -288,10 +293,10 @@ def test_near_misses_are_left_alone(name):
     assert not check(NEAR_MISSES[name], *[(4, 4, 4)] * 3)[0]
 
 
-def test_float32_weights_are_not_offered_as_narrower_ones():
-    def function(q, k, v, dtype):
-        return jax.nn.softmax(q.astype("f") @ k.astype("f").mT).astype(dtype) @ v.astype(dtype)
+@pytest.mark.parametrize("weight_type", ["bfloat16", "float32"])
+def test_the_weights_keep_their_own_type(weight_type):
+    def function(q, k, v):
+        return jax.nn.softmax(q.astype("f") @ k.astype("f").mT).astype(weight_type) @ v
 
-    assert check(partial(function, dtype=jnp.bfloat16), *SHAPES, dtype=jnp.bfloat16)[0]
-    offered, _ = check(partial(function, dtype=np.float32), *SHAPES, dtype=jnp.bfloat16)
-    assert all(p.type == "float32" for p in offered)
+    (found,), _ = check(function, *SHAPES, dtype=jnp.bfloat16)
+    assert (found.type, found.weight_type, found.result_type) == ("bfloat16", weight_type, weight_type)

@@ -110,7 +110,7 @@ class Attention:
     The query and the result are [batch, queries, heads, width]. The key and the value are
     [batch, keys, key_heads, width], and each of their heads serves neighbouring heads of the query.
     If it is causal, query i sees the keys up to i + causal_offset, which is never negative.
-    The weights may be rounded to `type` for the second product. The scale is positive.
+    The weights may be rounded to `weight_type` for the second product. The scale is positive.
     """
 
     batch: int
@@ -120,7 +120,8 @@ class Attention:
     key_heads: int
     width: int
     type: str
-    result_type: str  # `type` or float32
+    weight_type: str  # `type` or float32
+    result_type: str  # likewise
     scale: float
     causal_offset: int | None = None
 

@@ -24,6 +24,7 @@ from jax_tenon.passes.claims.positions import Counter, Element, digits, extent, 
 # A masked score this low has no weight beside any score that float32 holds to the nearest whole number.
 _NEGLIGIBLE = -1e8
 _SCALES = 2.0**-40, 2.0**40
+_HALVES = F16, BF16
 
 
 class _MismatchError(Exception):
@@ -36,14 +37,12 @@ def _require(condition: object) -> None:
 
 
 def describe_attention(value: Value, uses: Uses) -> Iterator[Described]:
-    dtype = value.operands[0].dtype
-    if dtype in (F16, BF16, F32) and value.operands[1].dtype is dtype and value.dtype in (dtype, F32):
-        for side in (0, 1):
-            try:
-                described = _describe(value, side, uses)
-            except _MismatchError:
-                continue
-            yield described
+    for side in (0, 1):
+        try:
+            described = _describe(value, side, uses)
+        except _MismatchError:
+            continue
+        yield described
 
 
 def _factors(product: Element) -> tuple[list[Element], list[Counter]]:
@@ -59,9 +58,13 @@ def _factors(product: Element) -> tuple[list[Element], list[Counter]]:
 
 
 def _origin(x: Element) -> Element:
-    while (moved := x.unmoved()) is not None:
-        x = moved
-    return x
+    """Before it was moved, or widened from 16 bits."""
+    while True:
+        widened = x.value.op is Op.CONVERT and x.value.dtype is F32 and x.operand(0).value.dtype in _HALVES
+        earlier = x.operand(0) if widened else x.unmoved()
+        if earlier is None:
+            return x
+        x = earlier
 
 
 def _scaling(x: Element) -> tuple[Element, float] | None:
@@ -129,34 +132,40 @@ class _Walk:
         while (score := self._reach(score)).value.op is not Op.DOT:
             if scaled := _scaling(score):
                 score, self.scale = scaled[0], self.scale * scaled[1]
+                _require(_SCALES[0] < self.scale < _SCALES[1])
             else:
                 score = self._unmasked(score)
         return score
 
     def _unmasked(self, score: Element) -> Element:
-        mask = sides(score.operand(0), self._keys) if score.value.op is Op.SELECT else None
-        if mask is None:
-            raise _MismatchError
-        seen, beyond = (1 if holds else 2 for holds in mask.values)
-        if seen != beyond:
-            _require(mask.diagonal and mask.diagonal.offset >= 0 and self.diagonal is None)
-            self.diagonal = mask.diagonal
-            filler = uniform(score.operand(beyond))
-            lowest = float(ml_dtypes.finfo(score.value.dtype.numpy).min)  # no finite score is below it
-            _require(filler is not None and filler * self.scale <= max(_NEGLIGIBLE, lowest * self.scale))
-        return score.operand(seen)
+        for side in {Op.SELECT: (0,), Op.ADD: (1, 0)}.get(score.value.op, ()):
+            if (mask := sides(score.operand(side), self._keys)) is None:
+                continue
+            near, far = map(float, mask.values)
+            if score.value.op is Op.ADD:
+                _require(near == 0)
+                if far != 0:
+                    self._note_mask(mask.diagonal, far * self.scale <= _NEGLIGIBLE)
+                return score.operand(1 - side)
+            if near != far:
+                filler = uniform(score.operand(1 if far else 2))
+                lowest = float(ml_dtypes.finfo(score.value.dtype.numpy).min)  # no finite score is below it
+                self._note_mask(
+                    mask.diagonal, filler is not None and filler <= max(_NEGLIGIBLE / self.scale, lowest)
+                )
+            return score.operand(1 if near else 2)
+        raise _MismatchError
+
+    def _note_mask(self, diagonal: Diagonal | None, negligible: bool) -> None:
+        _require(negligible and diagonal and diagonal.offset >= 0 and self.diagonal is None)
+        self.diagonal = diagonal
 
     def factor(self, x: Element) -> Element:
         """The query or the key, before it was scaled or widened."""
-        while True:
-            x = _origin(x)
-            if x.value.op is Op.CONVERT and x.value.dtype is F32 and self._dtype is not F32:
-                x = x.operand(0)
-            elif scaled := _scaling(x):
-                x, self.scale = scaled[0], self.scale * scaled[1]
-            else:
-                _require(x.value.dtype is self._dtype)
-                return x
+        while scaled := _scaling(x := _origin(x)):
+            x, self.scale = scaled[0], self.scale * scaled[1]
+        _require(x.value.dtype is self._dtype)
+        return x
 
 
 @dataclass(frozen=True)
@@ -191,12 +200,14 @@ def _roles(
 def _describe(result: Value, side: int, uses: Uses) -> Described:
     counters = [Counter(size) for size in result.shape]
     factors, keys = _factors(Element(result, tuple(number([c]) for c in counters)))
-    dtype = result.operands[0].dtype
+    value = _origin(factors[1 - side])
+    dtype = value.value.dtype
+    _require(dtype in (*_HALVES, F32) and result.dtype in (dtype, F32))
     walk = _Walk(dtype, keys)
     pair, depth = _factors(walk.product(walk.softmax(factors[side])))
     inside = {*walk.passed, result}
     _require(all(uses.only_within(x, inside) for x in walk.passed))
-    value, (query, key) = _origin(factors[1 - side]), map(walk.factor, pair)
+    query, key = map(walk.factor, pair)
     _require(not walk.passed & {query.value, key.value, value.value, factors[1 - side].value})
 
     keys, depth, counters = digits(keys), digits(depth), digits(counters)  # nothing splits them from here on
@@ -224,6 +235,7 @@ def _describe(result: Value, side: int, uses: Uses) -> Described:
         key_heads=extent(roles.key_heads),
         width=extent(width),
         type=dtype.name,
+        weight_type=factors[side].value.dtype.name,
         result_type=result.dtype.name,
         scale=walk.scale,
         causal_offset=walk.diagonal.offset if walk.diagonal and masked else None,
