@@ -45,6 +45,10 @@ test-python: $(INSTALLED) $(VENV)/test.tools
 
 test-oneapi: $(INSTALLED) $(VENV)/test.tools
 	tools/emulate oneapi python -m pytest -m standin plugins/oneapi/tests
+	tools/emulate oneapi python -m pytest tests/gpu tests/runtime/test_accelerator.py
+	tools/emulate oneapi tenon conformance tenon_oneapi --sample 0.25
+	if [ -d ../shared/yardstick ]; then tools/emulate oneapi python ../shared/yardstick/conform.py \
+		--platform tenon_oneapi --every 7 --at-least 100; fi
 
 test-slow: $(VENV)/build.tools
 	tools/test-install 3.12 $(PYTEST_WORKERS) -m slow
