@@ -70,7 +70,7 @@ test-lower-isas: $(INSTALLED) $(VENV)/test.tools
 	TENON_CPU_ISA=baseline $(PYTEST) $(KERNEL_TESTS)
 	if grep -qw avx512vl /proc/cpuinfo; then TENON_CPU_ISA=avx2 $(PYTEST) $(KERNEL_TESTS); fi
 
-lint: $(INSTALLED) $(VENV)/lint.tools $(VENV)/examples.stamp ## Check format, types, imports and C++
+lint: $(INSTALLED) $(VENV)/lint.tools $(VENV)/training.tools $(VENV)/examples.stamp ## Check format, types, imports and C++
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
@@ -91,7 +91,7 @@ $(VENV)/torch.stamp: $(VENV)/pyvenv.cfg
 	-"$$(tools/find-python 3.11 3.12 3.13 3.14)" -m venv $(VENV)/torch && \
 		$(TORCH_PYTHON) -m pip install --quiet torch==2.13.0 numpy safetensors && touch $@
 
-examples: $(INSTALLED) $(VENV)/examples.stamp ## Run every script in examples/
+examples: $(INSTALLED) $(VENV)/training.tools $(VENV)/examples.stamp ## Run every script in examples/
 	set -e; for script in $$(grep -l '^if __name__ == "__main__"' examples/*.py); do \
 		echo "== $$script"; $(VENV)/bin/python $$script; done
 

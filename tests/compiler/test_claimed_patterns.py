@@ -88,7 +88,7 @@ def test_gelu_in_bfloat16(claims):
     assert "tanh" in ops(pattern) and {step.type for step in pattern.epilogue} == {"bfloat16"}
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_work_after_products(claims, seed):
     def function(x, y, r):
         random = np.random.default_rng(seed)

@@ -68,6 +68,12 @@ def test_blocked_kernel(sizes):
     np.testing.assert_array_equal(lax.ragged_dot(left, right, np.array(sizes, np.int32)), expected)
 
 
+@pytest.mark.parametrize(("sizes", "groups"), [([3, -2, 3], [1, 1, 1, 3, 0]), ([-1, 3, -9], [2, 2, 0, 0, 0])])
+def test_after_a_negative_size_a_row_is_in_the_first_group_that_covers_it(sizes, groups):
+    product = lax.ragged_dot(np.ones((5, 1), "f"), np.float32([1, 2, 3]).reshape(3, 1, 1), np.int32(sizes))
+    np.testing.assert_array_equal(np.ravel(product), groups)
+
+
 @pytest.mark.parametrize("form", [FORMS[0], FORMS[9]], ids="-".join)
 def test_the_product_is_grouped_and_not_masked(form):
     function, *arguments = product(*form)

@@ -21,6 +21,8 @@ _MOST_OPERANDS = 4
 
 def with_epilogue(bare: Described, total: Value, uses: Uses) -> Described | None:
     """The longest epilogue that leaves none of its own values wanted by anything else."""
+    if total.dtype.is_complex:
+        return None
     followers = _followers(total, uses)
     for last in reversed(followers[1:]):
         group = _leading_to(last, followers)
