@@ -24,7 +24,7 @@ inline constexpr unsigned kRuntimeLevelZero = 1024;
 inline constexpr int kMostAxes = 12;
 
 enum class Status : int { kSuccess = 0, kOutOfMemory = 1, kUnimplemented = 3 };
-enum class DataType : int { kF16 = 1, kBf16, kF32, kS32, kS8, kU8, kF64 };
+enum class DataType : int { kUndefined, kF16, kBf16, kF32, kS32, kS8, kU8, kF64 };
 enum class Propagation : int { kForwardInference = 96 };
 enum class Algorithm : int { kConvolutionDirect = 1 };
 enum class MathMode : int { kStrict = 0 };

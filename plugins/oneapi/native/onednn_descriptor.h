@@ -25,7 +25,7 @@ using PerAxis = std::array<int64_t, kMostAxes>;
 struct Descriptor {
   enum class Kind { kProduct = 1, kConvolution };
 
-  Kind kind;
+  Kind kind = Kind::kProduct;
   uint64_t scratch_bytes;         // that each launch brings
   std::array<Tensor, 3> tensors;  // source, weights and destination
   // For each spatial axis of a convolution. A gap is a dilation less one.

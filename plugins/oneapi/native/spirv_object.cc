@@ -35,7 +35,8 @@ class SpirvKernel final : public Kernel {
       group_size_ = std::to_array(launch.block);
     }
     for (uint32_t index = 0; index < launch.argument_count; ++index) {
-      api.KernelSetArgumentValue(handle_.get(), index, sizeof(void*), &launch.arguments[index]);
+      api.KernelSetArgumentValue(handle_.get(), index, sizeof(void*),
+                                 static_cast<const void*>(&launch.arguments[index]));
     }
     if (launch.shared_bytes > 0) {
       api.KernelSetArgumentValue(handle_.get(), launch.argument_count, launch.shared_bytes,
