@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 
 def libraries(chip: Chip) -> tuple[KernelLibrary, ...]:
     """What these decline goes to the core's schedules."""
-    return aiter.libraries(chip)
+    from jax_tenon_rocm.flydsl_kernels import FlyDslKernels
+
+    return (*aiter.libraries(chip), FlyDslKernels(chip))
 
 
 def cache_key() -> str:

@@ -16,6 +16,8 @@ from flydsl._mlir.dialects import llvm, scf
 
 Value: TypeAlias = Any  # a number, vector, pointer or tensor of FlyDSL's
 
+OUTSIDE = 0x7FFF0000  # an offset in bytes that is beyond any buffer
+
 
 @contextmanager
 def loop(start: Value, stop: Value, step: int = 1) -> Iterator[Value]:
@@ -30,6 +32,10 @@ def when(condition: Value) -> Iterator[None]:
     with ir.InsertionPoint(scf.IfOp(fx.Boolean(condition).ir_value()).then_block):
         yield
         scf.YieldOp([])
+
+
+def registers(count: int, type: Value) -> Value:
+    return fx.make_rmem_tensor(count, type)
 
 
 def shared(type: Value, count: int) -> Value:
@@ -55,3 +61,8 @@ def intrinsic(name: str, type: Value, *operands: Value) -> Value:
 def uniform(value: Value) -> Value:
     """Moves an Int32 that is the same in all lanes to a scalar register."""
     return fx.Int32(fx.rocdl.readfirstlane(fx.Int32.ir_type, value.ir_value()))
+
+
+def opaque(value: Value) -> Value:
+    """The same Int32, in a vector register. LLVM cannot see how it was made, and so keeps it whole."""
+    return fx.Int32(llvm.inline_asm(fx.Int32.ir_type, [value.ir_value()], "", "=v,0"))
