@@ -1,6 +1,6 @@
 """Trains a small Llama-style model twice, in bfloat16 and in MXFP4, and plots both losses.
 
-python examples/train_mxfp4.py [--steps 600] [--plot losses.svg]
+python examples/train_mxfp4.py [--steps 600] [--seed 0] [--plot losses.svg]
 
 The text is the manual that comes with Python, read as bytes.
 """
@@ -32,7 +32,7 @@ BATCH, LENGTH = 8, 64
 LEARNING_RATE = 3e-3
 TOLERANCE = 0.05
 STEPS_PER_POINT = 10
-PRODUCTS = {"bfloat16": jnp.matmul, "MXFP4": mxfp4_matmul}
+PRODUCTS: dict[str, Callable[..., jax.Array]] = {"bfloat16": jnp.matmul, "MXFP4": mxfp4_matmul}
 
 
 @dataclasses.dataclass(frozen=True)

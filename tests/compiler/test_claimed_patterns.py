@@ -193,6 +193,7 @@ def test_scaled_dot(claims, block, kind):
     assert [*map(type, found)] == [kind]
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="older JAX lowers it only for its own GPUs")
 def test_scaled_matmul(claims):
     factors = numbers(2, 3, 64, dtype=E2M1), numbers(2, 5, 64, dtype=E2M1)
     found = claims(jax.nn.scaled_matmul, *factors, scales(2, 3, 2), scales(2, 5, 2))

@@ -99,7 +99,7 @@ def _hadamard(x: jax.Array) -> jax.Array:
         pairs = x.reshape(*shape[:-1], shape[-1] // (2 * span), 2, span)
         x = pairs[..., :1, :] + pairs[..., 1:, :] * jnp.array([[1], [-1]], x.dtype)
         span *= 2
-    return x.reshape(shape) * _HADAMARD**-0.5
+    return x.reshape(shape) * (1 / math.sqrt(_HADAMARD))
 
 
 def quantise(x: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -35,8 +35,8 @@ def with_epilogue(bare: Described, total: Value, uses: Uses) -> Described | None
 
 def _followers(total: Value, uses: Uses) -> list[Value]:
     """The product and what an epilogue could compute from it, in running order."""
-    found, waiting = [], [(uses.position[total], total)]
-    seen = {total}
+    found: list[Value] = []
+    waiting, seen = [(uses.position[total], total)], {total}
     while waiting and len(found) < _MOST_VALUES:
         found.append(heapq.heappop(waiting)[1])
         for user in uses.users[found[-1]]:
