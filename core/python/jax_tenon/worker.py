@@ -116,4 +116,10 @@ def _serve(descriptor: int) -> None:
         except TenonError as error:
             connection.send((False, str(error)))
         except Exception as error:
-            connection.send((False, "".join(traceback.format_exception_only(error)).strip()))
+            connection.send((False, _describe(error)))
+
+
+def _describe(error: BaseException) -> str:
+    """With its causes: a compiler may wrap the reason in errors that only say where."""
+    text = "".join(traceback.format_exception_only(error)).strip()
+    return text if error.__cause__ is None else f"{text}\n{_describe(error.__cause__)}"
