@@ -138,7 +138,7 @@ class Multiplier:
         """Spreads a round's loads among its MFMAs, where LLVM would put them all first."""
         loads = [fx.rocdl.sched_dsrd] * sum(side.reads * self._steps for side in self._sides)
         if fetches:
-            count = sum(source.copies for source in (*self._sides, *self._scales))
+            count = sum(side.copies for side in self._sides) + sum(scales.copies for scales in self._scales)
             writes = sum(side.copies for side in self._sides if not side.direct)
             loads = [fx.rocdl.sched_dswr] * writes + [_schedule_memory] * count + loads
         spread = multiplications * 7 // 8  # the last reads need time to arrive

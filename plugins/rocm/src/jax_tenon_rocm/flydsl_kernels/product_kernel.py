@@ -39,8 +39,8 @@ def write(problem: Problem, tile: Tile, chip_name: str, left: Value, right: Valu
         scales: tuple[Scales, ...] = ()
         if problem.kind == "mxfp4":
             scales = (
-                Scales(problem.left, sides[0], others[0], matrix, rows.first_line),
-                Scales(problem.right, sides[1], others[1], matrix, columns.first_line),
+                Scales(problem.left, rows, sides[0], others[0]),
+                Scales(problem.right, columns, sides[1], others[1]),
             )
         multiplier = Multiplier(problem, tile, chip_name, sides, scales)
         multiplier.run(all_tiles)

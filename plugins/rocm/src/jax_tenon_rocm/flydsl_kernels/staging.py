@@ -86,11 +86,13 @@ class Staging:
         """A buffer that starts at the tile and ends with its last row, and the tile's first column."""
         factor, region, (rows, width) = self._factor, self._region, self._shape
         if factor.depth_minor:
-            row, column, end = region.first_line, depth_tile * width, region.end_line
+            row, column = region.first_line, depth_tile * width
+            size = fx.min(region.end_line - row, fx.Int32(rows)) * factor.pitch  # `fetch` masks the columns
         else:
-            row, column, end = depth_tile * rows, region.first_line * self._size, factor.depth
+            row, column = depth_tile * rows, region.first_line * self._size
+            present = fx.min(factor.depth - row, fx.Int32(rows)) if factor.depth % rows else rows
+            size = present * factor.pitch - column
         start = fx.Int64(region.matrix) * factor.stored_shape[0] + fx.Int64(row)
-        size = fx.min(end - row, fx.Int32(rows)) * factor.pitch - column
         size = (depth_tile < region.depth_tiles).select(size, fx.Int32(0))
         return buffer(region.pointer, fx.Int8, start * factor.pitch + fx.Int64(column), size), column
 

@@ -74,5 +74,5 @@ def _compile(source: Source, symbol: str, chip_name: str) -> bytes:
 def _worker(process: int) -> Worker:
     """One for each process, since a fork must not talk to its parent's."""
     worker = Worker()
-    atexit.register(lambda: os.getpid() == process and worker.stop())
+    atexit.register(lambda: worker.stop() if os.getpid() == process else None)
     return worker

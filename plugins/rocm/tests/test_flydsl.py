@@ -1,0 +1,122 @@
+"""The FlyDSL toolchain and what the library decides. Nothing here needs a device."""
+
+import importlib.metadata
+import sys
+from dataclasses import replace
+
+import pytest
+
+from jax_tenon import TenonError
+from jax_tenon.codegen import (
+    Declined,
+    EpilogueStep,
+    GroupedProduct,
+    LibraryKernel,
+    MatrixProduct,
+    ScaledProduct,
+)
+from jax_tenon_rocm import code_object
+from jax_tenon_rocm.chips import MI300X, MI355X
+from jax_tenon_rocm.flydsl_kernels import FlyDslKernels, plan, toolchain
+from jax_tenon_rocm.flydsl_kernels.library import build_product, problem_of
+
+PRODUCT = MatrixProduct(1, 256, 256, 256, "bfloat16", "bfloat16", "bfloat16")
+
+
+def write_nothing(pointer):
+    pass
+
+
+def write_a_call_of_rocms_library(pointer):
+    import flydsl.expr as fx
+
+    numbers = fx.recast_iter(fx.Float32, pointer)
+    numbers[0] = fx.tanh(numbers[1])
+
+
+def end_the_process(pointer):
+    sys.exit(0)
+
+
+def build(function):
+    source = toolchain.Source("test", f"{__name__}:{function.__name__}", (), 1, 64)
+    return toolchain.build(source, MI300X, (1, 1, 1), "")
+
+
+@pytest.fixture
+def fresh_worker():
+    """One that started earlier may not have this folder on its path."""
+    toolchain._worker.cache_clear()
+
+
+@pytest.mark.usefixtures("fresh_worker")
+def test_a_bad_kernel_fails_the_build_and_the_next_one_compiles():
+    with pytest.raises(TenonError, match="empty kernel"):
+        build(write_nothing)
+    with pytest.raises(TenonError):
+        build(write_a_call_of_rocms_library)
+    with pytest.raises(TenonError, match="exit status 0"):
+        build(end_the_process)
+    had_torch = "torch" in sys.modules
+    assert isinstance(FlyDslKernels(MI300X).claim(PRODUCT), LibraryKernel)
+    assert "flydsl" not in sys.modules and ("torch" in sys.modules) == had_torch
+
+
+def test_a_failed_build_warns_and_declines(monkeypatch):
+    def fail(*_):
+        raise TenonError("no luck")
+
+    monkeypatch.setattr(toolchain, "_compile", fail)
+    with pytest.warns(UserWarning, match="no luck"):
+        assert FlyDslKernels(MI300X).claim(PRODUCT) == Declined("the build failed: no luck")
+
+
+def test_without_flydsl_it_says_so(monkeypatch):
+    def missing(name):
+        raise importlib.metadata.PackageNotFoundError(name)
+
+    monkeypatch.setattr(importlib.metadata, "version", missing)
+    monkeypatch.setattr(toolchain, "obstacle", toolchain.obstacle.__wrapped__)
+    assert FlyDslKernels(MI355X).claim(PRODUCT) == Declined("FlyDSL is not installed")
+
+
+def with_types(left, right):
+    return replace(PRODUCT, left_type=left, right_type=right)
+
+
+@pytest.mark.parametrize(
+    ("chip", "pattern", "reason"),
+    [
+        (MI300X, with_types("float32", "float32"), "the factors are not"),
+        (MI300X, with_types("float16", "bfloat16"), "the factors are not"),
+        (MI300X, with_types("float8_e4m3fn", "float8_e4m3fn"), "float8_e4m3fnuz"),
+        (MI355X, with_types("float8_e4m3fnuz", "float8_e4m3fnuz"), "float8_e4m3fn or"),
+        (MI300X, ScaledProduct(1, 256, 256, 256, "float32"), "no scaled MFMA"),
+        (MI355X, replace(PRODUCT, epilogue=(EpilogueStep("total", "float64"),)), "float64"),
+        (MI355X, replace(PRODUCT, rows=32, columns=32), "better fused"),
+        (MI355X, replace(PRODUCT, rows=1 << 20, columns=8), "tile empty"),
+        (MI355X, replace(PRODUCT, depth=1 << 26), "32-bit offsets"),
+    ],
+)
+def test_what_it_declines(chip, pattern, reason):
+    assert reason in FlyDslKernels(chip).claim(pattern).reason
+
+
+def test_a_kernel_that_spills_is_declined():
+    problem = problem_of(MatrixProduct(1, 512, 512, 512, "float8_e4m3fn", "float8_e4m3fn", "float32"))
+    assert "spills" in build_product(problem, plan.Tile(256, 256, 128, 2, 4), MI355X).reason
+
+
+@pytest.mark.parametrize(
+    ("chip", "pattern"),
+    [
+        (MI300X, MatrixProduct(3, 70000, 40000, 50000, "float16", "float16", "float32", True, True)),
+        (MI355X, GroupedProduct(256, 9000, 4096, 7168, "float8_e4m3fn", "float8_e4m3fn", "bfloat16")),
+        (MI355X, ScaledProduct(1, 8192, 8192, 8192, "bfloat16")),
+    ],
+)
+def test_the_default_tile_of_a_huge_product_compiles(chip, pattern):
+    problem = problem_of(pattern)
+    tile = plan.candidates(problem, chip)[0]
+    kernel = build_product(problem, tile, chip)
+    assert code_object.kernels(kernel.code)[kernel.symbol].shared_bytes == tile.shared_bytes
