@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 import flydsl.expr as fx
+import ml_dtypes
 import numpy as np
 from flydsl._mlir.dialects import llvm
 
@@ -31,6 +32,27 @@ def evaluate(steps: Sequence[EpilogueStep], totals: Value, operands: Sequence[Va
             value = next(loaded)
         values.append(value.to(FLOATS[step.type]).to(fx.Float32))
     return values[-1] if values else totals
+
+
+def narrow(values: Value, type_name: str) -> Value:
+    """An 8-bit float comes as bytes. It is rounded here, since the hardware's overflow depends on a mode."""
+    if type_name in FLOATS:
+        return values.to(FLOATS[type_name])
+    type = getattr(ml_dtypes, type_name)
+    facts = ml_dtypes.finfo(type)
+    with np.errstate(invalid="ignore"):
+        specials = np.array([facts.max, np.inf, np.nan, -0.0], np.float32).astype(type)
+    largest, overflow, nan, negative_zero = specials.view(np.uint8).tolist()
+    size, dropped = _call("fabs", values), 23 - facts.nmant
+    bits = size.bitcast(fx.Int32)
+    rounded = (bits + ((1 << dropped - 1) - 1) + ((bits >> dropped) & 1)) >> dropped
+    carrier = np.float32(2.0 ** (facts.minexp + dropped))  # whose last bit is the smallest subnormal
+    subnormal = (size + float(carrier)).bitcast(fx.Int32) - int(carrier.view(np.int32))
+    code = (size < 2.0**facts.minexp).select(subnormal, rounded - (126 + facts.minexp << facts.nmant))
+    code = (code > largest).select(fx.full_like(code, overflow), code)
+    code = (bits > 0x7F800000).select(fx.full_like(code, nan), code)
+    sign = (values.bitcast(fx.Int32) >> 24) & 0x80
+    return (code == 0).select(sign & negative_zero, code | sign).to(fx.Int8)
 
 
 def _call(name: str, *operands: Value) -> Value:

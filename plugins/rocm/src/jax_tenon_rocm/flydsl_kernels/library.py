@@ -94,9 +94,11 @@ def _obstacle(problem: Problem, chip: Chip) -> str | None:
             return f"{chip.name} has no scaled MFMA"
     elif types not in ({"bfloat16"}, {"float16"}) and not types <= set(_FP8_TYPES[chip.name]):
         return f"the factors are not both bfloat16, both float16, or {' or '.join(_FP8_TYPES[chip.name])}"
-    for type in (problem.result_type, *(step.type for step in problem.epilogue)):
-        if type not in plan.RESULT_BYTES:
-            return f"it has a result of {type}"
+    if problem.result_type not in (*plan.RESULT_BYTES, *_FP8_TYPES[chip.name]):
+        return f"the result is {problem.result_type}"
+    for step in problem.epilogue:
+        if step.type not in plan.RESULT_BYTES:
+            return f"its epilogue has a step in {step.type}"
     if problem.kind != "gemm":
         return None
     totals = left.lines * right.lines

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import flydsl.expr as fx
 
 from jax_tenon_rocm.chips import WAVE
-from jax_tenon_rocm.flydsl_kernels.epilogue import FLOATS, evaluate
+from jax_tenon_rocm.flydsl_kernels.epilogue import FLOATS, evaluate, narrow
 from jax_tenon_rocm.flydsl_kernels.plan import ATOM, Problem, Tile
 from jax_tenon_rocm.flydsl_kernels.staging import Region, Staging
 from jax_tenon_rocm.flydsl_kernels.tracing import OUTSIDE, Value, buffer, registers
@@ -40,7 +40,7 @@ def write_results(
         values = fx.Vector.from_elements([vectors[index][place] for index, place in order])
         operands = [window.load(step.op, step.type, p, row) for step, p in zip(loads, pointers, strict=False)]
         values = evaluate(problem.epilogue, values, operands)
-        window.store(values.to(FLOATS[problem.result_type]), pointers[-1], row)
+        window.store(narrow(values, problem.result_type), pointers[-1], row)
         fx.rocdl.sched_barrier(0)  # or all rows' temporaries would be alive at once
 
 
