@@ -90,7 +90,7 @@ def test_nested_reductions(whole):
     agree(run, whole(211, 211), whole(211))
 
 
-@pytest.mark.parametrize("length", [300, 5003, 98_304])
+@pytest.mark.parametrize("length", [65, 255, 300, 5003, 98_304])
 def test_a_fold_that_does_not_commute_keeps_its_order(whole, length):
     """The maps x -> a x + b, composed."""
 

@@ -59,7 +59,7 @@ def _plan(stage: Stage, target: GpuTarget) -> Sequence[Item]:
         return [unrolled]
     shared = _busiest_reduction(stage) if is_plain else None
     for x in stage.reductions:
-        if _needs_own_stage(stage, x, shared):
+        if _needs_own_stage(stage, x, shared) and not splitting.only_stores(stage, x):
             return splitting.extract(stage, x)
     if collides:
         return [scatter.AtomicScatter(stage, far_to_near(stage.axes, stage.stores[0]))]

@@ -36,6 +36,13 @@ def _axes_of(x: Expr) -> tuple[Axis, ...]:
     return far_to_near(sorted(x.axes, key=lambda axis: axis.serial), busiest([x]))
 
 
+def only_stores(stage: Stage, x: Expr) -> bool:
+    """Whether the stage is already what `extract` would make of the expression."""
+    stored = {store.operands[0] for store in stage.stores}
+    is_bare = not stage.fixed_axes and stage.keep is None
+    return is_bare and x.axes == frozenset(stage.axes) and stored <= {*_results(stage, x)}
+
+
 def extract(stage: Stage, x: Expr) -> list[Stage]:
     """A stage that stores the expression, and then the stage with a load in its place."""
     # Reductions share axes, and a stage cannot both run along one and reduce along it.
