@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
@@ -21,7 +22,8 @@ from ml_dtypes import bfloat16, float4_e2m1fn, float8_e8m0fnu
 from jax_tenon.codegen import GroupedProduct, MatrixProduct
 from jax_tenon.explain.capture import capture
 from jax_tenon.tuning import Worker
-from jax_tenon_rocm import aiter
+from jax_tenon.tuning.device import Device
+from jax_tenon_rocm import RocmBackend, aiter
 from jax_tenon_rocm.chips import MI300X, MI355X
 
 pytestmark = pytest.mark.standin
@@ -167,6 +169,29 @@ def test_the_grouped_kernel_with_empty_and_uneven_groups(chip, function, dtype, 
             "mk,mkn->mn", x[:used].astype(float), weights.astype(float).repeat(sizes, 0)
         )
         np.testing.assert_array_equal(result.astype(float), expected.astype(result.dtype).astype(float))
+
+
+def launch_grouped(product, *arrays):
+    os.environ["TENON_AITER"] = ""
+    kernel = aiter.libraries(MI355X)[0].claim(product)
+    with closing(Device(RocmBackend().driver_library(), MI355X.target)) as device, ExitStack() as stack:
+        scratch = np.full(kernel.scratch_bytes, 255, np.uint8)
+        memory = [stack.enter_context(device.holding(array)) for array in (*arrays, scratch)]
+        device.run(kernel, device.load(kernel), memory, times=1)
+        device.read_into(arrays[-1], memory[-2])
+    return arrays[-1]
+
+
+def test_rows_before_and_after_many_groups_become_zero(gpus, random):
+    product = GroupedProduct(70, 150, 33, 19, "bfloat16", "bfloat16", "float32")
+    x, weights = numbers(random, 150, 19), numbers(random, 70, 19, 33)
+    bounds = np.sort(random.integers(7, 140, 71, np.int32))
+    dirty, expected = np.full((150, 33), np.nan, np.float32), np.zeros((150, 33))
+    for matrix, start, end in zip(weights, bounds, bounds[1:], strict=False):
+        expected[start:end] = x[start:end].astype(float) @ matrix.astype(float)
+    np.testing.assert_array_equal(
+        gpus["gfx950"].call(launch_grouped, product, x, weights, bounds, dirty), expected
+    )
 
 
 def test_mixtrals_experts_compile_without_spills(installed):
