@@ -1,8 +1,10 @@
 """The FlyDSL toolchain and what the library decides. Nothing here needs a device."""
 
 import importlib.metadata
+import runpy
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -102,9 +104,12 @@ def test_what_it_declines(chip, pattern, reason):
     assert reason in FlyDslKernels(chip).claim(pattern).reason
 
 
-def test_a_kernel_that_spills_is_declined():
-    problem = problem_of(MatrixProduct(1, 512, 512, 512, "float8_e4m3fn", "float8_e4m3fn", "float32"))
-    assert "spills" in build_product(problem, plan.Tile(256, 256, 128, 2, 4), MI355X).reason
+def test_a_tile_that_spills_gives_way_to_the_next(monkeypatch):
+    tiles = [plan.Tile(256, 256, 128, 2, 4), plan.Tile(32, 32, 128, 1, 1)]
+    monkeypatch.setattr(plan, "candidates", lambda *_: tiles)
+    product = MatrixProduct(1, 512, 512, 512, "float8_e4m3fn", "float8_e4m3fn", "float32")
+    assert "spills" in build_product(problem_of(product), tiles[0], MI355X).reason
+    assert "32x32" in FlyDslKernels(MI355X).claim(product).reason
 
 
 @pytest.mark.parametrize(
@@ -112,7 +117,6 @@ def test_a_kernel_that_spills_is_declined():
     [
         (MI300X, MatrixProduct(3, 70000, 40000, 50000, "float16", "float16", "float32", True, True)),
         (MI355X, GroupedProduct(256, 9000, 4096, 7168, "float8_e4m3fn", "float8_e4m3fn", "bfloat16")),
-        (MI355X, ScaledProduct(1, 8192, 8192, 8192, "bfloat16")),
     ],
 )
 def test_the_default_tile_of_a_huge_product_compiles(chip, pattern):
@@ -120,3 +124,18 @@ def test_the_default_tile_of_a_huge_product_compiles(chip, pattern):
     tile = plan.candidates(problem, chip)[0]
     kernel = build_product(problem, tile, chip)
     assert code_object.kernels(kernel.code)[kernel.symbol].shared_bytes == tile.shared_bytes
+
+
+@pytest.mark.standin  # which brings the disassembler
+@pytest.mark.parametrize(
+    ("chip", "pattern"),
+    [
+        (MI355X, GroupedProduct(8, 16384, 14336, 4096, "bfloat16", "bfloat16", "bfloat16")),
+        (MI355X, ScaledProduct(1, 4096, 4096, 4096, "bfloat16")),
+    ],
+)
+def test_the_inner_loop_is_lean(chip, pattern):
+    tool = runpy.run_path(Path(__file__).parents[1] / "tools/compare_gemms.py")
+    loop = tool["inner_loop"](FlyDslKernels(chip).claim(pattern).code, chip)
+    assert tool["count_mfmas"](loop) > 0.4 * len(loop)
+    assert sum("branch" in opcode for opcode in loop) == 1

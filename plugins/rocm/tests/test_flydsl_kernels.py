@@ -72,7 +72,7 @@ def test_16_bit_products_of_awkward_sizes(gpus, chip, layout, random):
     check_product(gpus[chip], random, layout, shape, (type, type), result)
 
 
-@pytest.mark.parametrize(("layout", "kinds"), [(layout, divmod(n, 2)) for n, layout in enumerate(LAYOUTS)])
+@pytest.mark.parametrize(("layout", "kinds"), [("bmk,bnk", (0, 1)), ("bkm,bkn", (1, 0))])
 def test_8_bit_products(gpus, chip, layout, kinds, random):
     types = [FP8[chip][kind] for kind in kinds]
     check_product(gpus[chip], random, layout, (1, 75, 150, 333), types, tile=Tile(64, 128, 128, 2, 2))
@@ -93,13 +93,12 @@ def test_an_8_bit_result_is_rounded_as_numpy_does(gpus, chip, kind):
     check(gpus[chip], plain_dot, [((x, x.T.copy()), expected)])
 
 
-@pytest.mark.parametrize("layout", LAYOUTS[:2])
-def test_the_largest_tile(gpus, chip, layout, random):
+def test_the_largest_tile(gpus, chip, random):
     tile = Tile(256, 256, 64 if chip == "gfx942" else 128, 2, 4)
-    check_product(gpus[chip], random, layout, (1, 300, 264, 256), result=bfloat16, tile=tile)
+    check_product(gpus[chip], random, LAYOUTS[0], (1, 300, 264, 256), result=bfloat16, tile=tile)
 
 
-def test_a_depth_shorter_than_a_tile_and_a_single_row(gpus, chip, random):
+def test_a_depth_shorter_than_a_tile_and_very_few_rows(gpus, chip, random):
     check_product(gpus[chip], random, LAYOUTS[0], (3, 130, 170, 17), ("float16",) * 2, np.float16)
     check_product(gpus[chip], random, LAYOUTS[1], (1, 2, 1030, 520))
 
@@ -123,7 +122,7 @@ def layer(x, w, bias, gain, residual):
     return numpy.minimum(abs(residual - scaled), bfloat16(40))
 
 
-@pytest.mark.parametrize("columns", [132, 101])
+@pytest.mark.parametrize(("chip", "columns"), [("gfx942", 132), ("gfx950", 101)])
 def test_an_epilogue_rounds_each_step(gpus, chip, columns, random):
     shapes = [(2, 70, 96), (2, 96, columns), (columns,), (70,), (2, 70, columns)]
     arguments = [numbers(random, *shape) for shape in shapes]

@@ -9,7 +9,7 @@ import flydsl.expr as fx
 from jax_tenon_rocm.chips import WAVE
 from jax_tenon_rocm.flydsl_kernels.plan import ATOM, SCALE_BLOCKS, SCALE_LINES, Factor
 from jax_tenon_rocm.flydsl_kernels.staging import Region, Staging
-from jax_tenon_rocm.flydsl_kernels.tracing import Value, buffer, registers
+from jax_tenon_rocm.flydsl_kernels.tracing import Value, buffer, registers, uniform
 
 _FRAGMENTS = SCALE_LINES // ATOM  # that share a word
 
@@ -24,7 +24,8 @@ class Scales:
         self._pointer, self._depth_tiles = pointer, region.depth_tiles
         self._pitch = math.ceil(factor.depth / 32 / SCALE_BLOCKS) * WAVE
         self._first = (fx.Int64(region.matrix) * bands + fx.Int64(band)) * self._pitch
-        self._count = fx.max(fx.min(bands - band, fx.Int32(self.copies)), fx.Int32(0)) * self._pitch
+        # LLVM clamps in a vector register, and would then loop over the lanes at every load.
+        self._count = uniform(fx.max(fx.min(bands - band, fx.Int32(self.copies)), fx.Int32(0))) * self._pitch
         self._fetched, self._arrived, self._used = (registers(self.copies, fx.Int32) for _ in range(3))
 
     def fetch(self, depth_tile: Value) -> None:
