@@ -50,7 +50,7 @@ set_target_properties(tenon_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROU
 target_include_directories(tenon_core PUBLIC core/include core/src)
 target_include_directories(tenon_core SYSTEM PUBLIC "${pjrt_include}")
 target_compile_definitions(tenon_core PUBLIC TENON_VERSION="${PROJECT_VERSION}")
-target_compile_options(tenon_core PRIVATE -Wall -Wextra)
+target_compile_options(tenon_core PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 target_link_libraries(tenon_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 if(TENON_BUILD_TESTS)

@@ -11,6 +11,7 @@
 #include "base/array_type.h"
 #include "base/error.h"
 #include "pjrt/api.h"
+#include "pjrt/forwarding.h"
 #include "runtime/driver_device.h"
 #include "runtime/exit_hook.h"
 #include "runtime/ffi_host.h"
@@ -208,10 +209,30 @@ class PythonHost final : public Host {
   }
 };
 
+constexpr const char* kApiCapsule = "pjrt_c_api";
+
 nb::capsule PjrtApi(int64_t major, int64_t minor, int64_t patch) {
   // Never destroyed: other threads may be compiling while the process exits.
   static auto* const host = new PythonHost;
-  return {pjrt::GetApi({host, {major, minor, patch}, &DiskCache::Shared()}), "pjrt_c_api"};
+  return {pjrt::GetApi({host, {major, minor, patch}, &DiskCache::Shared()}), kApiCapsule};
+}
+
+nb::capsule LoadPjrtLibrary(const nb::bytes& path) {
+  return {&pjrt::LoadPjrtLibrary(std::string(View(path))), kApiCapsule};
+}
+
+nb::capsule Forward(const nb::capsule& library, const char* backend, const char* version) {
+  const auto rewrite = [backend = std::string(backend)](std::string_view code,
+                                                        std::string_view device_kind) {
+    return WithPython([&](const nb::module_& host) -> std::optional<std::string> {
+      const nb::object rewritten =
+          Call(host, "rewrite_program", ToPython(backend), ToBytes(code), ToPython(device_kind));
+      if (rewritten.is_none()) return std::nullopt;
+      return std::string(View(rewritten));
+    });
+  };
+  const auto& api = *static_cast<const PJRT_Api*>(library.data(kApiCapsule));
+  return {pjrt::Forward(api, version, rewrite), kApiCapsule};
 }
 
 // Acts once Python has ended, when nothing of the user's can run any more.
@@ -304,6 +325,8 @@ nb::tuple MeasureCache() {
 
 NB_MODULE(_core, module) {
   module.def("pjrt_api", &tenon::PjrtApi);
+  module.def("load_pjrt_library", &tenon::LoadPjrtLibrary);
+  module.def("forward", &tenon::Forward);
   module.def("register_ffi_type", &tenon::RegisterFfiType, nb::arg("name"), nb::arg("type_id"),
              nb::arg("type_info").none());
   module.def("find_in_cache", &tenon::FindInCache);

@@ -159,7 +159,9 @@ def _backends(report: _Report) -> None:
         for number, device in enumerate(found["devices"]):
             report.line(f"  device {number}: {device['kind']}, {_size(device['memory_bytes'])}")
             report.line(f"    target: {device['target']}")
-        if found["failed_stage"] == "hardware":
+        if found["problem"] is None and not found["devices"]:
+            report.line(f"  forwards to {found['driver_library']}")
+        elif found["failed_stage"] == "hardware":
             # One environment may serve machines with and without the device.
             report.line(f"  no device: {found['problem']}")
         elif found["problem"] is not None:
@@ -171,6 +173,8 @@ def _diagnosis(stage: str, problem: str, package: str) -> tuple[str, str]:
     mend = f"{_reinstall(package)}, or pip uninstall {package} if you do not need it"
     if stage == "core":
         return "Tenon's native core does not load", _reinstall("jax-tenon")
+    if stage == "forwarding":
+        return "The library that it forwards to is missing", f"install that, or pip uninstall {package}"
     if stage != "driver":
         causes = {"import": "Its Python package does not load", "library": "Its driver is missing"}
         return causes.get(stage, "Loading it failed"), mend

@@ -12,6 +12,7 @@ import numpy as np
 from jax_tenon import compiler_version as versions
 from jax_tenon.backend import Backend
 from jax_tenon.errors import TenonError
+from jax_tenon.forwarding import ForwardingBackend
 from jax_tenon.jax_bridge import compiling
 from jax_tenon.jax_bridge.callbacks import find_callback
 from jax_tenon.jax_bridge.exiting import unless_exiting
@@ -25,6 +26,7 @@ __all__ = [
     "describe_error",
     "find_callback",
     "find_handler",
+    "rewrite_program",
     "run_callback",
 ]
 
@@ -55,6 +57,14 @@ def compile_program(backend: str, code: bytes, target: str, cache_key: str = "")
 
     with compiling.cancellable():
         return find_or_compile(BACKENDS[backend], _version_of(BACKENDS[backend]), code, target, cache_key)
+
+
+def rewrite_program(backend: str, code: bytes, device_kind: str) -> bytes | None:
+    from jax_tenon.jax_bridge.forwarding import rewritten_or_none
+
+    forwarding = BACKENDS[backend]
+    assert isinstance(forwarding, ForwardingBackend)
+    return rewritten_or_none(forwarding, _version_of(forwarding), code, device_kind)
 
 
 @unless_exiting()

@@ -1,0 +1,120 @@
+"""Makes each backend's PJRT client."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax._src import distributed, lib, xla_bridge
+from jaxlib import xla_client
+from jaxlib.mlir.dialects import stablehlo
+
+from jax_tenon.backend import Backend
+from jax_tenon.errors import TenonError
+from jax_tenon.jax_bridge import compiling, dlpack, exiting, features, ffi, lowerings
+
+
+def requested_platforms() -> list[str]:
+    requested: str | None = jax.config.values["jax_platforms"]
+    return requested.split(",") if requested else []
+
+
+@functools.cache
+def own_api() -> Any:
+    """One table, and so one profiler, serves every backend with a driver."""
+    from jax_tenon import _core
+
+    api: Any = _core.pjrt_api(*map(int, stablehlo.get_current_version().split(".")))
+    lib._profiler.register_plugin_profiler(api)
+    return api
+
+
+def load_plugin(name: str, api: Any) -> None:
+    if not xla_client.pjrt_plugin_loaded(name):
+        xla_client.load_pjrt_plugin_with_c_api(name, api)
+        xla_client.initialize_pjrt_plugin(name)
+
+
+class Platform:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        # Weak, so that `clear_backends` really frees the client.
+        self._client: Callable[[], Any] = lambda: None
+        self._generation: object = None
+
+    def client(self) -> Any:
+        """One client serves every name that the backend answers to, until JAX clears its backends."""
+        client = self._client() if self._generation is xla_bridge._backends else None
+        if client is None:
+            client = self._create_client()
+            self._client = weakref.ref(client)
+            self._generation = xla_bridge._backends
+            if self.backend.replaces_stock_cpu and _only_name_for_cpu():
+                xla_bridge._backends["cpu"] = client
+            elif _only_name_for_cpu():
+                xla_bridge._backends["cpu"] = xla_bridge._backends.get("cpu") or _make_cpu_client()
+        return client
+
+    def topology(self, name: str = "", **options: Any) -> Any:
+        """Devices to compile for, which need not be here. With no name they are this machine's."""
+        return driver_topology(self.backend, own_api(), name, **options)
+
+    def _create_client(self) -> Any:
+        return driver_client(self.backend, self.backend.platform, own_api())
+
+
+def driver_topology(backend: Backend, api: Any, target: str, device_count: int = 0) -> Any:
+    options = _options(backend) | ({"device_count": device_count} if device_count else {})
+    compiling.install()
+    lowerings.install(backend.reported_platform)
+    if not backend.replaces_stock_cpu:
+        features.enable_running()
+    return xla_client.make_c_api_device_topology(api, target, **options)
+
+
+def driver_client(backend: Backend, plugin: str, api: Any) -> Any:
+    if distributed.global_state.num_processes > 1:
+        raise TenonError("Tenon's platforms span one process, but jax.distributed has several.")
+    load_plugin(plugin, api)
+    client = xla_client.make_c_api_client(plugin, _options(backend))
+    compiling.install()
+    ffi.watch_registrations()
+    dlpack.allow_copying_imports()
+    lowerings.install(backend.reported_platform)
+    if not backend.replaces_stock_cpu:
+        features.enable_running()
+        exiting.close_devices_at_exit()
+    return client
+
+
+def _options(backend: Backend) -> dict[str, str | int]:
+    return {
+        "backend": backend.name,
+        "driver_library": os.fspath(backend.driver_library()),
+        "platform_name": backend.reported_platform,
+        "device_count": _wanted_cpu_devices() if backend.replaces_stock_cpu else 0,
+    }
+
+
+def _make_cpu_client() -> Any:
+    """Tenon's if it is installed, and otherwise the stock one."""
+    return xla_bridge._backend_factories["cpu"].factory()
+
+
+def _only_name_for_cpu() -> bool:
+    """Whether JAX was given a list of platforms without `cpu`, which callbacks and DLPack look up."""
+    requested = requested_platforms()
+    return bool(requested) and "cpu" not in requested
+
+
+def _wanted_cpu_devices() -> int:
+    configured: int = jax.config.values["jax_num_cpu_devices"]
+    if configured >= 0:
+        return configured
+    counts = re.findall(r"--xla_force_host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
+    return int(counts[-1]) if counts else 0

@@ -1,0 +1,46 @@
+"""Rewrites a program on its way to another PJRT library."""
+
+from __future__ import annotations
+
+import _thread
+import hashlib
+import logging
+
+from jax_tenon import _core
+from jax_tenon.dump import dump
+from jax_tenon.forwarding import ForwardingBackend
+from jax_tenon.jax_bridge import compiling
+
+_logger = logging.getLogger("jax_tenon")
+
+
+def rewritten_or_none(
+    backend: ForwardingBackend, version: str, code: bytes, device_kind: str
+) -> bytes | None:
+    try:
+        with compiling.cancellable():
+            return _find_or_rewrite(backend, version, code, device_kind) or None
+    except KeyboardInterrupt:
+        # Only the library can fail the compile, and it must, or JAX would keep the program as it came.
+        _thread.interrupt_main()
+        return b"interrupted"
+    except Exception as error:
+        _logger.warning(
+            "%s could not rewrite a program, and forwards it as it is: %r", backend.platform, error
+        )
+        return None
+
+
+def _find_or_rewrite(backend: ForwardingBackend, version: str, code: bytes, device_kind: str) -> bytes:
+    """Empty if nothing changes."""
+    described = repr((backend.name, version, device_kind)).encode()
+    key = hashlib.blake2b(described + code, digest_size=32).hexdigest().encode()
+    if (known := _core.find_in_cache(key)) is not None:
+        return known
+    rewritten = backend.rewrite(code, device_kind).code
+    if rewritten == code:
+        rewritten = b""
+    else:
+        dump("rewritten.mlirbc", lambda: rewritten)
+    _core.store_in_cache(key, rewritten)
+    return rewritten
