@@ -19,8 +19,8 @@ plugin_sources = plugins/$(1)/pyproject.toml \
 INSTALLED := $(VENV)/core.stamp $(PLUGINS:%=$(VENV)/%.plugin)
 
 # What `test-all` adds to `test`. CI runs two targets at a time, so the longest come first.
-THOROUGH_TESTS := test-oneapi test-slow test-oldest-python test-address test-thread \
-	test-aarch64 test-lower-isas
+THOROUGH_TESTS := test-oneapi test-rocm test-slow test-oldest-python test-tpu test-address \
+	test-thread test-aarch64 test-lower-isas
 
 .PHONY: help install demo test test-all lint bench examples wheels clean
 .PHONY: test-native test-python $(THOROUGH_TESTS)
@@ -43,12 +43,25 @@ test-native: $(VENV)/build.tools
 test-python: $(INSTALLED) $(VENV)/test.tools
 	$(PYTEST) -m "not slow" $(ARGS)
 
+# check_gpu BACKEND SHARE STRIDE runs the core's tests, and samples of both conformance suites.
+define check_gpu
+tools/emulate $(1) python -m pytest tests/gpu tests/runtime/test_accelerator.py
+tools/emulate $(1) tenon conformance tenon_$(1) --sample $(2)
+if [ -d ../shared/yardstick ]; then tools/emulate $(1) python ../shared/yardstick/conform.py \
+	--platform tenon_$(1) --every $(3) --at-least 100; fi
+endef
+
 test-oneapi: $(INSTALLED) $(VENV)/test.tools
 	tools/emulate oneapi python -m pytest -m standin plugins/oneapi/tests
-	tools/emulate oneapi python -m pytest tests/gpu tests/runtime/test_accelerator.py
-	tools/emulate oneapi tenon conformance tenon_oneapi --sample 0.25
-	if [ -d ../shared/yardstick ]; then tools/emulate oneapi python ../shared/yardstick/conform.py \
-		--platform tenon_oneapi --every 7 --at-least 100; fi
+	$(call check_gpu,oneapi,0.25,7)
+
+test-rocm: $(INSTALLED) $(VENV)/test.tools
+	tools/emulate rocm python -m pytest -m standin plugins/rocm/tests
+	$(call check_gpu,rocm,0.15,7)
+	STANDIN_CHIP=gfx942 tools/emulate rocm tenon conformance tenon_rocm --sample 0.15
+
+test-tpu: $(INSTALLED) $(VENV)/test.tools
+	tools/emulate tpu python -m pytest -m standin plugins/tpu/tests
 
 test-slow: $(VENV)/build.tools
 	tools/test-install 3.12 $(PYTEST_WORKERS) -m slow
