@@ -1,0 +1,134 @@
+"""Decides which MLPs to replace, and replaces them."""
+
+from __future__ import annotations
+
+import io
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from jax.interpreters.mlir import merge_mlir_modules
+from jaxlib.mlir import ir, passmanager
+from jaxlib.mlir.dialects import stablehlo
+
+from jax_tenon.forwarding import Finding, Rewritten, parse_module
+from jax_tenon_tpu.chips import Chip
+from jax_tenon_tpu.rewriting import values as v
+from jax_tenon_tpu.rewriting.activations import ELEMENTWISE
+from jax_tenon_tpu.rewriting.costs import copy_traffic, unfused_traffic
+from jax_tenon_tpu.rewriting.lowering import kernel_module, kernel_traffic
+from jax_tenon_tpu.rewriting.matching import Candidate, Match, find_candidate, match
+from jax_tenon_tpu.rewriting.program import Program
+from jax_tenon_tpu.rewriting.recipes import Recipe
+from jax_tenon_tpu.rewriting.values import MismatchError, Op
+
+_BYTECODE_MAGIC = b"ML\xefR"
+
+
+@dataclass(frozen=True)
+class _Plan:
+    candidate: Candidate
+    match: Match
+    recipe: Recipe
+    saving: int
+
+
+def fuse(code: bytes, chip: Chip, interpret: bool) -> Rewritten:
+    module = parse_module(code)
+    with module.context, ir.Location.unknown():
+        program = Program(module)
+        plans, reasons = [], {}
+        for product, obstacle in program.products():
+            if (candidate := find_candidate(product)) is not None:
+                try:
+                    plan, reasons[candidate] = _plan(candidate, obstacle, program, chip)
+                    plans.append(plan)
+                except MismatchError as mismatch:
+                    reasons[candidate] = str(mismatch)
+        chosen = _without_overlaps(plans)
+        findings = _findings(reasons, chosen)
+        if not chosen:
+            return Rewritten(code, findings)
+        _replace(module, chosen, chip, interpret)
+        return Rewritten(_serialised_like(code, module), findings)
+
+
+def _plan(candidate: Candidate, obstacle: str, program: Program, chip: Chip) -> tuple[_Plan, str]:
+    found = match(candidate, program.functions)
+    if obstacle:
+        raise MismatchError(obstacle)
+    recipe = Recipe.of(found)
+    if (kernel := kernel_traffic(recipe, chip)) is None:
+        raise MismatchError(f"the kernel has no tiles for these shapes that fit the VMEM of {chip.name}")
+    before, copies = unfused_traffic(found, chip), copy_traffic(found, program)
+    after = kernel + copies
+    reason = f"HBM traffic is {before:,} bytes unfused and {after:,} fused"
+    if copies:
+        reason += f", of which {copies:,} copy weights that are sliced, transposed or converted"
+    if after >= before:
+        raise MismatchError(f"nothing to gain: {reason}")
+    return _Plan(candidate, found, recipe, before - after), reason
+
+
+def _without_overlaps(plans: list[_Plan]) -> list[_Plan]:
+    """In a chain of layers, a product could end one MLP or begin the next."""
+    chosen: list[_Plan] = []
+    taken: set[Op] = set()
+    for plan in sorted(plans, key=lambda x: -x.saving):
+        if taken.isdisjoint(plan.match.ops):
+            chosen.append(plan)
+            taken |= plan.match.ops
+    return chosen
+
+
+def _findings(reasons: dict[Candidate, str], chosen: list[_Plan]) -> tuple[Finding, ...]:
+    """Leaves out a candidate that merely spans the gap between an MLP that is fused and its neighbour."""
+    fused = {plan.candidate for plan in chosen}
+    taken = {op for candidate in fused for op in candidate.products}
+    return tuple(
+        Finding(str(candidate), _origin(candidate.last), candidate in fused, reason)
+        for candidate, reason in reasons.items()
+        if candidate in fused or not (candidate.last in taken or taken.issuperset(candidate.firsts))
+    )
+
+
+def _origin(op: Op) -> str:
+    """JAX's name for the op, and the user's line."""
+    text = str(op.location)
+    names = re.findall(r'"([^"]*dot[^"]*)"\(', text)[:1] or re.findall(r'"([^"]*)"\(', text)[:1]
+    lines = [f"{file}:{line}" for file, line in re.findall(r'"([^"]*)":(\d+):', text)[:1]]
+    return " at ".join(names + lines)
+
+
+def _replace(module: Any, plans: list[_Plan], chip: Chip, interpret: bool) -> None:
+    symbols: dict[Recipe, str] = {}
+    calls = []
+    for plan in plans:
+        if plan.recipe not in symbols:
+            kernel = ir.Module.parse(kernel_module(plan.recipe, chip, interpret))
+            symbols[plan.recipe] = merge_mlir_modules(module, "tenon_mlp", kernel)
+        down = plan.match.down
+        callee = {"callee": ir.FlatSymbolRefAttr.get(symbols[plan.recipe])}
+        place = {"loc": down.product.location, "ip": ir.InsertionPoint(down.ops[-1])}
+        calls.append(
+            ir.Operation.create("func.call", [down.result.type], plan.match.operands, callee, **place)
+        )
+    # Only now, because the result of one may be an operand of another.
+    for plan, call in zip(plans, calls, strict=True):
+        plan.match.down.result.replace_all_uses_with(call.result)
+    replaced = {op for plan in plans for op in plan.match.ops}
+    pure = ELEMENTWISE | {"constant", "broadcast_in_dim", "reshape"}
+    for block in {call.operation.block for call in calls}:
+        v.erase_unused(op for op in v.ops_of(block) if op in replaced or v.kind(op) in pure)
+    passmanager.PassManager.parse("builtin.module(symbol-dce)").run(module.operation)
+    module.operation.verify()
+
+
+def _serialised_like(code: bytes, module: Any) -> bytes:
+    if not code.startswith(_BYTECODE_MAGIC):
+        return str(module.operation.get_asm(enable_debug_info=True)).encode()
+    if version := re.search(rb"StableHLO_v(\d+\.\d+\.\d+)", code[:64]):
+        return bytes(stablehlo.serialize_portable_artifact(module, version[1].decode(), True))
+    stream = io.BytesIO()
+    module.operation.write_bytecode(stream)
+    return stream.getvalue()

@@ -1,0 +1,97 @@
+"""A match apart from its module: a JAX function of the match's operands."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_tenon_tpu.chips import Chip
+from jax_tenon_tpu.kernels.dense import dense_mlp, dense_traffic
+from jax_tenon_tpu.kernels.grouped import grouped_mlp, grouped_traffic
+from jax_tenon_tpu.kernels.mlp import Mlp, Weight
+from jax_tenon_tpu.rewriting import values as v
+from jax_tenon_tpu.rewriting.activations import Activation
+from jax_tenon_tpu.rewriting.matching import Match
+from jax_tenon_tpu.rewriting.products import Channels, Projection
+
+_Vectors = tuple[tuple[int, tuple[int, ...]], ...]  # the number of an operand, and the shape to give it
+
+
+class _Layer(NamedTuple):
+    weights: int
+    scales: _Vectors
+    biases: _Vectors
+    columns: tuple[int, int, int] | None
+
+    def weight(self, operands: Sequence[jax.Array]) -> Weight:
+        values = operands[self.weights]
+
+        def joined(vectors: _Vectors, join: Callable[[Any, Any], Any]) -> jax.Array | None:
+            target = (*values.shape[:-2], values.shape[-1])
+            arrays = [jnp.broadcast_to(operands[i].reshape(shape), target) for i, shape in vectors]
+            return functools.reduce(join, (x.astype(jnp.float32) for x in arrays)) if arrays else None
+
+        whole = Weight(values, joined(self.scales, operator.mul), joined(self.biases, operator.add))
+        if self.columns is None:
+            return whole
+        start, stop, step = self.columns
+        part: Weight = jax.tree.map(lambda x: jax.lax.slice_in_dim(x, start, stop, step, x.ndim - 1), whole)
+        return part
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Equal recipes share one kernel. The input comes first, and then the group sizes, if any."""
+
+    operands: tuple[jax.ShapeDtypeStruct, ...]
+    layers: tuple[_Layer, ...]  # up, down and perhaps gate
+    activation: Activation
+    is_grouped: bool
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @staticmethod
+    def of(match: Match) -> Recipe:
+        operands = match.operands
+
+        def vectors(channels: tuple[Channels, ...]) -> _Vectors:
+            return tuple((operands.index(each.value), each.shape) for each in channels)
+
+        def layer(each: Projection) -> _Layer:
+            return _Layer(
+                operands.index(each.weights), vectors(each.scales), vectors(each.biases), each.columns
+            )
+
+        up, *gate = match.branches
+        return Recipe(
+            tuple(jax.ShapeDtypeStruct(v.shape(x), v.dtype(x)) for x in operands),
+            tuple(map(layer, (up, match.down, *gate))),
+            match.activation,
+            match.down.group_sizes is not None,
+            v.shape(match.down.result),
+            v.dtype(match.down.result),
+        )
+
+    def compute(self, operands: Sequence[jax.Array], chip: Chip, interpret: bool) -> jax.Array:
+        kernel: Any = grouped_mlp if self.is_grouped else dense_mlp
+        x, mlp, *sizes = self._arguments(*operands)
+        result = kernel(x, mlp, self.activation, *sizes, chip=chip, out_dtype=self.dtype, interpret=interpret)
+        return jnp.reshape(result, self.shape)
+
+    def traffic(self, chip: Chip) -> int | None:
+        """The bytes of HBM that the kernel moves, or None if it cannot take the operands."""
+        traffic: Callable[..., int | None] = grouped_traffic if self.is_grouped else dense_traffic
+        x, mlp, *sizes = jax.eval_shape(self._arguments, *self.operands)
+        return traffic(x, mlp, self.activation, *sizes, chip=chip, out_dtype=self.dtype)
+
+    def _arguments(self, *operands: jax.Array) -> tuple[Any, ...]:
+        x = operands[0].reshape(-1, operands[0].shape[-1])
+        mlp = Mlp(*(layer.weight(operands) for layer in self.layers))
+        return (x, mlp, operands[1].astype(jnp.int32)) if self.is_grouped else (x, mlp)
