@@ -116,14 +116,14 @@ def _phase_step(
     finish: Callable[..., None],
 ) -> None:
     def multiply(columns: Any, depth: int) -> list[jax.Array]:
-        return [_dot(lhs[:, columns], weight.values[:depth, :]) for weight in weights]
+        return [dot(lhs[:, columns], weight.values[:depth, :]) for weight in weights]
 
     def last_step() -> None:
         done = (phase.depth_steps - 1) * phase.depth_tile
         products = multiply(slice(done, phase.depth), phase.depth - done)
         if sums:
             products = [total[...] + product for total, product in zip(sums, products, strict=True)]
-        finish(*map(_scale_and_shift, products, weights))
+        finish(*map(scale_and_shift, products, weights))
 
     if phase.depth_steps == 1:
         last_step()
@@ -144,13 +144,13 @@ def _phase_step(
     pl.when(row == phase.depth_steps - 1)(last_step)
 
 
-def _dot(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+def dot(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     # Stated, so that the caller's default precision does not reach the kernel.
     precision = lax.Precision.HIGHEST if lhs.dtype == jnp.float32 else lax.Precision.DEFAULT
     return lax.dot(lhs, rhs.astype(lhs.dtype), precision=precision, preferred_element_type=jnp.float32)
 
 
-def _scale_and_shift(product: jax.Array, weight: Weight) -> jax.Array:
+def scale_and_shift(product: jax.Array, weight: Weight) -> jax.Array:
     if weight.scale is not None:
         product *= weight.scale[...].astype(jnp.float32)
     if weight.bias is not None:
