@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import _thread
 import hashlib
 import logging
+from collections.abc import Callable
 
 from jax_tenon import _core
 from jax_tenon.dump import dump
-from jax_tenon.forwarding import ForwardingBackend
+from jax_tenon.forwarding import ForwardingBackend, Rewritten
 from jax_tenon.jax_bridge import compiling
 
 _logger = logging.getLogger("jax_tenon")
+
+WATCHERS: list[Callable[[Rewritten], None]] = []
 
 
 def rewritten_or_none(
@@ -22,7 +24,7 @@ def rewritten_or_none(
             return _find_or_rewrite(backend, version, code, device_kind) or None
     except KeyboardInterrupt:
         # Only the library can fail the compile, and it must, or JAX would keep the program as it came.
-        _thread.interrupt_main()
+        compiling.blame_next_error_on_interrupt()
         return b"interrupted"
     except Exception as error:
         _logger.warning(
@@ -37,7 +39,10 @@ def _find_or_rewrite(backend: ForwardingBackend, version: str, code: bytes, devi
     key = hashlib.blake2b(described + code, digest_size=32).hexdigest().encode()
     if (known := _core.find_in_cache(key)) is not None:
         return known
-    rewritten = backend.rewrite(code, device_kind).code
+    result = backend.rewrite(code, device_kind)
+    for watcher in WATCHERS:
+        watcher(result)
+    rewritten = result.code
     if rewritten == code:
         rewritten = b""
     else:
