@@ -145,8 +145,9 @@ def _phase_step(
 
 
 def dot(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-    # Stated, so that the caller's default precision does not reach the kernel.
-    precision = lax.Precision.HIGHEST if lhs.dtype == jnp.float32 else lax.Precision.DEFAULT
+    # Mosaic has two precisions, and only for float32. The higher takes six passes, so a caller may waive it.
+    is_exact = lhs.dtype == jnp.float32 and jax.config.jax_default_matmul_precision != "bfloat16"
+    precision = lax.Precision.HIGHEST if is_exact else lax.Precision.DEFAULT
     return lax.dot(lhs, rhs.astype(lhs.dtype), precision=precision, preferred_element_type=jnp.float32)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+
 from jax_tenon.forwarding import Finding, Rewritten
 from jax_tenon_tpu.chips import Chip
 
@@ -19,4 +21,5 @@ def rewrite(code: bytes, chip: Chip, *, interpret: bool) -> Rewritten:
         return fuse(code, chip, interpret)
     except Exception as error:
         reason = f"the rewrite failed, so the program is unchanged: {type(error).__name__}: {error}"
+        logging.getLogger("jax_tenon").warning("tenon_tpu: %s", reason)
         return Rewritten(code, (Finding("the whole program", "", False, reason),))

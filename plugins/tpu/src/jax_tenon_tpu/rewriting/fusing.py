@@ -46,6 +46,9 @@ def fuse(code: bytes, chip: Chip, interpret: bool) -> Rewritten:
                 except MismatchError as mismatch:
                     reasons[candidate] = str(mismatch)
         chosen = _without_overlaps(plans)
+        for plan in plans:
+            if not any(plan is x for x in chosen):
+                reasons[plan.candidate] = "it shares a product with an MLP that gains more"
         findings = _findings(reasons, chosen)
         if not chosen:
             return Rewritten(code, findings)

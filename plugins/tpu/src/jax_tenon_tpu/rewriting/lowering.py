@@ -43,7 +43,7 @@ def kernel_traffic(recipe: Recipe, chip: Chip) -> int | None:
 
 @functools.lru_cache(32)
 def kernel_module(recipe: Recipe, chip: Chip, interpret: bool) -> bytes:
-    """MLIR bytecode. `jax.export` would start JAX's default backend in order to serialise it."""
+    """MLIR bytecode. Lowering looks up JAX's default device, as it did for the program being compiled."""
 
     def tenon_mlp(*operands: jax.Array) -> jax.Array:
         return recipe.compute(operands, chip, interpret)

@@ -92,6 +92,8 @@ def _check_agreement(branches: list[Projection], down: Projection) -> None:
             raise MismatchError("only some of the products are ragged")
         if down.group_sizes is not None and not v.same(branch.group_sizes, down.group_sizes):
             raise MismatchError("the products have different group sizes")
+        if branch.is_precise != down.is_precise:
+            raise MismatchError("the products ask for different precisions")
         if v.element(branch.x) != v.element(down.x):
             raise MismatchError(
                 f"the input is {v.element(branch.x)} and the intermediate {v.element(down.x)}"

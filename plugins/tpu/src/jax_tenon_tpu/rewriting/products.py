@@ -56,6 +56,13 @@ class Projection:
     def group_sizes(self) -> Value | None:
         return self.product.operands[2] if len(self.product.operands) > 2 else None
 
+    @property
+    def is_precise(self) -> bool:
+        """Whether it asks for more than the default precision. Products of bfloat16 are exact at any."""
+        asked = (v.attribute(self.product, name) for name in ("precision_config", "composite_attributes"))
+        is_unknown = v.kind(self.product) == "tenon.ragged_dot"
+        return v.element(self.x) == "f32" and (is_unknown or any("HIGH" in str(each) for each in asked))
+
 
 def upstream(value: Value, block: Any) -> list[Op]:
     """The ops of the block that lead to the value with no reduction, back to the nearest products."""
@@ -83,10 +90,6 @@ def read_product(op: Op) -> Projection:
         raise MismatchError(f"the kernel does not multiply {v.element(x)} by {v.element(weights)}")
     if v.attribute(op, "algorithm") is not None:
         raise MismatchError("a product names its algorithm")
-    # Products of bfloat16 are exact at every precision.
-    precision = f"{v.attribute(op, 'precision_config')} {v.attribute(op, 'composite_attributes')}"
-    if v.element(x) == "f32" and "HIGH" in precision:
-        raise MismatchError("a float32 product asks for more than the default precision")
     stored, scales = _dequantised(weights)
     return Projection(op, stored, op.result, scales, ops=(op,))
 

@@ -54,6 +54,7 @@ class Recipe:
     layers: tuple[_Layer, ...]  # up, down and perhaps gate
     activation: Activation
     is_grouped: bool
+    is_precise: bool
     shape: tuple[int, ...]
     dtype: np.dtype
 
@@ -75,6 +76,7 @@ class Recipe:
             tuple(map(layer, (up, match.down, *gate))),
             match.activation,
             match.down.group_sizes is not None,
+            any(each.is_precise for each in (*match.branches, match.down)),
             v.shape(match.down.result),
             v.dtype(match.down.result),
         )
@@ -82,7 +84,10 @@ class Recipe:
     def compute(self, operands: Sequence[jax.Array], chip: Chip, interpret: bool) -> jax.Array:
         kernel: Any = grouped_mlp if self.is_grouped else dense_mlp
         x, mlp, *sizes = self._arguments(*operands)
-        result = kernel(x, mlp, self.activation, *sizes, chip=chip, out_dtype=self.dtype, interpret=interpret)
+        with jax.default_matmul_precision("highest" if self.is_precise else "bfloat16"):
+            result = kernel(
+                x, mlp, self.activation, *sizes, chip=chip, out_dtype=self.dtype, interpret=interpret
+            )
         return jnp.reshape(result, self.shape)
 
     def traffic(self, chip: Chip) -> int | None:
