@@ -153,3 +153,11 @@ def test_what_the_kernel_cannot_take(arguments, message):
 def test_tiles_must_be_aligned():
     with pytest.raises(ValueError, match=r"Tiles\.inner must be a positive multiple of 128, not 100"):
         Tiles(16, 100, 128, 128)
+
+
+@pytest.mark.parametrize(("hidden", "inner"), [(256, 136), (136, 256)])
+def test_weights_kept_by_column(hidden, inner):
+    x, mlp = operands(5, 20, hidden, inner, hidden)
+    plan = Plan.of(20, mlp, SMALL)
+    assert plan.up.is_transposed != plan.down.is_transposed
+    check(x, mlp, tiles=SMALL)

@@ -49,7 +49,7 @@ def dense_mlp(
         kernel,
         jax.ShapeDtypeStruct((plan.tokens, plan.down.width), out_dtype),
         grid=(plan.token_steps, plan.down.stop),
-        in_specs=[x_spec, products.weight_specs(plan, mlp, lambda _, step: (step,))],
+        in_specs=[x_spec, products.weight_specs(plan, mlp)],
         out_specs=out_spec,
         scratch_shapes=[products.scratch_shapes(plan, mlp, x.dtype)],
         compiler_params=pltpu.CompilerParams(
@@ -62,7 +62,7 @@ def dense_mlp(
         ),
         interpret=interpret,
         name="tenon_dense_mlp",
-    )(x, products.with_row_vectors(mlp))
+    )(x, products.as_stored(plan, mlp))
     return result
 
 

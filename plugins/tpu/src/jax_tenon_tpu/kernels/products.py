@@ -4,7 +4,6 @@ Edge tiles are padded with garbage. It is never masked, because it is never summ
 slices both operands to their true depth, and garbage rows and columns only reach results that are dropped.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,8 +18,6 @@ from jax_tenon_tpu.kernels.mlp import Combine, Mlp, Weight
 from jax_tenon_tpu.kernels.tiles import Phase, Plan
 
 Ref: TypeAlias = Any
-# Maps an index map's arguments to the step, followed by the expert if the weights are grouped.
-Locate: TypeAlias = Callable[..., tuple[Any, ...]]
 
 
 class Scratch(NamedTuple):
@@ -57,24 +54,31 @@ def with_row_vectors(mlp: Mlp) -> Mlp:
     return Mlp(reshape(mlp.up), reshape(mlp.down), mlp.gate and reshape(mlp.gate))
 
 
-def weight_specs(plan: Plan, mlp: Mlp, locate: Locate) -> Any:
-    """The blocks of `with_row_vectors(mlp)`. Pallas fetches each step's during the step before."""
+def _map_weights(function: Callable[[Phase, Weight], Weight], plan: Plan, mlp: Mlp) -> Mlp:
+    gate = None if mlp.gate is None else function(plan.up, mlp.gate)
+    return Mlp(function(plan.up, mlp.up), function(plan.down, mlp.down), gate)
 
-    def specs(phase: Phase, weight: Weight) -> tuple[Any, ...]:
-        def index(*grid: Any, is_vector: bool) -> tuple[Any, ...]:
-            step, *expert = locate(*grid)
-            row, column = tile_at(phase, step)
-            return *expert, jnp.int32(0) if is_vector else row, column
 
-        def spec(rows: int, is_vector: bool) -> Any:
-            shape = (None,) * (weight.values.ndim - 2) + (rows, phase.width_tile)
-            return pl.BlockSpec(shape, functools.partial(index, is_vector=is_vector))
+def as_stored(plan: Plan, mlp: Mlp) -> Mlp:
+    """The kernel's operands, with the weights in the order that HBM has them."""
 
-        vectors = (None if vector is None else spec(1, True) for vector in (weight.scale, weight.bias))
-        return Weight(spec(phase.depth_tile, False), *vectors)
+    def arrange(phase: Phase, weight: Weight) -> Weight:
+        return weight._replace(values=weight.values.T) if phase.is_transposed else weight
 
-    up, down, gate = specs(plan.up, mlp.up), specs(plan.down, mlp.down), mlp.gate and specs(plan.up, mlp.gate)
-    return Mlp._make((up, down, gate))
+    return _map_weights(arrange, plan, with_row_vectors(mlp))
+
+
+def weight_specs(plan: Plan, mlp: Mlp) -> Mlp:
+    """The blocks of `as_stored`, on a grid (tokens, step). Pallas fetches each during the step before."""
+
+    def specs(phase: Phase, weight: Weight) -> Weight:
+        order = slice(None, None, -1 if phase.is_transposed else 1)
+        tile = phase.depth_tile, phase.width_tile
+        values: Any = pl.BlockSpec(tile[order], lambda _, step: tile_at(phase, step)[order])
+        vector = pl.BlockSpec((1, phase.width_tile), lambda _, step: (jnp.int32(0), tile_at(phase, step)[1]))
+        return Weight(values, *jax.tree.map(lambda _: vector, (weight.scale, weight.bias)))
+
+    return _map_weights(specs, plan, mlp)
 
 
 def mlp_step(
@@ -116,6 +120,8 @@ def _phase_step(
     finish: Callable[..., None],
 ) -> None:
     def multiply(columns: Any, depth: int) -> list[jax.Array]:
+        if phase.is_transposed:
+            return [dot(lhs[:, columns], weight.values[:, :depth], rhs_axis=1) for weight in weights]
         return [dot(lhs[:, columns], weight.values[:depth, :]) for weight in weights]
 
     def last_step() -> None:
@@ -144,11 +150,14 @@ def _phase_step(
     pl.when(row == phase.depth_steps - 1)(last_step)
 
 
-def dot(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+def dot(lhs: jax.Array, rhs: jax.Array, rhs_axis: int = 0) -> jax.Array:
     # Mosaic has two precisions, and only for float32. The higher takes six passes, so a caller may waive it.
     is_exact = lhs.dtype == jnp.float32 and jax.config.jax_default_matmul_precision != "bfloat16"
     precision = lax.Precision.HIGHEST if is_exact else lax.Precision.DEFAULT
-    return lax.dot(lhs, rhs.astype(lhs.dtype), precision=precision, preferred_element_type=jnp.float32)
+    axes = ((1,), (rhs_axis,)), ((), ())
+    return lax.dot_general(
+        lhs, rhs.astype(lhs.dtype), axes, precision=precision, preferred_element_type=jnp.float32
+    )
 
 
 def scale_and_shift(product: jax.Array, weight: Weight) -> jax.Array:

@@ -20,13 +20,14 @@ _MOST_TOKENS = 1024
 # Enough to hide the cost of a step. Nothing hides the first tile's DMA, so larger is not better.
 _WEIGHT_TILE_ELEMENTS = 2**21
 _WIDEST_TILE = 1024
+_DEPTHS = 8192, 4096, 2048, 1024
 # Float32 tiles that the compiler may spill between a product and its store.
 _LIVE_TILES = 4
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiles:
-    """The sizes that one step works on. A size is cut down to its dimension if it is larger."""
+    """The sizes that one step works on. Each is cut down to fit its dimension."""
 
     tokens: int
     inner: int  # columns of the up and gate weights
@@ -49,6 +50,15 @@ class Phase:
     width: int
     depth_tile: int
     width_tile: int
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether XLA keeps the weights by column. It does so when that needs less padding.
+
+        The kernel then takes their transpose, which costs no copy. A wrong guess costs one copy.
+        """
+        by_row = round_up(self.depth, 8) * round_up(self.width, LANES)
+        return round_up(self.width, 8) * round_up(self.depth, LANES) < by_row
 
     @property
     def depth_steps(self) -> int:
@@ -79,8 +89,10 @@ class Plan:
     @classmethod
     def of(cls, tokens: int, mlp: Mlp, tiles: Tiles) -> "Plan":
         def phase(start: int, weight: Weight, width_tile: int) -> Phase:
-            depth, width = weight.values.shape[-2:]
-            return Phase(start, depth, width, min(tiles.depth, depth), min(width_tile, width))
+            depth, width = weight.values.shape
+            even_part = math.ceil(depth / math.ceil(depth / tiles.depth))
+            depth_tile = min(round_up(even_part, _MXU_COLUMNS), tiles.depth, depth)
+            return Phase(start, depth, width, depth_tile, min(width_tile, width))
 
         up = phase(0, mlp.up, tiles.inner)
         return cls(tokens, min(tiles.tokens, tokens), up, phase(up.stop, mlp.down, tiles.out))
@@ -105,25 +117,30 @@ def vmem_needed(plan: Plan, x: Any, mlp: Mlp, out_dtype: DTypeLike) -> int:
     total = min(2, plan.token_steps) * _padded_bytes(rows, up.depth, x.dtype)
     total += _padded_bytes(rows, up.width_steps * up.width_tile, x.dtype)
     total += 2 * _padded_bytes(rows, down.width_tile, out_dtype)
-    total += _LIVE_TILES * _padded_bytes(rows, max(up.width_tile, down.width_tile), jnp.float32)
     for phase, weight in plan.weights(mlp):
-        total += 2 * _padded_bytes(phase.depth_tile, phase.width_tile, weight.values.dtype)
+        tile = (phase.depth_tile, phase.width_tile)[:: -1 if phase.is_transposed else 1]
+        total += 2 * _padded_bytes(tile[0], tile[1], weight.values.dtype)
         total += 4 * _padded_bytes(1, phase.width_tile, jnp.float32)  # scale and bias
         if weight.values.dtype != x.dtype:
             total += _padded_bytes(phase.depth_tile, phase.width_tile, x.dtype)
         if phase.depth_steps > 1:
             total += _padded_bytes(rows, phase.width_tile, jnp.float32)
-    return total
+
+    def spills(phase: Phase) -> int:
+        # The left operand may be spilled whole. Float32 is first split into parts.
+        operand = _padded_bytes(rows, phase.depth_tile, x.dtype) * (2 if x.dtype == jnp.float32 else 1)
+        return operand + _LIVE_TILES * _padded_bytes(rows, phase.width_tile, jnp.float32)
+
+    return total + max(spills(up), spills(down))
 
 
 def candidates(x: Any, mlp: Mlp, *, chip: Chip, out_dtype: DTypeLike) -> Iterator[Tiles]:
     """The tiles that fit, with the default first. The arguments need only shapes and types."""
     tokens, hidden = x.shape
-    inner, out = mlp.down.values.shape[-2:]
+    inner, out = mlp.down.values.shape
+    depths = [depth for depth in _DEPTHS if depth < 2 * max(hidden, inner)] or [_DEPTHS[-1]]
     # Each further tile of tokens reads the weights again, so tokens shrink last.
-    for rows, depth in itertools.product(
-        _halvings(tokens, _MOST_TOKENS, SUBLANES), _halvings(max(hidden, inner), None, _MXU_COLUMNS)
-    ):
+    for rows, depth in itertools.product(_token_tiles(tokens), depths):
         for widths in itertools.product(_widths(inner, min(depth, hidden)), _widths(out, min(depth, inner))):
             tiles = Tiles(rows, *widths, depth)
             if vmem_needed(Plan.of(tokens, mlp, tiles), x, mlp, out_dtype) <= vmem_limit(chip):
@@ -139,13 +156,13 @@ def _padded_bytes(rows: int, columns: int, dtype: DTypeLike) -> int:
     return round_up(rows, 32 // itemsize) * round_up(columns, LANES) * itemsize
 
 
-def _halvings(size: int, most: int | None, multiple: int) -> Iterator[int]:
-    """Falling tile sizes, each of which cuts `size` into nearly equal parts."""
-    parts = math.ceil(size / (most or size))
-    while (tile := round_up(math.ceil(size / parts), multiple)) > multiple:
+def _token_tiles(tokens: int) -> Iterator[int]:
+    """Falling tile sizes, each of which cuts the tokens into nearly equal parts."""
+    parts = math.ceil(tokens / _MOST_TOKENS)
+    while (tile := round_up(math.ceil(tokens / parts), SUBLANES)) > SUBLANES:
         yield tile
         parts *= 2
-    yield multiple
+    yield SUBLANES
 
 
 def _widths(width: int, depth: int) -> list[int]:
