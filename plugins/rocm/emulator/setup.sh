@@ -1,0 +1,36 @@
+# The ROCm stand-in, for tools/emulate: a libamdhip64 over an emulator of gfx942 and gfx950.
+
+# The emulator needs LLVM's disassembler, and its tests the assembler and the linker.
+llvm_packages=(libllvm22 llvm-22 lld-22)
+llvm_tools=usr/lib/llvm-22/bin
+
+# Unpacks what the machine lacks of some Debian packages. It needs no root and changes nothing else.
+install_debian() {
+  command -v apt-get >/dev/null || fail "LLVM 22 is missing. On Debian its packages are ${*:2}."
+  local apt=(apt-get -qq -o Dir::State::Lists="$1/apt" -o Dir::Cache="$1/apt" -o Debug::NoLocking=1)
+  mkdir -p "$1"/apt/{partial,archives/partial}
+  quietly "${apt[@]}" update
+  quietly "${apt[@]}" install --yes --reinstall --download-only --no-install-recommends "${@:2}"
+  for package in "$1"/apt/archives/*.deb; do dpkg -x "$package" "$1"; done
+  rm -r "$1/apt"
+}
+
+prepare() {
+  grep -qw avx2 /proc/cpuinfo || fail "The ROCm stand-in needs an x86-64 machine with AVX2."
+  [[ -x /$llvm_tools/llvm-mc && -x /$llvm_tools/ld.lld ]] ||
+    provide "$kit/llvm" install_debian "${llvm_packages[@]}"
+  [[ -f $kit/standin/build.ninja ]] || quietly cmake -S "$sources" -B "$kit/standin" -G Ninja
+  quietly ninja -C "$kit/standin" -j "$(nproc)"
+  # Programs that are running keep the library that they loaded.
+  install -CD "$kit/standin/libamdhip64.so.7" "$kit/lib/libamdhip64.so.7"
+}
+
+activate() {
+  export LD_LIBRARY_PATH=$kit/lib:$kit/llvm/usr/lib/x86_64-linux-gnu${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+  export PATH=$PATH:/$llvm_tools:$kit/llvm/$llvm_tools
+  export STANDIN_REPORTS=$reports
+}
+
+faults() {
+  [[ ! -f $reports/faults ]] || head -n 40 "$reports/faults"
+}
