@@ -8,12 +8,13 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-add_compile_options(-O1 -march=x86-64-v3 -Wall -Wextra -Wno-missing-field-initializers)
+add_compile_options(-O1 -march=x86-64-v3 -fno-math-errno -fno-trapping-math
+  -Wall -Wextra -Wno-missing-field-initializers)
 
 # The loops over lanes, in which the time goes.
 set(hot isa/conversions.cc isa/integers.cc isa/lds.cc isa/matrix.cc isa/memory.cc isa/reals.cc
   isa/dispatch.cc isa/vector.cc isa/wave.cc)
-set(fast -O2 -ftree-vectorize -fno-math-errno -fno-trapping-math)
+set(fast -O2 -ftree-vectorize)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   list(APPEND fast -fvect-cost-model=dynamic --param=vect-epilogues-nomask=0)
 endif()

@@ -2,7 +2,6 @@
 
 # The emulator needs LLVM's disassembler, and its tests the assembler and the linker.
 llvm_packages=(libllvm22 llvm-22 lld-22)
-llvm_tools=usr/lib/llvm-22/bin
 
 # Unpacks what the machine lacks of some Debian packages. It needs no root and changes nothing else.
 install_debian() {
@@ -17,7 +16,7 @@ install_debian() {
 
 prepare() {
   grep -qw avx2 /proc/cpuinfo || fail "The ROCm stand-in needs an x86-64 machine with AVX2."
-  [[ -x /$llvm_tools/llvm-mc && -x /$llvm_tools/ld.lld ]] ||
+  [[ -x /usr/bin/llvm-mc-22 && -x /usr/bin/ld.lld-22 ]] ||
     provide "$kit/llvm" install_debian "${llvm_packages[@]}"
   [[ -f $kit/standin/build.ninja ]] || quietly cmake -S "$sources" -B "$kit/standin" -G Ninja
   quietly ninja -C "$kit/standin" -j "$(nproc)"
@@ -27,7 +26,7 @@ prepare() {
 
 activate() {
   export LD_LIBRARY_PATH=$kit/lib:$kit/llvm/usr/lib/x86_64-linux-gnu${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
-  export PATH=$PATH:/$llvm_tools:$kit/llvm/$llvm_tools
+  export PATH=$PATH:$kit/llvm/usr/bin
   export STANDIN_REPORTS=$reports
 }
 
