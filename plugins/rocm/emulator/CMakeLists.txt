@@ -36,8 +36,6 @@ add_library(amdhip64 SHARED
   modules.cc
   report.cc
   streams.cc)
-target_precompile_headers(amdhip64 PRIVATE
-  <algorithm> <cmath> <functional> <immintrin.h> <map> <memory> <string> <unordered_map> <vector>)
 set_target_properties(amdhip64 PROPERTIES SOVERSION 7)
 target_link_libraries(amdhip64 PRIVATE ${CMAKE_DL_LIBS})
 target_link_options(amdhip64 PRIVATE "LINKER:-z,nodelete" "LINKER:-z,defs")
