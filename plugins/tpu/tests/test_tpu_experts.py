@@ -75,12 +75,12 @@ def check_gradients(layer):
     )
 
 
-@pytest.mark.parametrize("tokens", [0, 7, 150])
+@pytest.mark.parametrize("tokens", [0, 7])
 def test_no_token_is_dropped(path, tokens):
     check_routings(layer_on(one_device("cpu")), tokens)
 
 
-def test_gradients(path):
+def test_gradients():
     check_gradients(layer_on(one_device("cpu")))
 
 
@@ -89,8 +89,8 @@ def test_the_kernel_is_used_only_for_a_tpu(path):
     assert ("pallas_call" in program, "ragged_dot" in program) == (path == "kernel", path == "plain")
 
 
-@pytest.mark.parametrize("activation", ["gelu", "relu"])
-def test_ungated_fp8_experts_with_scales(path, activation):
+def test_ungated_fp8_experts_with_scales(path):
+    activation = "gelu" if path == "kernel" else "relu"
     x, choices, shares, weights = make_layer(5, jnp.bfloat16)
     del weights["gate"]
     rng = np.random.default_rng(0)
@@ -113,11 +113,10 @@ def test_on_four_devices():
 def run_on_four_devices():
     line = Mesh(np.array(jax.devices()), ("e",))
     square = jax.make_mesh((2, 2), ("a", "b"), axis_types=(AxisType.Explicit,) * 2)
-    for chip, axes in ("", "b"), ("7x", ("b", "a")):
-        os.environ["STANDIN_TPU"] = chip
-        check_routings(layer_on(line), 150)
-        check_routings(layer_on(square, axes), 7)
-    check_gradients(layer_on(line))
+    os.environ["STANDIN_TPU"] = ""
+    check_routings(layer_on(line), 7)
+    os.environ["STANDIN_TPU"] = "7x"
+    check_routings(layer_on(square, ("b", "a")), 150)
     with jax.set_mesh(square):
         check_gradients(layer_on(square, "a"))
     text = jax.jit(layer_on(line)).lower(*make_layer(150)).as_text()

@@ -1,4 +1,4 @@
-"""The kernels for experts in Pallas's interpreters, on XLA:CPU."""
+"""The kernels for experts in Pallas's interpreters, on the CPU."""
 
 import collections
 import functools
@@ -28,7 +28,7 @@ CASES = list(zip(FORMS, [SMALL, SMALL, None, None], strict=True))
 
 
 @pytest.fixture(autouse=True)
-def on_stock_cpu():
+def on_cpu():
     with jax.default_device(jax.devices("cpu")[0]):
         yield
 
@@ -65,17 +65,17 @@ def through_every_expert(x, mlp):
     return project(middle.astype(x.dtype), mlp.down)
 
 
-def expected_groups(x, mlp, sizes):
-    every = through_every_expert(x, mlp)
-    owners = np.repeat(np.arange(len(sizes)), np.clip(sizes, 0, len(x)))[: len(x)]
+def expected_groups(every, sizes):
+    rows = every.shape[1]
+    owners = np.repeat(np.arange(len(sizes)), np.clip(sizes, 0, rows))[:rows]
     result = np.zeros_like(every[0])
     result[: len(owners)] = every[owners, np.arange(len(owners))]
     return result
 
 
-def expected_sums(x, mlp, choices, shares):
-    chose = choices == np.arange(len(mlp.up.values))[:, None, None]
-    return np.einsum("etk,eto->to", chose * shares, through_every_expert(x, mlp)).astype(x.dtype)
+def expected_sums(x, every, choices, shares):
+    chose = choices == np.arange(len(every))[:, None, None]
+    return np.einsum("etk,eto->to", chose * shares, every).astype(x.dtype)
 
 
 def grouped(**options):
@@ -98,7 +98,7 @@ def checking(dma):
 def test_any_groups_are_exact(form, tiles):
     rng, rows = np.random.default_rng(0), form[0]
     x, mlp = make_experts(rng, 5, *form[:4], **form[4])
-    run = grouped(tiles=tiles, out_dtype=x.dtype)
+    run, every = grouped(tiles=tiles, out_dtype=x.dtype), through_every_expert(x, mlp)
     cases = [
         np.zeros(5),
         *(rows * np.eye(5)),
@@ -108,7 +108,7 @@ def test_any_groups_are_exact(form, tiles):
     ]
     cases += [rng.multinomial(rng.integers(rows + 1), rng.dirichlet([0.4] * 5)) for _ in range(40)]
     for sizes in np.array(cases, np.int32):
-        expected = expected_groups(x, mlp, sizes).astype(x.dtype)
+        expected = expected_groups(every, sizes).astype(x.dtype)
         np.testing.assert_array_equal(run(x, mlp, sizes), expected, err_msg=str(sizes))
 
 
@@ -116,12 +116,12 @@ def test_any_groups_are_exact(form, tiles):
 def test_any_routing_is_exact(form, tiles):
     rng, shape = np.random.default_rng(1), (form[0], 3)
     x, mlp = make_experts(rng, 5, *form[:4], **form[4])
-    run = routed(tiles=tiles)
+    run, every = routed(tiles=tiles), through_every_expert(x, mlp)
     cases = [np.full(shape, expert) for expert in (-1, 0, 4, 5)]
     cases += [rng.choice(np.arange(-1, 6), shape, p=rng.dirichlet([0.4] * 7)) for _ in range(20)]
     for choices in np.array(cases, np.int32):
         shares = rng.choice([-1, 0, 0.5, 2], shape).astype(F32)
-        np.testing.assert_array_equal(run(x, mlp, choices, shares), expected_sums(x, mlp, choices, shares))
+        np.testing.assert_array_equal(run(x, mlp, choices, shares), expected_sums(x, every, choices, shares))
 
 
 @pytest.fixture
@@ -155,7 +155,7 @@ def test_groups_have_no_race_and_read_only_their_own_weights(dma, weights_read, 
     for sizes, blocks in ([0, 19, 25, 0, 40], {1: 6, 2: 6, 4: 12}), ([0] * 5, {}):
         weights_read.clear()
         result = run(x, mlp, np.array(sizes, np.int32))
-        np.testing.assert_array_equal(result, expected_groups(x, mlp, sizes))
+        np.testing.assert_array_equal(result, expected_groups(through_every_expert(x, mlp), sizes))
         assert weights_read == blocks
         assert not interpreter.races.races_found
     assert not capfd.readouterr().out
@@ -166,10 +166,10 @@ def test_routing_has_no_race_and_reads_only_the_chosen_weights(dma, rows, weight
     x, mlp = numbered_experts(18)
     run = routed(interpret=checking(dma), tiles=GroupedTiles(rows, rows, 128))
     busy = np.array([[1, 3]] * 3 + [[3, 3]] + [[3, -1]] * 14, np.int32)
-    shares = np.full(busy.shape, 0.5, F32)
+    shares, every = np.full(busy.shape, 0.5, F32), through_every_expert(x, mlp)
     for choices, blocks in (busy, {1: 6, 3: 12 if rows < len(x) else 6}), (busy + 9, {}):
         weights_read.clear()
-        np.testing.assert_array_equal(run(x, mlp, choices, shares), expected_sums(x, mlp, choices, shares))
+        np.testing.assert_array_equal(run(x, mlp, choices, shares), expected_sums(x, every, choices, shares))
         assert weights_read == blocks
         assert not interpreter.races.races_found
     assert not capfd.readouterr().out

@@ -38,6 +38,7 @@ def resident_mlp(
     def whole(columns: int) -> Any:
         return pl.BlockSpec((tiles.chunk, columns), lambda *_: (jnp.int32(0), jnp.int32(0)))
 
+    # Each operand costs HBM of its own, and this kernel needs no rows from `visits`.
     operands = choices, routing_weights.astype(jnp.float32), x
     result = pl.pallas_call(
         functools.partial(_kernel, combine=combine, width=width),
@@ -52,7 +53,7 @@ def resident_mlp(
         compiler_params=shared.compiler_params(chip),
         interpret=interpret,
         name="tenon_resident_mlp",
-    )(visits, *operands, with_row_vectors(mlp))
+    )(Visits(visits.expert), *operands, with_row_vectors(mlp))
     # With no visit, nothing was written.
     return jnp.where(visit_count > 0, result, 0)
 

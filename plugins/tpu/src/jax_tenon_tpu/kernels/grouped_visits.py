@@ -32,8 +32,8 @@ class Visits(NamedTuple):
     """For each visit, and for one more so that the last may look ahead."""
 
     expert: jax.Array
-    first: jax.Array  # the visit's first row
-    count: jax.Array  # rows from there to the end of the tile or of the expert
+    first: Any = None  # the visit's first row
+    count: Any = None  # rows from there to the end of the tile or of the expert
 
 
 def plan_visits(firsts: jax.Array, counts: jax.Array, rows: int, total: int) -> tuple[Visits, jax.Array]:
