@@ -81,6 +81,10 @@ def test_default_tiles_with_several_steps():
     check(*operands(0, 1030, 40, 1100, 1100))
 
 
+def test_a_wide_intermediate_with_one_input_buffer():
+    check(*operands(6, 20, 4, 8200, 8, vectors=False), tiles=Tiles(16, 1024, 128, 4096))
+
+
 @pytest.mark.parametrize(
     ("sizes", "tiles", "dma"),
     [((17, 130, 260, 129), SMALL, "on_wait"), ((5, 100, 200, 130), Tiles(16, 128, 128, 256), "eager")],

@@ -42,6 +42,7 @@ CASES = {
     "float32": Case((17, 300, 520, 3), "float32", "float32", gated=False),
     "weights kept by column": Case((8, 1024, 2000, 1024), "float8_e4m3fn"),
     "an expert": Case((128, 6144, 2560, 6144)),
+    "two tiles of tokens": Case((32, 256, 8192, 256), tiles=Tiles(16, 256, 256, 1024)),
     "wider than VMEM": Case((16, 16384, 53248, 16384), gated=False),
 }
 
@@ -89,6 +90,10 @@ def test_one_kernel_that_fits_vmem(compiled, chip, case):
     assert compiled[chip][case].get("kernels") == 1, compiled[chip][case]
 
 
+def test_tiles_that_nearly_fill_vmem(compiled):
+    assert compiled["full"] == {"kernels": 1, "scratch": 0, "copies": 0}
+
+
 @pytest.mark.parametrize("chip", TOPOLOGIES)
 @pytest.mark.parametrize("case", ["an expert", "wider than VMEM", "weights kept by column"])
 def test_no_scratch_and_no_copy_in_hbm(compiled, chip, case):
@@ -131,4 +136,5 @@ if __name__ == "__main__":
         except jax.errors.JaxRuntimeError as error:
             return {"error": str(error)[:1000]}
 
-    print(json.dumps({chip.name: {name: outcome(chip, CASES[name]) for name in CASES} for chip in CHIPS}))
+    results = {chip.name: {name: outcome(chip, CASES[name]) for name in CASES} for chip in CHIPS}
+    print(json.dumps(results | {"full": outcome(IRONWOOD, Case((2048, 4096, 14336, 4096)))}))

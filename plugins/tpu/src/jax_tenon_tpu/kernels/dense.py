@@ -38,7 +38,7 @@ def dense_mlp(
     x_spec = pl.BlockSpec(
         (plan.token_tile, plan.up.depth),
         lambda tile, _: (tile, jnp.int32(0)),
-        pipeline_mode=pl.Buffered(1) if plan.token_steps == 1 else None,
+        pipeline_mode=pl.Buffered(1) if plan.input_buffers == 1 else None,
     )
     out_spec = pl.BlockSpec(
         (plan.token_tile, plan.down.width_tile),

@@ -72,9 +72,9 @@ def weight_specs(plan: Plan, mlp: Mlp) -> Mlp:
     """The blocks of `as_stored`, on a grid (tokens, step). Pallas fetches each during the step before."""
 
     def specs(phase: Phase, weight: Weight) -> Weight:
-        order = slice(None, None, -1 if phase.is_transposed else 1)
+        order = -1 if phase.is_transposed else 1
         tile = phase.depth_tile, phase.width_tile
-        values: Any = pl.BlockSpec(tile[order], lambda _, step: tile_at(phase, step)[order])
+        values: Any = pl.BlockSpec(tile[::order], lambda _, step: tile_at(phase, step)[::order])
         vector = pl.BlockSpec((1, phase.width_tile), lambda _, step: (jnp.int32(0), tile_at(phase, step)[1]))
         return Weight(values, *jax.tree.map(lambda _: vector, (weight.scale, weight.bias)))
 

@@ -20,6 +20,8 @@ _MOST_TOKENS = 1024
 # Enough to hide the cost of a step. Nothing hides the first tile's DMA, so larger is not better.
 _WEIGHT_TILE_ELEMENTS = 2**21
 _WIDEST_TILE = 1024
+# From this inner width, waiting for the next tokens costs less than the VMEM to prefetch them.
+_WIDE_INNER = 8192
 _DEPTHS = 8192, 4096, 2048, 1024
 # Float32 tiles that the compiler may spill between a product and its store.
 _LIVE_TILES = 4
@@ -101,6 +103,10 @@ class Plan:
     def token_steps(self) -> int:
         return math.ceil(self.tokens / self.token_tile)
 
+    @property
+    def input_buffers(self) -> int:
+        return 1 if self.token_steps == 1 or self.up.width >= _WIDE_INNER else 2
+
     def weights(self, mlp: Mlp) -> list[tuple[Phase, Weight]]:
         pairs = (self.up, mlp.up), (self.up, mlp.gate), (self.down, mlp.down)
         return [(phase, weight) for phase, weight in pairs if weight is not None]
@@ -114,7 +120,7 @@ def vmem_limit(chip: Chip) -> int:
 def vmem_needed(plan: Plan, x: Any, mlp: Mlp, out_dtype: DTypeLike) -> int:
     """An estimate from above of the kernel's buffers and spills."""
     rows, up, down = plan.token_tile, plan.up, plan.down
-    total = min(2, plan.token_steps) * _padded_bytes(rows, up.depth, x.dtype)
+    total = plan.input_buffers * _padded_bytes(rows, up.depth, x.dtype)
     total += _padded_bytes(rows, up.width_steps * up.width_tile, x.dtype)
     total += 2 * _padded_bytes(rows, down.width_tile, out_dtype)
     for phase, weight in plan.weights(mlp):
