@@ -31,6 +31,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "exponential_minus_one": lambda x: lax.select(
         lax.abs(x) < 0.5, lax.tanh(x / 2) * (lax.exp(x) + 1), lax.exp(x) - 1
     ),
+    "exp2": lax.exp2,
+    # Only an interpreted kernel has it. JAX writes it for a CPU, and so for the stand-in.
+    "fma": lambda x, y, z: lax.fma(x, y, z),
     "log": lax.log,
     "log_plus_one": lax.log1p,
     "logistic": lax.logistic,
@@ -144,6 +147,7 @@ class _Reader:
             symbol = op.attributes["callee" if name == "func.call" else "decomposition"]
             block = v.body(self._functions[symbol.value])
             if not is_plain(block, self._functions):
+                name = symbol.value if name == "func.call" else name
                 raise MismatchError(f"`{name}` between the products is not made of elementwise ops alone")
             returned = v.ops_of(block)[-1].operands[list(op.results).index(value)]
             return self.read(returned, dict(zip(block.arguments, operands, strict=True)))

@@ -20,7 +20,8 @@ from jax_tenon_tpu.rewriting.lowering import kernel_module, kernel_traffic
 from jax_tenon_tpu.rewriting.matching import Candidate, Match, find_candidate, match
 from jax_tenon_tpu.rewriting.program import Program
 from jax_tenon_tpu.rewriting.recipes import Recipe
-from jax_tenon_tpu.rewriting.values import MismatchError, Op
+from jax_tenon_tpu.rewriting.stacks import over_stacks
+from jax_tenon_tpu.rewriting.values import MismatchError, Op, Value
 
 _BYTECODE_MAGIC = b"ML\xefR"
 
@@ -37,34 +38,37 @@ def fuse(code: bytes, chip: Chip, interpret: bool) -> Rewritten:
     module = parse_module(code)
     with module.context, ir.Location.unknown():
         program = Program(module)
-        plans, reasons = [], {}
+        plans, reasons, matched = [], {}, set()
         for product, obstacle in program.products():
             if (candidate := find_candidate(product)) is not None:
                 try:
-                    plan, reasons[candidate] = _plan(candidate, obstacle, program, chip)
+                    found = match(candidate, program.functions)
+                    matched.add(candidate)
+                    plan, reasons[candidate] = _plan(candidate, found, obstacle, program, chip)
                     plans.append(plan)
                 except MismatchError as mismatch:
                     reasons[candidate] = str(mismatch)
-        chosen = _without_overlaps(plans)
-        for plan in plans:
-            if not any(plan is x for x in chosen):
-                reasons[plan.candidate] = "it shares a product with an MLP that gains more"
-        findings = _findings(reasons, chosen)
+        chosen = _choose(plans, reasons, chip, interpret)
+        findings = _findings(reasons, matched, chosen)
         if not chosen:
             return Rewritten(code, findings)
         _replace(module, chosen, chip, interpret)
         return Rewritten(_serialised_like(code, module), findings)
 
 
-def _plan(candidate: Candidate, obstacle: str, program: Program, chip: Chip) -> tuple[_Plan, str]:
-    found = match(candidate, program.functions)
+def _plan(
+    candidate: Candidate, found: Match, obstacle: str, program: Program, chip: Chip
+) -> tuple[_Plan, str]:
     if obstacle:
         raise MismatchError(obstacle)
-    recipe = Recipe.of(found)
-    if (kernel := kernel_traffic(recipe, chip)) is None:
+    before, options = unfused_traffic(found, chip), []
+    for each in filter(None, (found, over_stacks(found))):
+        if (traffic := kernel_traffic(recipe := Recipe.of(each), chip)) is not None:
+            copies = copy_traffic(each, program)
+            options.append((traffic + copies, copies, each, recipe))
+    if not options:
         raise MismatchError(f"the kernel has no tiles for these shapes that fit the VMEM of {chip.name}")
-    before, copies = unfused_traffic(found, chip), copy_traffic(found, program)
-    after = kernel + copies
+    after, copies, found, recipe = min(options, key=lambda option: option[0])
     reason = f"HBM traffic is {before:,} bytes unfused and {after:,} fused"
     if copies:
         reason += f", of which {copies:,} copy weights that are sliced, transposed or converted"
@@ -73,25 +77,43 @@ def _plan(candidate: Candidate, obstacle: str, program: Program, chip: Chip) -> 
     return _Plan(candidate, found, recipe, before - after), reason
 
 
-def _without_overlaps(plans: list[_Plan]) -> list[_Plan]:
-    """In a chain of layers, a product could end one MLP or begin the next."""
+def _choose(plans: list[_Plan], reasons: dict[Candidate, str], chip: Chip, interpret: bool) -> list[_Plan]:
+    """In a chain of layers, a product could end one MLP or begin the next. Notes why a plan is dropped."""
     chosen: list[_Plan] = []
     taken: set[Op] = set()
     for plan in sorted(plans, key=lambda x: -x.saving):
-        if taken.isdisjoint(plan.match.ops):
-            chosen.append(plan)
-            taken |= plan.match.ops
+        if not taken.isdisjoint(plan.match.ops):
+            reasons[plan.candidate] = "it shares a product with an MLP that gains more"
+            continue
+        try:
+            kernel_module(plan.recipe, chip, interpret)
+        except NotImplementedError as error:
+            reasons[plan.candidate] = f"Pallas cannot lower the kernel: {str(error).splitlines()[0]}"
+            continue
+        chosen.append(plan)
+        taken |= plan.match.ops
     return chosen
 
 
-def _findings(reasons: dict[Candidate, str], chosen: list[_Plan]) -> tuple[Finding, ...]:
-    """Leaves out a candidate that merely spans the gap between an MLP that is fused and its neighbour."""
+def _findings(
+    reasons: dict[Candidate, str], matched: set[Candidate], chosen: list[_Plan]
+) -> tuple[Finding, ...]:
+    """Leaves out a candidate that merely spans the gap between an MLP and its neighbour."""
     fused = {plan.candidate for plan in chosen}
     taken = {op for candidate in fused for op in candidate.products}
+    starts, ends = {op for x in matched for op in x.firsts}, {x.last for x in matched}
+
+    def is_gap(candidate: Candidate) -> bool:
+        if candidate.last in taken or taken.issuperset(candidate.firsts):
+            return True
+        return candidate not in matched and (
+            candidate.last in starts or not ends.isdisjoint(candidate.firsts)
+        )
+
     return tuple(
         Finding(str(candidate), _origin(candidate.last), candidate in fused, reason)
         for candidate, reason in reasons.items()
-        if candidate in fused or not (candidate.last in taken or taken.issuperset(candidate.firsts))
+        if candidate in fused or not is_gap(candidate)
     )
 
 
@@ -110,21 +132,29 @@ def _replace(module: Any, plans: list[_Plan], chip: Chip, interpret: bool) -> No
         if plan.recipe not in symbols:
             kernel = ir.Module.parse(kernel_module(plan.recipe, chip, interpret))
             symbols[plan.recipe] = merge_mlir_modules(module, "tenon_mlp", kernel)
-        down = plan.match.down
-        callee = {"callee": ir.FlatSymbolRefAttr.get(symbols[plan.recipe])}
-        place = {"loc": down.product.location, "ip": ir.InsertionPoint(down.ops[-1])}
-        calls.append(
-            ir.Operation.create("func.call", [down.result.type], plan.match.operands, callee, **place)
-        )
+        calls.append(_call(symbols[plan.recipe], plan.match))
     # Only now, because the result of one may be an operand of another.
     for plan, call in zip(plans, calls, strict=True):
         plan.match.down.result.replace_all_uses_with(call.result)
     replaced = {op for plan in plans for op in plan.match.ops}
-    pure = ELEMENTWISE | {"constant", "broadcast_in_dim", "reshape"}
+    pure = ELEMENTWISE | {"constant", "broadcast_in_dim", "reshape", "slice", "dynamic_slice"}
     for block in {call.operation.block for call in calls}:
         v.erase_unused(op for op in v.ops_of(block) if op in replaced or v.kind(op) in pure)
     passmanager.PassManager.parse("builtin.module(symbol-dce)").run(module.operation)
     module.operation.verify()
+
+
+def _call(symbol: str, found: Match) -> Op:
+    def narrowed(value: Value) -> Value:
+        if v.dtype(value).itemsize < 8:
+            return value
+        return stablehlo.convert(
+            ir.RankedTensorType.get(v.shape(value), ir.IntegerType.get_signless(32)), value
+        )
+
+    with found.down.product.location, ir.InsertionPoint(found.down.ops[-1]):
+        operands, callee = [narrowed(x) for x in found.operands], ir.FlatSymbolRefAttr.get(symbol)
+        return ir.Operation.create("func.call", [found.down.result.type], operands, {"callee": callee})
 
 
 def _serialised_like(code: bytes, module: Any) -> bytes:

@@ -17,6 +17,8 @@ from jax_tenon_tpu.rewriting.products import (
 )
 from jax_tenon_tpu.rewriting.values import MismatchError, Op, Value
 
+_MOST_FIRSTS = 3  # more than that is a residual stream, and no near miss
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -44,10 +46,11 @@ class Match:
     activation: Activation
     down: Projection
     ops: frozenset[Op]  # all that the kernel replaces
+    layer: Value | None = None  # the index into the weights, if they are stacks
 
     @property
     def operands(self) -> list[Value]:
-        found = [self.branches[0].x, *([] if self.down.group_sizes is None else [self.down.group_sizes])]
+        found = [x for x in (self.branches[0].x, self.down.group_sizes, self.layer) if x is not None]
         for each in (*self.branches, self.down):
             found += [each.weights, *(channels.value for channels in (*each.scales, *each.biases))]
         return found
@@ -60,7 +63,7 @@ def find_candidate(last: Op) -> Candidate | None:
     # A slice of something else, such as of stacked biases, does not split a product.
     views = ("reshape", "convert", "sdy.sharding_constraint", "add", "multiply")
     slices = [op for op in slices if v.producer(v.behind(op.operands[0], *views)) in firsts]
-    return Candidate(tuple(firsts), tuple(slices), last) if firsts else None
+    return Candidate(tuple(firsts), tuple(slices), last) if 0 < len(firsts) <= _MOST_FIRSTS else None
 
 
 def match(candidate: Candidate, functions: Mapping[str, Op]) -> Match:

@@ -24,6 +24,11 @@ from jax_tenon_tpu.rewriting.products import Channels, Projection
 _Vectors = tuple[tuple[int, tuple[int, ...]], ...]  # the number of an operand, and the shape to give it
 
 
+def _narrowed(dtype: np.dtype) -> np.dtype:
+    """The kernel is traced without 64-bit types, which only sizes and indices can have."""
+    return np.dtype(np.int32) if dtype.itemsize == 8 else dtype
+
+
 class _Layer(NamedTuple):
     weights: int
     scales: _Vectors
@@ -48,12 +53,13 @@ class _Layer(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
-    """Equal recipes share one kernel. The input comes first, and then the group sizes, if any."""
+    """Equal recipes share one kernel. The input comes first, and then any group sizes or layer."""
 
     operands: tuple[jax.ShapeDtypeStruct, ...]
     layers: tuple[_Layer, ...]  # up, down and perhaps gate
     activation: Activation
     is_grouped: bool
+    is_stacked: bool
     is_precise: bool
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -72,18 +78,19 @@ class Recipe:
 
         up, *gate = match.branches
         return Recipe(
-            tuple(jax.ShapeDtypeStruct(v.shape(x), v.dtype(x)) for x in operands),
+            tuple(jax.ShapeDtypeStruct(v.shape(x), _narrowed(v.dtype(x))) for x in operands),
             tuple(map(layer, (up, match.down, *gate))),
             match.activation,
             match.down.group_sizes is not None,
+            match.layer is not None,
             any(each.is_precise for each in (*match.branches, match.down)),
             v.shape(match.down.result),
             v.dtype(match.down.result),
         )
 
     def compute(self, operands: Sequence[jax.Array], chip: Chip, interpret: bool) -> jax.Array:
-        kernel: Any = grouped_mlp if self.is_grouped else dense_mlp
         x, mlp, *sizes = self._arguments(*operands)
+        kernel: Any = grouped_mlp if sizes else dense_mlp
         with jax.default_matmul_precision("highest" if self.is_precise else "bfloat16"):
             result = kernel(
                 x, mlp, self.activation, *sizes, chip=chip, out_dtype=self.dtype, interpret=interpret
@@ -92,11 +99,19 @@ class Recipe:
 
     def traffic(self, chip: Chip) -> int | None:
         """The bytes of HBM that the kernel moves, or None if it cannot take the operands."""
-        traffic: Callable[..., int | None] = grouped_traffic if self.is_grouped else dense_traffic
         x, mlp, *sizes = jax.eval_shape(self._arguments, *self.operands)
+        if self.is_stacked:  # only one layer is read
+            mlp, sizes = jax.tree.map(
+                lambda a: jax.ShapeDtypeStruct((1, *a.shape[1:]), a.dtype), (mlp, sizes)
+            )
+        traffic: Callable[..., int | None] = grouped_traffic if sizes else dense_traffic
         return traffic(x, mlp, self.activation, *sizes, chip=chip, out_dtype=self.dtype)
 
     def _arguments(self, *operands: jax.Array) -> tuple[Any, ...]:
         x = operands[0].reshape(-1, operands[0].shape[-1])
         mlp = Mlp(*(layer.weight(operands) for layer in self.layers))
+        if self.is_stacked:
+            layers = jnp.arange(len(mlp.up.values))
+            layer = jnp.clip(operands[1].astype(jnp.int32), 0, len(layers) - 1)  # as `dynamic_slice` does
+            return x, mlp, jnp.where(layers == layer, len(x), 0)
         return (x, mlp, operands[1].astype(jnp.int32)) if self.is_grouped else (x, mlp)

@@ -14,8 +14,12 @@ from jaxlib.mlir import ir
 Op: TypeAlias = Any
 Value: TypeAlias = Any
 
-_DTYPES = {"bf16": jnp.bfloat16, "f8E4M3FN": jnp.float8_e4m3fn, "i1": np.bool_}
+_DTYPES: dict[str, Any] = {"bf16": jnp.bfloat16, "f8E4M3FN": jnp.float8_e4m3fn, "i1": np.bool_}
 _KINDS = {"f": "float", "i": "int", "ui": "uint"}
+_REPEATED = frozenset(
+    {"constant", "convert", "reshape", "add", "compare", "select", "sdy.sharding_constraint"}
+)
+_DEFINING_ATTRIBUTES = ("value", "comparison_direction", "compare_type")
 
 
 class MismatchError(Exception):
@@ -36,7 +40,8 @@ def dtype(value: Value) -> np.dtype:
         return np.dtype(_KINDS[plain[1]] + plain[2])
     if name not in _DTYPES:
         raise MismatchError(f"the kernel does not take {name}")
-    return np.dtype(_DTYPES[name])
+    known: np.dtype = np.dtype(_DTYPES[name])
+    return known
 
 
 def byte_count(value: Value) -> int:
@@ -114,17 +119,18 @@ def splat(value: Value) -> float | None:
     return float(first.value) if isinstance(first, ir.FloatAttr | ir.IntegerAttr | ir.BoolAttr) else None
 
 
-def same(first: Value, second: Value) -> bool:
-    """Each layer of a library may convert or reshape the one input for itself."""
+def same(first: Value, second: Value, depth: int = 6) -> bool:
+    """Each layer may convert the one input, or work out the one index, for itself."""
     if first == second:
         return True
     one, other = producer(first), producer(second)
-    if one is None or other is None or kind(one) != kind(other) or first.type != second.type:
+    if one is None or other is None or not depth or first.type != second.type:
         return False
-    if kind(one) == "constant":
-        return bool(one.attributes["value"] == other.attributes["value"])
-    is_view = kind(one) in ("convert", "reshape", "sdy.sharding_constraint")
-    return is_view and same(one.operands[0], other.operands[0])
+    if kind(one) != kind(other) or kind(one) not in _REPEATED:
+        return False
+    if any(attribute(one, name) != attribute(other, name) for name in _DEFINING_ATTRIBUTES):
+        return False
+    return all(same(x, y, depth - 1) for x, y in zip(one.operands, other.operands, strict=True))
 
 
 def erase_unused(ops: Iterable[Op]) -> None:
