@@ -56,6 +56,12 @@ print(jax.jit(lambda x: -x, donate_argnums=0)(donated).format.layout.major_to_mi
     assert "could not rewrite a program, and forwards it as it is: ValueError('no sines')" in done.stderr
 
 
+def test_the_original_is_compiled_if_the_library_refuses_the_rewrite(forward):
+    done = forward(ADD, INSTEAD="nonsense")
+    assert done.stdout.endswith("7.0\n")
+    assert "refused a rewritten program, and compiled the original" in done.stderr
+
+
 def test_the_cache_covers_the_rewrite(forward, tmp_path):
     caches = {"TENON_CACHE": "on", "TENON_CACHE_DIR": str(tmp_path / "cache")}
     version = "print(jax.devices()[0].client.platform_version.split()[2])"

@@ -45,7 +45,7 @@ class ForwardingBackend(Backend):
 
     @abc.abstractmethod
     def rewrite(self, code: bytes, device_kind: str) -> Rewritten:
-        """The result is cached. If this raises, Tenon warns and forwards `code` as it is."""
+        """The result is cached. If this raises or the library refuses it, Tenon warns and forwards `code`."""
 
     def driver_library(self) -> NoReturn:
         raise TenonError(f"{self.platform} forwards to another PJRT library, and has no driver of its own.")

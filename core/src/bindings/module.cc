@@ -231,8 +231,13 @@ nb::capsule Forward(const nb::capsule& library, const char* backend, const char*
       return std::string(View(rewritten));
     });
   };
+  const auto report_refusal = [backend = std::string(backend)](std::string_view cause) {
+    WithPython([&](const nb::module_& host) {
+      Call(host, "report_refusal", ToPython(backend), ToPython(cause));
+    });
+  };
   const auto& api = *static_cast<const PJRT_Api*>(library.data(kApiCapsule));
-  return {pjrt::Forward(api, version, rewrite), kApiCapsule};
+  return {pjrt::Forward(api, version, {rewrite, report_refusal}), kApiCapsule};
 }
 
 // Acts once Python has ended, when nothing of the user's can run any more.

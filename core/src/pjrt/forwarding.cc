@@ -18,10 +18,10 @@ namespace {
 // The library's objects are not Tenon's, so nothing here may look inside one.
 class Forwarder {
  public:
-  Forwarder(const PJRT_Api& library, std::string version, Rewriter rewrite)
+  Forwarder(const PJRT_Api& library, std::string version, Rewriter rewriter)
       : library_(library),
         version_(std::move(version)),
-        rewrite_(std::move(rewrite)),
+        rewriter_(std::move(rewriter)),
         // The library may be newer than this header, and a client may read past its table's end.
         table_((library.struct_size + 2 * sizeof(PJRT_Api)) / sizeof(void*)) {
     std::memcpy(static_cast<void*>(table_.data()), &library, library.struct_size);
@@ -39,9 +39,14 @@ class Forwarder {
     rewritten.struct_size = PJRT_Program_STRUCT_SIZE;
     rewritten.code = const_cast<char*>(code->data());
     rewritten.code_size = code->size();
+    if (code->empty()) rewritten.format_size = 0;
     args->program = &rewritten;
-    PJRT_Error* const error = compile(args);
+    PJRT_Error* const refusal = compile(args);
     args->program = original;
+    if (refusal == nullptr || code->empty()) return refusal;
+    PJRT_Error* const error = compile(args);
+    if (error == nullptr) Report(*refusal);
+    Destroy(refusal);
     return error;
   }
 
@@ -67,18 +72,32 @@ class Forwarder {
       return std::nullopt;
     }
     try {
-      return rewrite_({program->code, program->code_size}, KindOf(FirstDevice(args)));
+      return rewriter_.rewrite({program->code, program->code_size}, KindOf(FirstDevice(args)));
     } catch (const std::exception&) {
       return std::nullopt;
     }
   }
 
+  void Report(const PJRT_Error& refusal) const {
+    PJRT_Error_Message_Args read{.struct_size = sizeof(read), .error = &refusal};
+    library_.PJRT_Error_Message(&read);
+    try {
+      rewriter_.report_refusal({read.message, read.message_size});
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the compile has succeeded.
+    }
+  }
+
+  void Destroy(PJRT_Error* error) const {
+    PJRT_Error_Destroy_Args args{.struct_size = sizeof(args), .error = error};
+    library_.PJRT_Error_Destroy(&args);
+  }
+
   template <typename Args>
   Args Ask(PJRT_Error* (*function)(Args*), Args args) const {
     args.struct_size = sizeof(Args);
-    PJRT_Error_Destroy_Args failure{sizeof(failure), nullptr, function(&args)};
-    if (failure.error == nullptr) return args;
-    library_.PJRT_Error_Destroy(&failure);
+    PJRT_Error* const error = function(&args);
+    if (error == nullptr) return args;
+    Destroy(error);
     Fail(Code::kInternal, "The library does not describe its devices.");
   }
 
@@ -102,7 +121,7 @@ class Forwarder {
 
   const PJRT_Api& library_;
   std::string version_;
-  Rewriter rewrite_;
+  Rewriter rewriter_;
   std::vector<void*> table_;
   std::mutex mutex_;
   std::set<std::string> versions_;
@@ -141,7 +160,7 @@ const PJRT_Api& LoadPjrtLibrary(const std::string& path) {
   return *api;
 }
 
-const PJRT_Api* Forward(const PJRT_Api& library, std::string version, Rewriter rewrite) {
+const PJRT_Api* Forward(const PJRT_Api& library, std::string version, Rewriter rewriter) {
   const PJRT_Api_Version& theirs = library.pjrt_api_version;
   if (theirs.major_version != PJRT_API_MAJOR ||
       library.struct_size <= offsetof(PJRT_Api, PJRT_Compile)) {
@@ -154,7 +173,7 @@ const PJRT_Api* Forward(const PJRT_Api& library, std::string version, Rewriter r
   if (slot >= kMostForwarders) {
     Fail(Code::kResourceExhausted, "A process can have ", kMostForwarders, " forwarding backends.");
   }
-  forwarders[slot] = new Forwarder(library, std::move(version), std::move(rewrite));
+  forwarders[slot] = new Forwarder(library, std::move(version), std::move(rewriter));
   InterceptIn(slot, forwarders[slot]->table(), std::make_index_sequence<kMostForwarders>());
   return &forwarders[slot]->table();
 }

@@ -11,17 +11,21 @@
 
 namespace tenon::pjrt {
 
-// Gives nothing for a program that is to stay as it is. Only the library can make an error that its
-// client can read, so if this throws, the program stays as it is too.
-using Rewriter =
-    std::function<std::optional<std::string>(std::string_view code, std::string_view device_kind)>;
+// Only the library can make an error that its client can read, so what these throw is ignored.
+struct Rewriter {
+  // Gives nothing for a program that is to stay as it is, and an empty one to fail the compile.
+  std::function<std::optional<std::string>(std::string_view code, std::string_view device_kind)>
+      rewrite;
+  // Hears why the library refused a rewritten program, if it then took the original.
+  std::function<void(std::string_view cause)> report_refusal;
+};
 
 // The library stays loaded.
 const PJRT_Api& LoadPjrtLibrary(const std::string& path);
 
 // `version` becomes the first line of the platform's version. The table lasts as long as the
 // process.
-const PJRT_Api* Forward(const PJRT_Api& library, std::string version, Rewriter rewrite);
+const PJRT_Api* Forward(const PJRT_Api& library, std::string version, Rewriter rewriter);
 
 }  // namespace tenon::pjrt
 

@@ -25,7 +25,7 @@ def rewritten_or_none(
     except KeyboardInterrupt:
         # Only the library can fail the compile, and it must, or JAX would keep the program as it came.
         compiling.blame_next_error_on_interrupt()
-        return b"interrupted"
+        return b""
     except Exception as error:
         _logger.warning(
             "%s could not rewrite a program, and forwards it as it is: %r", backend.platform, error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -26,6 +27,7 @@ __all__ = [
     "describe_error",
     "find_callback",
     "find_handler",
+    "report_refusal",
     "rewrite_program",
     "run_callback",
 ]
@@ -65,6 +67,11 @@ def rewrite_program(backend: str, code: bytes, device_kind: str) -> bytes | None
     forwarding = BACKENDS[backend]
     assert isinstance(forwarding, ForwardingBackend)
     return rewritten_or_none(forwarding, _version_of(forwarding), code, device_kind)
+
+
+def report_refusal(backend: str, cause: str) -> None:
+    message = "The library under tenon_%s refused a rewritten program, and compiled the original: %.1000s"
+    logging.getLogger("jax_tenon").warning(message, backend, cause)
 
 
 @unless_exiting()
