@@ -129,3 +129,10 @@ def test_the_declarations_are_hips(tmp_path):
     flags = ["-std=c++20", "-D__HIP_PLATFORM_AMD__", "-isystem", f"{packages}/triton/backends/amd/include"]
     subprocess.run(["c++", *flags, PLUGIN / "tests/hip_abi_check.cc", "-o", tmp_path / "check"], check=True)
     assert subprocess.run([tmp_path / "check"]).returncode == 0
+
+
+@standin
+def test_a_float16_product_keeps_the_sign_of_zero():
+    zeros = np.array([0.0, -0.0, -0.0], np.float16)
+    product = jax.jit(jnp.multiply)(zeros, np.array([-1, 1, -1], np.float16))
+    assert np.signbit(product).tolist() == [True, True, False]

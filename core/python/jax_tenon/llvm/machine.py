@@ -9,7 +9,7 @@ from dataclasses import dataclass
 class Machine:
     triple: str
     cpu: str
-    features: frozenset[str]  # in LLVM's spelling, without the plus
+    features: frozenset[str]  # in LLVM's spelling, without the plus; a minus turns one off
     vector_bytes: int = 0
     vector_registers: int = 0
     tuning: str = "generic"

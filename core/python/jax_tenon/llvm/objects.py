@@ -13,7 +13,7 @@ from jax_tenon.llvm.machine import ANY_GPU, Machine
 def _target_machine(machine: Machine) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    features = ",".join(f"+{name}" for name in sorted(machine.features))
+    features = ",".join(name if name[0] == "-" else f"+{name}" for name in sorted(machine.features))
     target = llvm.Target.from_triple(machine.triple or llvm.get_process_triple())
     return target.create_target_machine(machine.cpu, features, opt=2, reloc="pic", codemodel="small")
 

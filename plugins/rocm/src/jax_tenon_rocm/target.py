@@ -11,6 +11,8 @@ from jax_tenon_rocm.link import link
 
 _THREADS = 256
 _MOST_SHARED_BYTES = 64 << 10  # on gfx950 a group that takes more leaves little room for others
+# With these instructions LLVM 22 rounds a product to float16 as a * b + 0, which turns -0 into 0.
+_FEATURES = frozenset({"-fma-mix-insts"})
 
 _PRELUDE = """
 define internal i32 @tenon.group() alwaysinline {
@@ -59,7 +61,7 @@ _ATTRIBUTES = " ".join(
 
 
 def compile_kernels(chip: Chip, text: str) -> bytes:
-    return link(compile_object(text, Machine("amdgcn-amd-amdhsa", chip.name, frozenset())))
+    return link(compile_object(text, Machine("amdgcn-amd-amdhsa", chip.name, _FEATURES)))
 
 
 @cache
