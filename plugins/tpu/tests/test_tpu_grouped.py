@@ -19,8 +19,8 @@ from jax_tenon_tpu.kernels.mlp import Mlp, Weight
 BF16, F32, FP8 = jnp.bfloat16, jnp.float32, jnp.float8_e4m3fn
 SMALL = GroupedTiles(rows=32, chunk=16, width=128)
 FORMS = [  # rows, hidden, width, out, options
-    (75, 100, 300, 130, {}),
-    (96, 128, 256, 128, {"weights": FP8, "gated": False}),
+    (75, 128, 300, 130, {}),
+    (96, 100, 250, 128, {"weights": FP8, "gated": False}),
     (1, 1, 1, 1, {"vectors": False}),
     (150, 33, 129, 7, {"dtype": F32, "weights": F32}),
 ]

@@ -24,6 +24,7 @@ TOOLS = Path(__file__).parents[1] / "tools"
 TOKENS = [16, 256, 4096]
 KERNELS = [  # topology, kernel, rows, hidden, width, weights
     ("tpu7x:2x2x1", "grouped", 2048, 6144, 2560, "bfloat16"),
+    ("tpu7x:2x2x1", "grouped", 512, 2048, 1856, "bfloat16"),  # XLA keeps `up` by column
     ("tpu7x:2x2x1", "routed", 300, 200, 700, "float8_e4m3fn"),
     *(
         (topology, *form)
@@ -109,7 +110,7 @@ def test_the_kernels_compile_for_every_chip(compiled):
 
 
 def test_the_grouped_kernel_keeps_no_intermediate_or_weight_in_hbm(compiled):
-    assert compiled["kernels"][0]["HBM scratch"] < 2**20
+    assert max(figures["HBM scratch"] for figures in compiled["kernels"][:2]) < 2**20
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ It needs no TPU and runs nothing: every figure is static. It starts itself again
 import argparse
 import dataclasses
 import functools
+import importlib
 import logging
 import os
 import re
@@ -87,7 +88,7 @@ def ragged_layer(mesh: Mesh, product: Callable[..., Any] = lax.ragged_dot) -> Ca
 
 def tokamax_layer(mesh: Mesh) -> Callable[..., Any]:
     site.addsitedir(str(_tokamax_packages()))
-    import tokamax
+    tokamax = importlib.import_module("tokamax")
 
     # It warns at length that it has no tuned tiles for these shapes.
     logging.getLogger("absl").setLevel(logging.ERROR)

@@ -16,9 +16,9 @@ from jax.experimental.pallas import tpu as pltpu
 
 from jax_tenon_tpu.chips import Chip
 from jax_tenon_tpu.kernels import grouped_visits as shared
-from jax_tenon_tpu.kernels.grouped_visits import GroupedTiles, Visits
+from jax_tenon_tpu.kernels.grouped_visits import GroupedTiles, Visits, Walk
 from jax_tenon_tpu.kernels.mlp import Combine, Mlp
-from jax_tenon_tpu.kernels.products import scale_and_shift, with_row_vectors
+from jax_tenon_tpu.kernels.products import scale_and_shift
 from jax_tenon_tpu.kernels.tiles import LANES, SUBLANES, round_up
 
 
@@ -72,7 +72,7 @@ def grouped_mlp(
 ) -> jax.Array:
     """Takes the next `group_sizes[e]` rows of `x` through expert `e`. Rows in no group give zero."""
     shared.check_experts(x, mlp, out_dtype)
-    (rows, hidden), (experts, width, out) = x.shape, mlp.down.values.shape
+    (rows, hidden), (experts, _, out) = x.shape, mlp.down.values.shape
     if group_sizes.shape != (experts,):
         raise ValueError(f"{experts} experts need {experts} group sizes, not the shape {group_sizes.shape}.")
     tiles = shared.choose_tiles(tiles, grouped_tiles(x, mlp, chip=chip, out_dtype=out_dtype), chip)
@@ -81,16 +81,17 @@ def grouped_mlp(
     firsts = starts // SUBLANES * SUBLANES
     counts = jnp.where(ends > starts, ends - firsts, 0)
     visits, visit_count = shared.plan_visits(firsts, counts, tiles.rows, rows + experts * SUBLANES)
-    weights, blocks = with_row_vectors(mlp), shared.weight_blocks(mlp, tiles)
+    walk = Walk.of(mlp, tiles)
+    weights, blocks = walk.operands(mlp)
     padded = round_up(rows, SUBLANES)
     in_hbm = pl.BlockSpec(memory_space=pl.ANY)
     operands = visits, starts, jnp.pad(x, ((0, padded - rows), (0, 0))), weights
     result: jax.Array = pl.pallas_call(
-        functools.partial(_kernel, combine=combine, tiles=tiles, width=width),
+        functools.partial(_kernel, combine=combine, tiles=tiles, walk=walk),
         out_shape=jax.ShapeDtypeStruct((padded, out), out_dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=2,
-            grid=(visit_count, pl.cdiv(width, tiles.width)),
+            grid=(visit_count, walk.up.width_steps),
             in_specs=[in_hbm, blocks, in_hbm],
             out_specs=in_hbm,
             scratch_shapes=[
@@ -137,7 +138,7 @@ def _kernel(
     *,
     combine: Combine,
     tiles: GroupedTiles,
-    width: int,
+    walk: Walk,
 ) -> None:
     visit, step = pl.program_id(0), pl.program_id(1)
     is_last_visit = visit == pl.num_programs(0) - 1
@@ -171,7 +172,7 @@ def _kernel(
         shared.for_chunks(count, tiles, clear)
 
     def accumulate(chunk: Any) -> None:
-        total[chunk] += shared.down_product(x[slot(visit), chunk], mlp, combine, step, width)
+        total[chunk] += walk.down_product(x[slot(visit), chunk], mlp, combine, step)
 
     def finish_piece(index: jax.Array) -> None:
         value = scale_and_shift(total[_piece(0, index)], mlp.down)

@@ -14,9 +14,9 @@ from jax.experimental.pallas import tpu as pltpu
 
 from jax_tenon_tpu.chips import Chip
 from jax_tenon_tpu.kernels import grouped_visits as shared
-from jax_tenon_tpu.kernels.grouped_visits import GroupedTiles, Visits
+from jax_tenon_tpu.kernels.grouped_visits import GroupedTiles, Visits, Walk
 from jax_tenon_tpu.kernels.mlp import Combine, Mlp
-from jax_tenon_tpu.kernels.products import scale_and_shift, with_row_vectors
+from jax_tenon_tpu.kernels.products import scale_and_shift
 
 
 def resident_mlp(
@@ -31,7 +31,9 @@ def resident_mlp(
     interpret: Any,
 ) -> jax.Array:
     """`routed_mlp` for at most `tiles.chunk` tokens."""
-    experts, width, out = mlp.down.values.shape
+    experts, _, out = mlp.down.values.shape
+    walk = Walk.of(mlp, tiles)
+    weights, blocks = walk.operands(mlp)
     chosen = (choices == jnp.arange(experts, dtype=jnp.int32)[:, None, None]).any((1, 2)).astype(jnp.int32)
     visits, visit_count = shared.plan_visits(jnp.zeros_like(chosen), chosen, rows=1, total=0)
 
@@ -41,19 +43,19 @@ def resident_mlp(
     # Each operand costs HBM of its own, and this kernel needs no rows from `visits`.
     operands = choices, routing_weights.astype(jnp.float32), x
     result = pl.pallas_call(
-        functools.partial(_kernel, combine=combine, width=width),
+        functools.partial(_kernel, combine=combine, walk=walk),
         out_shape=jax.ShapeDtypeStruct((len(x), out), x.dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
-            grid=(visit_count, pl.cdiv(width, tiles.width)),
-            in_specs=[*(whole(operand.shape[1]) for operand in operands), shared.weight_blocks(mlp, tiles)],
+            grid=(visit_count, walk.up.width_steps),
+            in_specs=[*(whole(operand.shape[1]) for operand in operands), blocks],
             out_specs=whole(out),
             scratch_shapes=[pltpu.VMEM((tiles.chunk, out), jnp.float32)] * 2,
         ),
         compiler_params=shared.compiler_params(chip),
         interpret=interpret,
         name="tenon_resident_mlp",
-    )(Visits(visits.expert), *operands, with_row_vectors(mlp))
+    )(Visits(visits.expert), *operands, weights)
     # With no visit, nothing was written.
     return jnp.where(visit_count > 0, result, 0)
 
@@ -69,7 +71,7 @@ def _kernel(
     sums: Any,
     *,
     combine: Combine,
-    width: int,
+    walk: Walk,
 ) -> None:
     visit, step = pl.program_id(0), pl.program_id(1)
 
@@ -86,5 +88,5 @@ def _kernel(
 
     pl.when((visit == 0) & (step == 0))(lambda: clear(sums))
     pl.when(step == 0)(lambda: clear(total))
-    total[...] += shared.down_product(x[...], mlp, combine, step, width)
+    total[...] += walk.down_product(x[...], mlp, combine, step)
     pl.when(step == pl.num_programs(1) - 1)(add)

@@ -17,9 +17,9 @@ from jax.experimental.pallas import tpu as pltpu
 from jax_tenon_tpu.chips import Chip
 from jax_tenon_tpu.kernels import grouped_visits as shared
 from jax_tenon_tpu.kernels.grouped_resident import resident_mlp
-from jax_tenon_tpu.kernels.grouped_visits import GroupedTiles, Visits
+from jax_tenon_tpu.kernels.grouped_visits import GroupedTiles, Visits, Walk
 from jax_tenon_tpu.kernels.mlp import Combine, Mlp
-from jax_tenon_tpu.kernels.products import scale_and_shift, with_row_vectors
+from jax_tenon_tpu.kernels.products import scale_and_shift
 from jax_tenon_tpu.kernels.tiles import LANES, round_up
 
 
@@ -54,12 +54,13 @@ def routed_mlp(
     if len(x) <= tiles.chunk:
         routing = choices, routing_weights
         return resident_mlp(x, mlp, combine, *routing, chip=chip, tiles=tiles, interpret=interpret)
-    (tokens, hidden), (experts, width, out) = x.shape, mlp.down.values.shape
+    (tokens, hidden), (experts, _, out) = x.shape, mlp.down.values.shape
     queues, shares, counts = _queues(choices, routing_weights, experts, tiles.rows)
     firsts = jnp.arange(experts, dtype=jnp.int32) * round_up(tokens, tiles.rows)
     pairs = tokens * min(experts, choices.shape[1])
     visits, visit_count = shared.plan_visits(firsts, counts, tiles.rows, pairs)
-    weights, blocks = with_row_vectors(mlp), shared.weight_blocks(mlp, tiles)
+    walk = Walk.of(mlp, tiles)
+    weights, blocks = walk.operands(mlp)
 
     def queue_block(ahead: int, memory: Any) -> Any:
         def index(visit: jax.Array, _: jax.Array, visits: Visits) -> tuple[Any, ...]:
@@ -71,11 +72,11 @@ def routed_mlp(
     queue_blocks = queue_block(0, pltpu.SMEM), queue_block(1, pltpu.SMEM), queue_block(0, pltpu.VMEM)
     operands = visits, queues, queues, shares, x.astype(jnp.float32), weights
     result: jax.Array = pl.pallas_call(
-        functools.partial(_kernel, combine=combine, tiles=tiles, width=width),
+        functools.partial(_kernel, combine=combine, tiles=tiles, walk=walk),
         out_shape=jax.ShapeDtypeStruct((tokens, out), jnp.float32),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
-            grid=(visit_count, pl.cdiv(width, tiles.width)),
+            grid=(visit_count, walk.up.width_steps),
             in_specs=[*queue_blocks, in_hbm, blocks, in_hbm],
             out_specs=in_hbm,
             scratch_shapes=[
@@ -134,7 +135,7 @@ def _kernel(
     *,
     combine: Combine,
     tiles: GroupedTiles,
-    width: int,
+    walk: Walk,
 ) -> None:
     visit, step = pl.program_id(0), pl.program_id(1)
     is_last_visit = visit == pl.num_programs(0) - 1
@@ -168,7 +169,7 @@ def _kernel(
         pl.when(~is_last_visit)(lambda: start(read_token, next_queue, visits.count[visit + 1]))
 
     def accumulate(chunk: Any) -> None:
-        total[chunk] += shared.down_product(x[chunk], mlp, combine, step, width)
+        total[chunk] += walk.down_product(x[chunk], mlp, combine, step)
 
     def fetch_sums() -> None:
         # The visit before may have added to the same tokens.

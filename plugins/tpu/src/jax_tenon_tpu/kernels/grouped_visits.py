@@ -17,8 +17,8 @@ from jax.experimental.pallas import tpu as pltpu
 
 from jax_tenon_tpu.chips import Chip
 from jax_tenon_tpu.kernels.mlp import Combine, Mlp, Weight, check_operands
-from jax_tenon_tpu.kernels.products import dot, scale_and_shift
-from jax_tenon_tpu.kernels.tiles import LANES, SUBLANES, round_up, vmem_limit
+from jax_tenon_tpu.kernels.products import dot, scale_and_shift, with_row_vectors
+from jax_tenon_tpu.kernels.tiles import LANES, SUBLANES, Phase, round_up, vmem_limit
 
 
 @dataclass(frozen=True)
@@ -58,36 +58,54 @@ def pieces_of(count: jax.Array, size: int) -> jax.Array:
     return lax.div(count + (size - 1), jnp.int32(size))
 
 
-def weight_blocks(mlp: Mlp, tiles: GroupedTiles) -> Mlp:
-    """The blocks of `with_row_vectors(mlp)`. The first prefetched scalars must be `Visits`."""
-    _, hidden, width = mlp.up.values.shape
-    width, out = min(tiles.width, width), mlp.down.values.shape[2]
+@dataclass(frozen=True)
+class Walk:
+    """How the steps of a visit go through an expert's weights."""
 
-    def block(shape: tuple[int, int], stepping_axis: int | None) -> Any:
-        def index(visit: jax.Array, step: jax.Array, visits: Visits, *_: Any) -> tuple[Any, ...]:
-            return visits.expert[visit], *(step if axis == stepping_axis else jnp.int32(0) for axis in (0, 1))
+    up: Phase
+    down: Phase
 
-        return pl.BlockSpec((None, *shape), index)
+    @classmethod
+    def of(cls, mlp: Mlp, tiles: GroupedTiles) -> "Walk":
+        (_, hidden, width), out = mlp.up.values.shape, mlp.down.values.shape[2]
+        tile = min(tiles.width, width)
+        return cls(Phase(0, hidden, width, hidden, tile), Phase(0, width, out, tile, out))
 
-    def blocks(weight: Weight, matrix: Any, vector: Any) -> Weight:
-        return Weight(matrix, *(None if given is None else vector for given in (weight.scale, weight.bias)))
+    def operands(self, mlp: Mlp) -> tuple[Mlp, Mlp]:
+        """The weights as HBM has them, and their blocks. The first prefetched scalars must be `Visits`."""
 
-    inner = block((hidden, width), 1), block((1, width), 1)
-    down = blocks(mlp.down, block((width, out), 0), block((1, out), None))
-    return Mlp(blocks(mlp.up, *inner), down, mlp.gate and blocks(mlp.gate, *inner))
+        def block(shape: tuple[int, int], stepping_axis: int | None, order: int = 1) -> Any:
+            def index(visit: jax.Array, step: jax.Array, visits: Visits, *_: Any) -> tuple[Any, ...]:
+                tile = [step if axis == stepping_axis else jnp.int32(0) for axis in (0, 1)]
+                return visits.expert[visit], *tile[::order]
 
+            return pl.BlockSpec((None, *shape[::order]), index)
 
-def down_product(x: jax.Array, mlp: Mlp, combine: Combine, step: jax.Array, width: int) -> jax.Array:
-    """This step's part of the sum over the width. `mlp` holds the step's blocks."""
-    inner = [mlp.up] if mlp.gate is None else [mlp.up, mlp.gate]
-    middle = combine(*(scale_and_shift(dot(x, weight.values[...]), weight) for weight in inner))
-    down = mlp.down.values[...].astype(x.dtype)
-    if width % len(down):
-        # Past the edge both blocks hold anything, NaN included, so both need zeros.
-        left = width - step * len(down)
-        middle = jnp.where(lax.broadcasted_iota(jnp.int32, middle.shape, 1) < left, middle, 0)
-        down = jnp.where(lax.broadcasted_iota(jnp.int32, down.shape, 0) < left, down, 0)
-    return dot(middle.astype(x.dtype), down)
+        def operand(weight: Weight, phase: Phase, stepping_axis: int) -> tuple[Weight, Weight]:
+            matrix = block(
+                (phase.depth_tile, phase.width_tile), stepping_axis, -1 if phase.is_transposed else 1
+            )
+            vector = block((1, phase.width_tile), stepping_axis or None)
+            blocks = Weight(matrix, *jax.tree.map(lambda _: vector, (weight.scale, weight.bias)))
+            return weight._replace(values=weight.values.mT) if phase.is_transposed else weight, blocks
+
+        mlp = with_row_vectors(mlp)
+        up, down = operand(mlp.up, self.up, 1), operand(mlp.down, self.down, 0)
+        gate = (None, None) if mlp.gate is None else operand(mlp.gate, self.up, 1)
+        return Mlp(up[0], down[0], gate[0]), Mlp(up[1], down[1], gate[1])
+
+    def down_product(self, x: jax.Array, mlp: Mlp, combine: Combine, step: jax.Array) -> jax.Array:
+        """This step's part of the sum over the width. `mlp` holds the step's blocks."""
+        up_axis, down_axis = int(self.up.is_transposed), int(self.down.is_transposed)
+        inner = [mlp.up] if mlp.gate is None else [mlp.up, mlp.gate]
+        middle = combine(*(scale_and_shift(dot(x, weight.values[...], up_axis), weight) for weight in inner))
+        down = mlp.down.values[...].astype(x.dtype)
+        if self.up.width % self.up.width_tile:
+            # Past the edge both blocks hold anything, NaN included, so both need zeros.
+            left = self.up.width - step * self.up.width_tile
+            middle = jnp.where(lax.broadcasted_iota(jnp.int32, middle.shape, 1) < left, middle, 0)
+            down = jnp.where(lax.broadcasted_iota(jnp.int32, down.shape, down_axis) < left, down, 0)
+        return dot(middle.astype(x.dtype), down, down_axis)
 
 
 def for_chunks(count: jax.Array, tiles: GroupedTiles, body: Callable[[Any], None]) -> None:
