@@ -281,7 +281,7 @@ def test_stacked_weights_are_not_copied(name):
     (count, function), arguments = STACKED[name], [*layer((5,), experts=(3,)), *arrays((3, 16), seed=1)]
     findings = check_fused(function, *arguments, count=count).findings
     assert not any("copy" in x.reason for x in findings)
-    assert re.search(r"@tpu_custom_call.*3x16x160xbf16.*3x160x16xbf16", for_the_chip(function, *arguments)[0])
+    assert re.search(r"@tpu_custom_call(.*<3x(16x160|160x16)xbf16){3}", for_the_chip(function, *arguments)[0])
 
 
 def test_weights_from_different_layers_would_be_copied():
