@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element
 
 from jax_tenon.explain.markup import tag
 from jax_tenon.forwarding import Finding, Rewritten
-from jax_tenon.jax_bridge.forwarding import WATCHERS
+from jax_tenon.rewrite_watchers import WATCHERS
 
 _MOST_LINES = 20
 

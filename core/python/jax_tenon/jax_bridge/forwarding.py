@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import logging
-from collections.abc import Callable
 
 from jax_tenon import _core
 from jax_tenon.dump import dump
-from jax_tenon.forwarding import ForwardingBackend, Rewritten
+from jax_tenon.forwarding import ForwardingBackend
 from jax_tenon.jax_bridge import compiling
+from jax_tenon.rewrite_watchers import WATCHERS
 
 _logger = logging.getLogger("jax_tenon")
-
-WATCHERS: list[Callable[[Rewritten], None]] = []
 
 
 def rewritten_or_none(
