@@ -105,6 +105,7 @@ def test_ungated_fp8_experts_with_scales(path):
     np.testing.assert_allclose(np.asarray(result, np.float32), expected, atol=0.02, rtol=0.01)
 
 
+@pytest.mark.slow
 def test_on_four_devices():
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
     subprocess.run([sys.executable, __file__], env=environment, check=True)
