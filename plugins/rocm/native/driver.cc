@@ -73,7 +73,9 @@ TenonStatus DeviceDescribe(TenonDevice* device, TenonDeviceInfo* info) {
 
 TenonStatus Allocate(TenonDevice* device, size_t size, void** memory) {
   return GuardOn(device->gpu.ordinal, [&] {
-    const hip::Result result = Api().Malloc.unchecked(memory, std::max<size_t>(size, 1));
+    // An atomic update of one or two bytes reads and writes the whole word around them.
+    const size_t whole_words = std::max({size, size_t{4}, (size + 3) / 4 * 4});
+    const hip::Result result = Api().Malloc.unchecked(memory, whole_words);
     if (result == hip::Result::kOutOfMemory) ReportFull(size);
     hip::Check(result, Api().Malloc.name);
   });
