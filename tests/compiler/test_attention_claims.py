@@ -300,3 +300,12 @@ def test_the_weights_keep_their_own_type(weight_type):
 
     (found,), _ = check(function, *SHAPES, dtype=jnp.bfloat16)
     assert (found.type, found.weight_type, found.result_type) == ("bfloat16", weight_type, weight_type)
+
+
+@pytest.mark.parametrize(("scale", "hidden"), [(1 / 16, True), (2**-14, False)])
+def test_a_scale_can_give_weight_to_the_lowest_float16(scale, hidden):
+    def change(scores):
+        return jnp.where(tril(), scores, jnp.finfo(scores.dtype).min) * scale
+
+    offered, _ = check(partial(attend, change=change), *SHAPES, dtype=np.float16)
+    assert bool(offered) == hidden

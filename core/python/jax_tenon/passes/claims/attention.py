@@ -23,6 +23,8 @@ from jax_tenon.passes.claims.positions import Counter, Element, digits, extent, 
 
 # A masked score this low has no weight beside any score that float32 holds to the nearest whole number.
 _NEGLIGIBLE = -1e8
+# So has the type's lowest number, which no finite score is below, unless a scale brings it above this.
+_NEGLIGIBLE_IF_LOWEST = -1e3
 _SCALES = 2.0**-40, 2.0**40
 _HALVES = F16, BF16
 
@@ -149,10 +151,9 @@ class _Walk:
                 return score.operand(1 - side)
             if near != far:
                 filler = uniform(score.operand(1 if far else 2))
-                lowest = float(ml_dtypes.finfo(score.value.dtype.numpy).min)  # no finite score is below it
-                self._note_mask(
-                    mask.diagonal, filler is not None and filler <= max(_NEGLIGIBLE / self.scale, lowest)
-                )
+                lowest = float(ml_dtypes.finfo(score.value.dtype.numpy).min)
+                limit = _NEGLIGIBLE_IF_LOWEST if filler == lowest else _NEGLIGIBLE
+                self._note_mask(mask.diagonal, filler is not None and filler * self.scale <= limit)
             return score.operand(1 if near else 2)
         raise _MismatchError
 
