@@ -119,6 +119,13 @@ def test_a_broken_compiler_is_found(tenon, tmp_path):
     assert has(found, "test program fails.*libllvmlite.so is damaged", "llvmlite")
 
 
+@pytest.mark.slow
+def test_a_setting_that_stops_the_compiler_is_blamed(tenon, tmp_path):
+    write_package(tmp_path / "site", "llvmlite", "raise OSError('TENON_AITER must be a folder')")
+    found = problems(tenon(tmp_path, "doctor", PYTHONPATH=str(tmp_path / "site"), TENON_AITER="nowhere"))
+    assert has(found, "test program fails", "correct or unset TENON_AITER")
+
+
 def test_it_knows_every_setting_that_the_sources_read():
     root = Path(__file__).parents[2]
     folders = ("core/src", "core/python", "plugins/cpu/native", "plugins/cpu/src")

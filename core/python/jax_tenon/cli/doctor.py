@@ -246,6 +246,8 @@ def _choice(report: _Report, found: dict[str, Any], requested: str) -> None:
         fix = _reinstall("jax-tenon", "llvmlite")
         if "TENON_DUMP_DIR" in os.environ:
             fix = f"check TENON_DUMP_DIR, or else {fix}"
+        if named := [name for name in os.environ if name.startswith("TENON_") and name in found["error"]]:
+            fix = f"correct or unset {max(named, key=len)}"
         report.problem(f"a test program fails there: {found['error']}", fix)
     elif found["is_tenon"]:
         report.line("A test program compiles there and gives the right answer.")
