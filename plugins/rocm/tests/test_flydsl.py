@@ -17,7 +17,7 @@ from jax_tenon.codegen import (
     MatrixProduct,
     ScaledProduct,
 )
-from jax_tenon_rocm import code_object
+from jax_tenon_rocm import code_object, elf
 from jax_tenon_rocm.chips import MI300X, MI355X
 from jax_tenon_rocm.flydsl_kernels import FlyDslKernels, plan, toolchain
 from jax_tenon_rocm.flydsl_kernels.library import build_product, problem_of
@@ -55,8 +55,9 @@ def fresh_worker():
 def test_a_bad_kernel_fails_the_build_and_the_next_one_compiles():
     with pytest.raises(TenonError, match="empty kernel"):
         build(write_nothing)
-    with pytest.raises(TenonError):
+    with pytest.raises(TenonError) as failure:
         build(write_a_call_of_rocms_library)
+    assert 0 < len(str(failure.value)) < 500
     with pytest.raises(TenonError, match="exit status 0"):
         build(end_the_process)
     had_torch = "torch" in sys.modules
@@ -71,6 +72,19 @@ def test_a_failed_build_warns_and_declines(monkeypatch):
     monkeypatch.setattr(toolchain, "_compile", fail)
     with pytest.warns(UserWarning, match="no luck"):
         assert FlyDslKernels(MI300X).claim(PRODUCT) == Declined("the build failed: no luck")
+
+
+def test_a_linker_script_that_lost_its_permission_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(toolchain, "LINKER", tmp_path / "ld.lld")
+    toolchain.LINKER.touch()
+    with pytest.warns(UserWarning, match="ld.lld is not executable"):
+        assert isinstance(FlyDslKernels(MI300X).claim(PRODUCT), Declined)
+
+
+def test_any_rocm_6_loads_the_code_whatever_xnack_and_sramecc_are():
+    header = elf.HEADER.unpack_from(FlyDslKernels(MI300X).claim(PRODUCT).code)
+    version_5, gfx942, any_xnack, any_sramecc = 3, 0x4C, 0x100, 0x400
+    assert (header[0][8], header[7]) == (version_5, gfx942 | any_xnack | any_sramecc)
 
 
 def test_without_flydsl_it_says_so(monkeypatch):

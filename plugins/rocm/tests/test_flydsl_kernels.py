@@ -193,3 +193,15 @@ def test_mxfp4_products(gpus, shape, tile, random):
 
 def scaled_matmul(*operands):
     return jax.nn.scaled_matmul(*operands)
+
+
+def test_a_donated_carry_that_is_a_factor_and_a_residual(random):
+    def turns(x, w):
+        return lax.fori_loop(0, 3, lambda _, carry: carry @ w + carry, x)
+
+    x, w = numbers(random, 128, 128), np.eye(128, dtype=bfloat16)[random.permutation(128)]
+    expected = x.astype("f") @ np.linalg.matrix_power(w.astype("f") + np.eye(128), 3)
+    placed = jax.device_put((x, w), jax.devices("tenon_rocm")[0])
+    compiled = jax.jit(turns, donate_argnums=0).lower(*placed).compile()
+    assert "flydsl_" in compiled.as_text()
+    np.testing.assert_array_equal(np.asarray(compiled(*placed), "f"), expected)

@@ -10,6 +10,8 @@ from typing import Any
 import msgpack
 from elftools.elf.elffile import ELFFile
 
+from jax_tenon_rocm.chips import Chip
+
 _METADATA_NOTE = 32
 
 
@@ -25,6 +27,13 @@ class KernelFacts:
     threads: int  # the most in a group
     code_bytes: int
     arguments: tuple[Mapping[str, Any], ...]  # as the note gives them
+
+    def misfit(self, chip: Chip, launched_shared_bytes: int = 0) -> str | None:
+        """Why the chip has no room for it."""
+        if self.private_bytes:
+            return f"the kernel spills {self.spills} registers, to {self.private_bytes} bytes"
+        needed = self.shared_bytes + launched_shared_bytes
+        return f"the kernel needs {needed} bytes of LDS" if needed > chip.shared_bytes else None
 
 
 def kernels(code: bytes) -> dict[str, KernelFacts]:

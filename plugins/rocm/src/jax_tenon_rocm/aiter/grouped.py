@@ -80,10 +80,8 @@ def _launch(
     code: bytes, shared_bytes: int, product: GroupedProduct, plan: Plan, chip: Chip
 ) -> LibraryKernel | Declined:
     ((name, facts),) = code_object.kernels(code).items()
-    if facts.private_bytes:
-        return Declined(f"its kernel spills {facts.spills} registers")
-    if shared_bytes + facts.shared_bytes > chip.shared_bytes:
-        return Declined(f"its kernel needs {shared_bytes + facts.shared_bytes} bytes of LDS")
+    if misfit := facts.misfit(chip, shared_bytes):
+        return Declined(misfit)
     if facts.argument_bytes != 8 * (len(POINTERS) + _HIDDEN_POINTERS):
         return Declined("this Triton passes other arguments than the one that Tenon knows")
     symbol = f"aiter_gmm_{hashlib.sha256(code).hexdigest()[:12]}"

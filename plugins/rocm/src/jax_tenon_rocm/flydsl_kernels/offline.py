@@ -9,10 +9,13 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from jax_tenon import TenonError
+
 if TYPE_CHECKING:
     from jax_tenon_rocm.flydsl_kernels.toolchain import Source
 
 _TOOLKIT = Path(__file__).parent / "toolkit"
+LINKER = _TOOLKIT / "llvm/bin/ld.lld"
 _TORCH_TYPES = "float16 bfloat16 float32 float64 bool uint8 int8 int16 int32 int64"
 _ALIGNMENT = 16
 
@@ -40,6 +43,8 @@ def compile_source(source: Source, symbol: str, chip_name: str) -> bytes:
 
     backend = RocmBackend(RocmBackend.make_target(chip_name))
     passes, _ = backend.external_binary_pipeline_fragments(compile_hints={})
+    # FlyDSL asks for code objects of version 6, which the first releases of ROCm 6 cannot load.
+    passes = [each.replace("abi=600", "abi=500") for each in passes]
     passes.append(f'gpu-module-to-binary{{format=bin toolkit="{_TOOLKIT}"}}')
     with ir.Context() as context, ir.Location.unknown():
         context.enable_multithreading(False)
@@ -48,7 +53,10 @@ def compile_source(source: Source, symbol: str, chip_name: str) -> bytes:
         module = ir.Module.parse(_trace(source, symbol).operation.get_asm())
         manager = PassManager.parse(f"builtin.module({','.join(passes)})")
         manager.enable_verifier(False)
-        manager.run(module.operation)
+        try:
+            manager.run(module.operation)
+        except ir.MLIRError as error:  # whose text goes on to list the whole kernel
+            raise TenonError("; ".join(each.message for each in error.error_diagnostics)) from None
         (binary,) = module.body.operations
         return bytes(gpu.ObjectAttr(binary.attributes["objects"][0]).object)
 

@@ -15,7 +15,7 @@ from jax_tenon.codegen import Declined, LibraryKernel
 from jax_tenon.tuning import Worker
 from jax_tenon_rocm import code_object
 from jax_tenon_rocm.chips import Chip
-from jax_tenon_rocm.flydsl_kernels.offline import compile_source
+from jax_tenon_rocm.flydsl_kernels.offline import LINKER, compile_source
 from jax_tenon_rocm.link import link
 
 VERSION = "0.5.0"  # `offline` uses names that FlyDSL does not promise to keep
@@ -50,16 +50,18 @@ def build(source: Source, chip: Chip, grid: tuple[int, int, int], reason: str) -
     """Declines a kernel that the chip has no room for. Raises `TenonError` if the build fails."""
     if missing := obstacle():
         return Declined(missing)
+    if not os.access(LINKER, os.X_OK):
+        raise TenonError(f"{LINKER} is not executable. Install jax-tenon-rocm again, or run chmod +x on it")
     digest = hashlib.sha256(repr((source, chip.name)).encode()).hexdigest()[:16]
     symbol = f"flydsl_{source.name}_{digest}"
     code = _compile(source, symbol, chip.name)
     facts = code_object.kernels(code).get(symbol)
     if facts is None or facts.code_bytes <= _END_BYTES:
         raise TenonError(f"FlyDSL made an empty kernel from {source.function}")
-    if facts.spills or facts.private_bytes:
-        return Declined(f"the kernel spills {facts.spills} registers, to {facts.private_bytes} bytes")
-    if facts.shared_bytes > chip.shared_bytes:
-        return Declined(f"the kernel needs {facts.shared_bytes} bytes of LDS")
+    if misfit := facts.misfit(chip):
+        return Declined(misfit)
+    if facts.spills:
+        return Declined(f"the kernel spills {facts.spills} registers to other registers")
     return LibraryKernel(code, symbol, grid, (source.threads, 1, 1), reason=reason)
 
 
