@@ -51,6 +51,7 @@ def test_libtpu_is_looked_for_only_beside_a_tpu(vendor, device, is_tpu, tmp_path
             hardware.libtpu()
 
 
+@pytest.mark.slow
 def test_without_a_tpu_jax_works_and_the_doctor_says_why():
     done = python("-c", "import jax; print(jax.numpy.arange(4).sum(), jax.default_backend())")
     assert (done.stdout, done.stderr) == ("6 cpu\n", "")
@@ -64,24 +65,26 @@ def test_a_chip_that_the_stand_in_lacks_is_an_error(monkeypatch):
 
 
 SHARING = """
-import os, pathlib, jax
+import os, pathlib, re, jax
 from jax.extend.backend import backends
 from jax_tenon_tpu import hardware
 hardware.PCI_DEVICES = pathlib.Path(os.environ["BUS"])
 chip = [client for name, client in backends().items() if "tpu" in name]
 assert all(client is chip[0] for client in chip) and jax.devices()[0].client is chip[0]
-print(len(chip), chip[0].platform_version.split()[0])
+print(len(chip), re.search("tenon_[ct]pu", chip[0].platform_version)[0])
 """
 
 
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ({}, "2 tenon_tpu"),
+        pytest.param({}, "2 tenon_tpu", marks=pytest.mark.slow),
         ({"JAX_FORCE_TPU_INIT": "1"}, "2 tenon_tpu"),  # JAX then asks for `tpu,cpu`, as it does on a TPU
-        ({"JAX_PLATFORMS": "tenon_tpu"}, "1 tenon_tpu"),
-        ({"JAX_PLATFORMS": "tpu,tenon_tpu"}, "2 tenon_tpu"),
-        ({"JAX_PLATFORMS": "tpu,cpu", "JAX_FORCE_TPU_INIT": "1"}, "1 tenon_cpu"),
+        pytest.param({"JAX_PLATFORMS": "tenon_tpu"}, "1 tenon_tpu", marks=pytest.mark.slow),
+        pytest.param({"JAX_PLATFORMS": "tpu,tenon_tpu"}, "2 tenon_tpu", marks=pytest.mark.slow),
+        pytest.param(
+            {"JAX_PLATFORMS": "tpu,cpu", "JAX_FORCE_TPU_INIT": "1"}, "1 tenon_cpu", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_the_chip_gets_one_client(settings, expected, tmp_path):

@@ -69,6 +69,7 @@ def shapes(tokens, hidden, inner, out, dtype=BF16):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_awkward_shapes_are_exact(seed):
     rng = np.random.default_rng(seed)
     sizes = rng.choice([1, 7, 16, 17, 50]), *rng.choice([1, 100, 128, 129, 256, 300, 391], 3)
@@ -89,6 +90,7 @@ def test_a_wide_intermediate_with_one_input_buffer():
     ("sizes", "tiles", "dma"),
     [((17, 130, 260, 129), SMALL, "on_wait"), ((5, 100, 200, 130), Tiles(16, 128, 128, 256), "eager")],
 )
+@pytest.mark.slow
 def test_no_race_and_no_read_out_of_bounds(sizes, tiles, dma, capfd):
     checks = pltpu.InterpretParams(
         detect_races=True,

@@ -113,6 +113,7 @@ def test_any_groups_are_exact(form, tiles):
 
 
 @pytest.mark.parametrize(("form", "tiles"), [*CASES, (FORMS[0], None)])
+@pytest.mark.slow
 def test_any_routing_is_exact(form, tiles):
     rng, shape = np.random.default_rng(1), (form[0], 3)
     x, mlp = make_experts(rng, 5, *form[:4], **form[4])
@@ -177,6 +178,7 @@ def test_routing_has_no_race_and_reads_only_the_chosen_weights(dma, rows, weight
     assert not capfd.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_row_of_nan_spoils_no_other():
     x, mlp = make_experts(np.random.default_rng(3), 2, 20, 8, 8, 8)
     x[[3, 19]] = np.nan

@@ -117,6 +117,7 @@ ACTIVATIONS = {
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.slow
 def test_an_activation_is_replayed_to_float32_accuracy(name):
     x, up, _, down = layer(dtype=F32)
     check_fused(lambda x, up, down: ACTIVATIONS[name](x @ up) @ down, x, up, down, tolerance=2e-6)
@@ -158,11 +159,13 @@ GATED = {
 
 
 @pytest.mark.parametrize("name", GATED)
+@pytest.mark.slow
 def test_ways_to_write_it(name):
     check_fused(GATED[name], *layer())
 
 
 @pytest.mark.parametrize("tokens", [(), (1,), (1, 1), (3, 7), (1030,)])
+@pytest.mark.slow
 def test_any_leading_axes(tokens):
     def biased(x, gate, up, down, first, second):
         return (nn.silu(x @ gate + first) * (x @ up)) @ down + second
@@ -170,6 +173,7 @@ def test_any_leading_axes(tokens):
     check_fused(biased, *layer(tokens, 9, 131, 5), *arrays((131,), (5,), seed=1))
 
 
+@pytest.mark.slow
 def test_two_mlps_of_one_token_that_are_added():
     def both(x, gate, up, down):
         return swiglu(x, gate, up, down) + swiglu(x, up, gate, down)
@@ -177,6 +181,7 @@ def test_two_mlps_of_one_token_that_are_added():
     check_fused(both, *layer((1,)), count=2)
 
 
+@pytest.mark.slow
 def test_in_a_chain_the_widest_intermediates_are_fused():
     def chain(x, *weights):
         return functools.reduce(lambda x, w: jnp.tanh(x @ w), weights, x)
@@ -195,6 +200,7 @@ def test_a_residual_stream_is_no_candidate():
 
 
 @pytest.mark.parametrize("halves", [lambda h: jnp.split(h, 2, -1), lambda h: (h[:, 1::2], h[:, ::2])])
+@pytest.mark.slow
 def test_gate_and_up_in_one_weight_are_fused_if_that_pays_for_the_copy(halves):
     def packed(x, both, bias, down):
         return clamped_swiglu(*halves(x @ both + bias)) @ down
@@ -211,6 +217,7 @@ def test_gate_and_up_in_one_weight_are_fused_if_that_pays_for_the_copy(halves):
         lambda x, w, scale: (wide(x, w.astype(BF16)) * scale[0]).astype(BF16),
     ],
 )
+@pytest.mark.slow
 def test_fp8_weights_reach_the_kernel_as_they_are(linear):
     def quantised(x, up, down, first, second):
         return linear(nn.relu(linear(x, up, first)), down, second)
@@ -293,6 +300,79 @@ def test_sizes_of_64_bits():
         check_fused(experts, *layer((48,), experts=(3,)), np.int64([20, 3, 25]))
 
 
+def test_an_unsigned_layer_past_the_end_is_the_last():
+    def function(x, gate, up, down, index):
+        return swiglu(x, *(lax.dynamic_index_in_dim(w, index, keepdims=False) for w in (gate, up, down)))
+
+    x, *stacks = layer((5,), experts=(3,))
+    arguments = x, *stacks, np.uint32(2**32 - 1)
+    result = rewrite(artifact(function, *arguments), IRONWOOD, interpret=True)
+    assert [each.rewritten for each in result.findings] == [True]
+    (actual,) = run(get_backend("tenon_cpu"), result.code, arguments)
+    assert_close(actual, np.asarray(swiglu(*(jnp.asarray(a) for a in (x, *(w[-1] for w in stacks))))))
+
+
+def test_erfc_keeps_the_digits_of_its_tail():
+    x, up, _, down = layer(dtype=F32)
+    check_fused(lambda x, u, d: jnp.log(lax.erfc(1.5 * (x @ u) + 1)) @ d, x, up, down, tolerance=1e-5)
+
+
+OUT_IN = {
+    "transposed": (lambda x, w, s: x @ w.T, BF16),
+    "einsum": (lambda x, w, s: jnp.einsum("ti,oi->to", x, w) * s, BF16),
+    "fp8": (lambda x, w, s: x @ (w.astype(BF16) * s[:, None]).T, FP8),
+    "fp8, transposed first": (lambda x, w, s: x @ (w.T.astype(BF16) * s), FP8),
+}
+
+
+@pytest.mark.parametrize("name", OUT_IN)
+@pytest.mark.parametrize("width", [128, 200])
+@pytest.mark.slow
+def test_weights_that_are_out_by_in(name, width):
+    linear, dtype = OUT_IN[name]
+
+    def mlp(x, up, down, first, second):
+        return linear(nn.relu(linear(x, up, first)), down, second)
+
+    x, up, _, down = layer(hidden=128, width=width, out=128)
+    weights = (w.T.astype(dtype, order="C") for w in (up, down))
+    (finding,) = check_fused(mlp, x, *weights, *arrays((width,), (128,), seed=1)).findings
+    assert "copy" not in finding.reason
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, g, u, d, sizes: experts(x, g.mT, u.mT, d.mT, sizes),
+        lambda x, g, u, d, _: swiglu(x, g[1].T, u[1].T, d[1]),
+    ],
+)
+def test_experts_and_stacks_that_are_out_by_in(function):
+    (finding,) = check_fused(function, *layer((48,), 128, 128, 128, (3,)), np.int32([20, 3, 25])).findings
+    assert "copy" not in finding.reason
+
+
+@pytest.mark.parametrize("trades_rows", [False, True])
+def test_rows_for_other_devices_experts_cost_nothing(trades_rows):
+    """With every row in a group, reading these weights again would outweigh the intermediates."""
+    mesh, whole, split = jax.sharding.AbstractMesh((8,), ("e",)), jax.P(), jax.P("e")
+    specs = whole, *[split] * 4
+    shapes = (32768, 6144), (160, 6144, 2560), (160, 6144, 2560), (160, 2560, 6144), (160,)
+    arguments = [
+        jax.ShapeDtypeStruct(shape, BF16 if shape[1:] else jnp.int32, sharding=jax.NamedSharding(mesh, spec))
+        for shape, spec in zip(shapes, specs, strict=True)
+    ]
+
+    @functools.partial(jax.shard_map, mesh=mesh, in_specs=specs, out_specs=whole, check_vma=False)
+    def summed(x, *local):
+        rows = lax.all_to_all(x, "e", 0, 0, tiled=True) if trades_rows else x
+        return lax.psum(jax.jit(experts)(rows, *local), "e")
+
+    _, (finding,) = for_the_chip(summed, *arguments)
+    assert finding.rewritten != trades_rows
+    assert f"with {32768 if trades_rows else 4096:,} rows in groups" in finding.reason
+
+
 def shared(use):
     def function(x, gate, up, down):
         inner = nn.relu(before := x @ up)
@@ -325,7 +405,7 @@ NEAR_MISSES = [
     ("computes in f8", between(lambda h: h.astype(FP8).astype(BF16))),
     ("computes in i32", between(lambda h: h.astype(jnp.int32).astype(BF16))),
     ("`iota`", between(lambda h: h + jnp.arange(24, dtype=BF16)[:, None])),
-    ("transposed", lambda x, g, u, d: jnp.einsum("tw,ow->to", nn.relu(x @ u), g)),
+    ("`@tanh`", between(lambda h: h + jax.ffi.ffi_call("tanh", h)(h))),
     ("transposed", lambda x, g, u, d: jnp.einsum("tw,to->wo", nn.relu(x @ u), x)),
     ("algorithm", lambda x, g, u, d: jnp.dot(nn.relu(x @ u), d, precision="BF16_BF16_F32")),
     ("input is bf16 and the intermediate f32", lambda x, g, u, d: nn.relu(wide(x, u)) @ d.astype(F32)),
@@ -374,7 +454,7 @@ def test_the_cost_model_counts_weights_that_are_read_again_or_copied():
     check_refused("nothing to gain", swiglu, *shapes(4096, 6144, 2560))
     converted = lambda x, *weights: swiglu(x, *(w.astype(BF16) for w in weights))  # noqa: E731
     check_refused("copy weights", converted, *shapes(8, 1024, 4096, F32))
-    check_refused("copy weights", lambda x, g, u, d: nn.relu(x @ u) @ g.T, *shapes(8, 1024, 4096))
+    check_refused("copy weights", lambda x, g, u, d: swiglu(x, d.T, u, d), *shapes(8, 1024, 4096))
 
 
 @pytest.mark.parametrize("precision", ["default", "high", "highest"])
@@ -470,6 +550,7 @@ def test_a_failure_leaves_the_program_unchanged(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_random_mlps(seed):
     rng = np.random.default_rng(seed)
     tokens, hidden, width, out = (

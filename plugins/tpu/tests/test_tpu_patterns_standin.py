@@ -94,6 +94,7 @@ def experts(x, ups, downs, sizes):
 
 def on_one(x, up, down, ups, downs):
     x = lax.fori_loop(0, 3, lambda _, x: block(x, up, down), x)
+    x = nn.relu(nn.standardize(x) @ down.T) @ up.T
     return lax.scan(lambda x, w: (nn.relu(x @ w[0]) @ w[1], None), x, (ups, downs))[0]
 
 for topology in ("tpu7x:2x2x1", "v6e:2x2", "v5e:2x2"):
@@ -117,4 +118,4 @@ def test_libtpu_compiles_kernels_in_a_loop_a_call_and_a_shard_map(monkeypatch):
     monkeypatch.delenv("STANDIN_TPU")
     wrapper = Path(__file__).parents[1] / "tools/with-libtpu"
     done = subprocess.run([wrapper, "python", "-c", FOR_LIBTPU], capture_output=True, text=True)
-    assert done.stdout == "[(2, 0), (1, 0)]\n" * 3, done.stderr
+    assert done.stdout == "[(3, 0), (1, 0)]\n" * 3, done.stderr

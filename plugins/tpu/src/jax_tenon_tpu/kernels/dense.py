@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from jax_tenon_tpu.chips import Chip
 from jax_tenon_tpu.kernels import products
-from jax_tenon_tpu.kernels.mlp import Combine, Mlp, check_operands
+from jax_tenon_tpu.kernels.mlp import IN_OUT, Combine, Mlp, Order, check_operands
 from jax_tenon_tpu.kernels.products import Ref, Scratch
 from jax_tenon_tpu.kernels.tiles import Plan, Tiles, candidates, vmem_limit
 
@@ -24,10 +24,11 @@ def dense_mlp(
     chip: Chip,
     out_dtype: DTypeLike,
     tiles: Tiles | None = None,
+    order: Order = IN_OUT,
     interpret: Any = False,
 ) -> jax.Array:
     """Applies `mlp` to x[tokens, hidden]. `interpret` is a bool or a `pltpu.InterpretParams`."""
-    plan = _plan(x, mlp, chip, out_dtype, tiles)
+    plan = _plan(x, mlp, chip, out_dtype, tiles, order)
 
     def kernel(x_block: Ref, blocks: Mlp, out: Ref, scratch: Scratch) -> None:
         def store(tile: jax.Array) -> None:
@@ -82,13 +83,15 @@ def dense_traffic(
         return None
 
 
-def _plan(x: Any, mlp: Mlp, chip: Chip, out_dtype: DTypeLike, tiles: Tiles | None) -> Plan:
+def _plan(
+    x: Any, mlp: Mlp, chip: Chip, out_dtype: DTypeLike, tiles: Tiles | None, order: Order = IN_OUT
+) -> Plan:
     check_operands(x, mlp, out_dtype)
     tiles = tiles or next(candidates(x, mlp, chip=chip, out_dtype=out_dtype), None)
     if tiles is None:
         widths = f"{x.shape[1]} and {mlp.up.values.shape[1]}"
         raise ValueError(f"No tile of an MLP of widths {widths} fits the VMEM of {chip.name}")
-    return Plan.of(x.shape[0], mlp, tiles)
+    return Plan.of(x.shape[0], mlp, tiles, order)
 
 
 def _traffic(plan: Plan, x: Any, mlp: Mlp, out_dtype: DTypeLike) -> int:

@@ -17,7 +17,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax_tenon_tpu.chips import Chip
 from jax_tenon_tpu.kernels import grouped_visits as shared
 from jax_tenon_tpu.kernels.grouped_visits import GroupedTiles, Visits, Walk
-from jax_tenon_tpu.kernels.mlp import Combine, Mlp
+from jax_tenon_tpu.kernels.mlp import IN_OUT, Combine, Mlp, Order
 from jax_tenon_tpu.kernels.products import scale_and_shift
 from jax_tenon_tpu.kernels.tiles import LANES, SUBLANES, round_up
 
@@ -38,8 +38,12 @@ def grouped_traffic(
     chip: Chip,
     out_dtype: Any,
     tiles: GroupedTiles | None = None,
+    grouped_rows: int | None = None,
 ) -> int | None:
-    """The bytes of HBM that `grouped_mlp` moves if the groups are even. None if it cannot take the shapes."""
+    """The bytes of HBM that `grouped_mlp` moves, or None if it cannot take the shapes.
+
+    The groups are taken to be even, and to hold `grouped_rows`, or else all rows.
+    """
     del combine, group_sizes
     try:
         shared.check_experts(x, mlp, out_dtype)
@@ -50,13 +54,14 @@ def grouped_traffic(
         return None
     tiles = shared.choose_tiles(tiles, candidates, chip)
     (rows, hidden), (experts, width, out) = x.shape, mlp.down.values.shape
-    used = min(experts, rows)
-    visits = used * (1 if width <= tiles.width else math.ceil(rows / used / tiles.rows))
+    grouped = grouped_rows or rows
+    used = min(experts, grouped)
+    visits = used * (1 if width <= tiles.width else math.ceil(grouped / used / tiles.rows))
     expert = sum(math.prod(leaf.shape[1:]) * leaf.dtype.itemsize for leaf in jax.tree.leaves(mlp))
     row_in, row_out = hidden * x.dtype.itemsize, out * jnp.dtype(out_dtype).itemsize
     # The result is cleared first. Rows that do not fill their last piece are padded, and cut again.
     padding = 2 * (row_in + row_out) if rows % SUBLANES else 0
-    return int(visits * expert + rows * (row_in + 2 * row_out + padding))
+    return int(visits * expert + grouped * (row_in + row_out) + rows * (row_out + padding))
 
 
 def grouped_mlp(
@@ -68,6 +73,7 @@ def grouped_mlp(
     chip: Chip,
     out_dtype: Any,
     tiles: GroupedTiles | None = None,
+    order: Order = IN_OUT,
     interpret: Any = False,
 ) -> jax.Array:
     """Takes the next `group_sizes[e]` rows of `x` through expert `e`. Rows in no group give zero."""
@@ -81,7 +87,7 @@ def grouped_mlp(
     firsts = starts // SUBLANES * SUBLANES
     counts = jnp.where(ends > starts, ends - firsts, 0)
     visits, visit_count = shared.plan_visits(firsts, counts, tiles.rows, rows + experts * SUBLANES)
-    walk = Walk.of(mlp, tiles)
+    walk = Walk.of(mlp, tiles, order)
     weights, blocks = walk.operands(mlp)
     padded = round_up(rows, SUBLANES)
     in_hbm = pl.BlockSpec(memory_space=pl.ANY)

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jax_tenon_tpu.chips import Chip
-from jax_tenon_tpu.kernels.mlp import Combine, Mlp, Weight, check_operands
+from jax_tenon_tpu.kernels.mlp import IN_OUT, Combine, Mlp, Order, Weight, check_operands
 from jax_tenon_tpu.kernels.products import dot, scale_and_shift, with_row_vectors
 from jax_tenon_tpu.kernels.tiles import LANES, SUBLANES, Phase, round_up, vmem_limit
 
@@ -66,10 +66,12 @@ class Walk:
     down: Phase
 
     @classmethod
-    def of(cls, mlp: Mlp, tiles: GroupedTiles) -> "Walk":
+    def of(cls, mlp: Mlp, tiles: GroupedTiles, order: Order = IN_OUT) -> "Walk":
         (_, hidden, width), out = mlp.up.values.shape, mlp.down.values.shape[2]
         tile = min(tiles.width, width)
-        return cls(Phase(0, hidden, width, hidden, tile), Phase(0, width, out, tile, out))
+        return cls(
+            Phase(0, hidden, width, hidden, tile, order.up), Phase(0, width, out, tile, out, order.down)
+        )
 
     def operands(self, mlp: Mlp) -> tuple[Mlp, Mlp]:
         """The weights as HBM has them, and their blocks. The first prefetched scalars must be `Visits`."""

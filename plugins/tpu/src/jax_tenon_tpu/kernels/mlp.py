@@ -28,6 +28,16 @@ class Mlp(NamedTuple):
     gate: Weight | None = None
 
 
+class Order(NamedTuple):
+    """Which weights are the transposes of arrays `[out, in]`. It changes no result, but saves a copy."""
+
+    up: bool = False  # and gate
+    down: bool = False
+
+
+IN_OUT = Order()
+
+
 def check_operands(x: Any, mlp: Mlp, out_dtype: DTypeLike, experts: tuple[int, ...] = ()) -> None:
     """Raises ValueError unless the kernels take these shapes and types. `experts` leads every weight."""
     floats = jnp.bfloat16, jnp.float32

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jax_tenon_tpu.chips import Chip
-from jax_tenon_tpu.kernels.mlp import Mlp, Weight
+from jax_tenon_tpu.kernels.mlp import IN_OUT, Mlp, Order, Weight
 
 LANES = 128
 SUBLANES = 16  # rows of bfloat16 in one register
@@ -52,15 +52,17 @@ class Phase:
     width: int
     depth_tile: int
     width_tile: int
+    is_out_in: bool = False
 
     @property
     def is_transposed(self) -> bool:
-        """Whether XLA keeps the weights by column. It does so when that needs less padding.
+        """Whether XLA keeps the weights by column. It takes the order with less padding, or else the given.
 
         The kernel then takes their transpose, which costs no copy. A wrong guess costs one copy.
         """
         by_row = round_up(self.depth, 8) * round_up(self.width, LANES)
-        return round_up(self.width, 8) * round_up(self.depth, LANES) < by_row
+        by_column = round_up(self.width, 8) * round_up(self.depth, LANES)
+        return self.is_out_in if by_column == by_row else by_column < by_row
 
     @property
     def depth_steps(self) -> int:
@@ -89,15 +91,15 @@ class Plan:
     down: Phase
 
     @classmethod
-    def of(cls, tokens: int, mlp: Mlp, tiles: Tiles) -> "Plan":
-        def phase(start: int, weight: Weight, width_tile: int) -> Phase:
+    def of(cls, tokens: int, mlp: Mlp, tiles: Tiles, order: Order = IN_OUT) -> "Plan":
+        def phase(start: int, weight: Weight, width_tile: int, is_out_in: bool) -> Phase:
             depth, width = weight.values.shape
             even_part = math.ceil(depth / math.ceil(depth / tiles.depth))
             depth_tile = min(round_up(even_part, _MXU_COLUMNS), tiles.depth, depth)
-            return Phase(start, depth, width, depth_tile, min(width_tile, width))
+            return Phase(start, depth, width, depth_tile, min(width_tile, width), is_out_in)
 
-        up = phase(0, mlp.up, tiles.inner)
-        return cls(tokens, min(tiles.tokens, tokens), up, phase(up.stop, mlp.down, tiles.out))
+        up = phase(0, mlp.up, tiles.inner, order.up)
+        return cls(tokens, min(tiles.tokens, tokens), up, phase(up.stop, mlp.down, tiles.out, order.down))
 
     @property
     def token_steps(self) -> int:

@@ -15,6 +15,22 @@ from jax_tenon_tpu.rewriting import values as v
 from jax_tenon_tpu.rewriting.values import MismatchError, Op, Value
 
 _MOST_STEPS = 200
+# A least-squares fit of log(erfc(x) / t) + x * x in powers of t - 1/2, the highest first.
+_ERFC_FIT = (
+    *(0.17050302, -0.04356954, -0.26803407, 0.112011656, 0.27981028),
+    *(-0.15791671, -0.37507996, 0.18937293, 1.3452857, -0.6717941),
+)
+
+
+def _erfc(x: jax.Array) -> jax.Array:
+    """Mosaic has none, and 1 - erf(x) loses every digit of the tail."""
+    t = 2 / (2 + lax.abs(x))
+    fit = jnp.full_like(t, _ERFC_FIT[0])
+    for term in _ERFC_FIT[1:]:
+        fit = fit * (t - 0.5) + term
+    tail = t * lax.exp(fit - x * x)
+    return lax.select(x < 0, 2 - tail, tail)
+
 
 # What Mosaic lowers for every chip.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -22,7 +38,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": lax.add,
     "and": lax.bitwise_and,
     "chlo.erf": lax.erf,
-    "chlo.erfc": lambda x: 1 - lax.erf(x),
+    "chlo.erfc": _erfc,
     "chlo.square": lambda x: x * x,
     "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
     "divide": lax.div,

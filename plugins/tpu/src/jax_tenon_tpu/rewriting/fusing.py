@@ -15,11 +15,11 @@ from jax_tenon.forwarding import Finding, Rewritten, parse_module
 from jax_tenon_tpu.chips import Chip
 from jax_tenon_tpu.rewriting import values as v
 from jax_tenon_tpu.rewriting.activations import ELEMENTWISE
-from jax_tenon_tpu.rewriting.costs import copy_traffic, unfused_traffic
+from jax_tenon_tpu.rewriting.costs import copy_traffic, expected_rows, unfused_traffic
 from jax_tenon_tpu.rewriting.lowering import kernel_module, kernel_traffic
 from jax_tenon_tpu.rewriting.matching import Candidate, Match, find_candidate, match
 from jax_tenon_tpu.rewriting.program import Program
-from jax_tenon_tpu.rewriting.recipes import Recipe
+from jax_tenon_tpu.rewriting.recipes import Recipe, operand_type
 from jax_tenon_tpu.rewriting.stacks import over_stacks
 from jax_tenon_tpu.rewriting.values import MismatchError, Op, Value
 
@@ -61,15 +61,18 @@ def _plan(
 ) -> tuple[_Plan, str]:
     if obstacle:
         raise MismatchError(obstacle)
-    before, options = unfused_traffic(found, chip), []
+    rows = expected_rows(found, program)
+    before, options = unfused_traffic(found, chip, rows), []
     for each in filter(None, (found, over_stacks(found))):
-        if (traffic := kernel_traffic(recipe := Recipe.of(each), chip)) is not None:
+        if (traffic := kernel_traffic(recipe := Recipe.of(each), chip, rows)) is not None:
             copies = copy_traffic(each, program)
             options.append((traffic + copies, copies, each, recipe))
     if not options:
         raise MismatchError(f"the kernel has no tiles for these shapes that fit the VMEM of {chip.name}")
     after, copies, found, recipe = min(options, key=lambda option: option[0])
     reason = f"HBM traffic is {before:,} bytes unfused and {after:,} fused"
+    if found.down.group_sizes is not None:
+        reason += f" with {rows:,} rows in groups"
     if copies:
         reason += f", of which {copies:,} copy weights that are sliced, transposed or converted"
     if after >= before:
@@ -137,23 +140,27 @@ def _replace(module: Any, plans: list[_Plan], chip: Chip, interpret: bool) -> No
     for plan, call in zip(plans, calls, strict=True):
         plan.match.down.result.replace_all_uses_with(call.result)
     replaced = {op for plan in plans for op in plan.match.ops}
-    pure = ELEMENTWISE | {"constant", "broadcast_in_dim", "reshape", "slice", "dynamic_slice"}
+    pure = ELEMENTWISE | {"constant", "broadcast_in_dim", "reshape", "transpose", "slice", "dynamic_slice"}
     for block in {call.operation.block for call in calls}:
         v.erase_unused(op for op in v.ops_of(block) if op in replaced or v.kind(op) in pure)
     passmanager.PassManager.parse("builtin.module(symbol-dce)").run(module.operation)
     module.operation.verify()
 
 
-def _call(symbol: str, found: Match) -> Op:
-    def narrowed(value: Value) -> Value:
-        if v.dtype(value).itemsize < 8:
-            return value
-        return stablehlo.convert(
-            ir.RankedTensorType.get(v.shape(value), ir.IntegerType.get_signless(32)), value
-        )
+def _narrowed(value: Value) -> Value:
+    """A size or an index that is too large for int32 must stay too large, and not wrap."""
+    dtype = v.dtype(value)
+    if operand_type(dtype) == dtype:
+        return value
+    if dtype.itemsize >= 4:
+        low, high = (v.integer(x, value.type.element_type) for x in (0, 2**31 - 1))
+        value = stablehlo.clamp(low, value, high)
+    return stablehlo.convert(ir.RankedTensorType.get(v.shape(value), ir.IntegerType.get_signless(32)), value)
 
+
+def _call(symbol: str, found: Match) -> Op:
     with found.down.product.location, ir.InsertionPoint(found.down.ops[-1]):
-        operands, callee = [narrowed(x) for x in found.operands], ir.FlatSymbolRefAttr.get(symbol)
+        operands, callee = [_narrowed(x) for x in found.operands], ir.FlatSymbolRefAttr.get(symbol)
         return ir.Operation.create("func.call", [found.down.result.type], operands, {"callee": callee})
 
 

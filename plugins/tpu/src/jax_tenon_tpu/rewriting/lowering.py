@@ -37,8 +37,8 @@ def _isolated(work: Callable[[], _T], chip: Chip) -> _T:
 
 
 @functools.lru_cache(256)
-def kernel_traffic(recipe: Recipe, chip: Chip) -> int | None:
-    return _isolated(lambda: recipe.traffic(chip), chip)
+def kernel_traffic(recipe: Recipe, chip: Chip, rows: int) -> int | None:
+    return _isolated(lambda: recipe.traffic(chip, rows), chip)
 
 
 @functools.lru_cache(32)

@@ -47,6 +47,7 @@ class Projection:
     biases: tuple[Channels, ...] = ()
     columns: tuple[int, int, int] | None = None
     ops: tuple[Op, ...] = ()  # from the product to the result
+    is_out_in: bool = False  # the product takes the transpose of `weights`
 
     @property
     def x(self) -> Value:
@@ -80,7 +81,7 @@ def upstream(value: Value, block: Any) -> list[Op]:
 
 
 def read_product(op: Op) -> Projection:
-    _check_axes(op)
+    sums_columns = _sums_columns(op)
     x, weights = op.operands[0], op.operands[1]
     if any(length <= 0 for operand in op.operands for length in v.shape(operand)):
         raise MismatchError("an operand is empty, or its shape is not static")
@@ -90,25 +91,28 @@ def read_product(op: Op) -> Projection:
         raise MismatchError(f"the kernel does not multiply {v.element(x)} by {v.element(weights)}")
     if v.attribute(op, "algorithm") is not None:
         raise MismatchError("a product names its algorithm")
-    stored, scales = _dequantised(weights)
-    return Projection(op, stored, op.result, scales, ops=(op,))
+    stored, is_out_in, scales = _as_stored(weights, sums_columns)
+    return Projection(op, stored, op.result, scales, ops=(op,), is_out_in=is_out_in)
 
 
-def _check_axes(op: Op) -> None:
+def _sums_columns(op: Op) -> bool:
+    """Whether the product sums over the last axis of its weights, and not the one before."""
     left, right = (len(v.shape(x)) for x in list(op.operands)[:2])
     if v.kind(op) == "dot_general":
         numbers = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
         if numbers.lhs_batching_dimensions:
             raise MismatchError("a product has batched weights")
-        summed = list(numbers.lhs_contracting_dimensions), list(numbers.rhs_contracting_dimensions)
-        is_plain = right == 2 and summed == ([left - 1], [0])
+        summed = list(numbers.rhs_contracting_dimensions)
+        is_plain = right == 2 and list(numbers.lhs_contracting_dimensions) == [left - 1]
     elif v.kind(op) == "dot":
-        is_plain = right == 2
+        summed, is_plain = [0], right == 2
     else:
         ranks = left, right, len(v.shape(op.operands[2]))
-        is_plain = ranks == (2, 3, 1) and _ragged_numbers(op) == [[], [], [1], [1], [0], [0]]
+        summed = (axes := _ragged_numbers(op))[3]
+        is_plain = ranks == (2, 3, 1) and axes == [[], [], [1], summed, [0], [0]]
     if not is_plain:
-        raise MismatchError("a product is transposed: it is not [..., in] by [in, out]")
+        raise MismatchError("a product is transposed: it is not [..., in] by [in, out] or [out, in]")
+    return summed == [right - 1]
 
 
 def _ragged_numbers(op: Op) -> list[list[int]]:
@@ -123,28 +127,43 @@ def _ragged_numbers(op: Op) -> list[list[int]]:
     return [[axes[i] for i in range(len(axes))] for axes in ir.ArrayAttr(listed)]
 
 
-def _widened(value: Value) -> Value:
-    """The value before any conversions between the types that hold every fp8 number."""
-    while (op := v.producer(value)) is not None and v.element(value) in _FLOATS:
-        if v.kind(op) not in ("convert", "sdy.sharding_constraint"):
+def _untransposed(value: Value, is_out_in: bool) -> tuple[Value, bool]:
+    """The weights before any swaps of their last two axes, and whether those are [out, in]."""
+    *experts, rows, columns = range(len(v.shape(value)))
+    while (op := v.producer(value)) is not None and v.kind(op) == "transpose":
+        if list(op.attributes["permutation"]) != [*experts, columns, rows]:
             break
-        value = op.operands[0]
-    return value
+        value, is_out_in = op.operands[0], not is_out_in
+    return value, is_out_in
 
 
-def _dequantised(weights: Value) -> tuple[Value, tuple[Channels, ...]]:
-    """Sees through fp8 weights that are widened, and perhaps scaled, before the product."""
-    source = _widened(weights)
+def _widened(value: Value, is_out_in: bool) -> tuple[Value, bool]:
+    """Also sees through conversions between the types that hold every fp8 number."""
+    value, is_out_in = _untransposed(value, is_out_in)
+    op = v.producer(value)
+    if (
+        op is not None
+        and v.element(value) in _FLOATS
+        and v.kind(op) in ("convert", "sdy.sharding_constraint")
+    ):
+        return _widened(op.operands[0], is_out_in)
+    return value, is_out_in
+
+
+def _as_stored(weights: Value, is_out_in: bool) -> tuple[Value, bool, tuple[Channels, ...]]:
+    """Sees through transposes, and through fp8 weights that are widened and perhaps scaled."""
+    source, is_turned = _widened(weights, is_out_in)
     if v.element(source) == _FP8:
-        return source, ()
+        return source, is_turned, ()
     if (op := v.producer(source)) is not None and v.kind(op) == "multiply":
-        for stored, factor in (list(op.operands), list(op.operands)[::-1]):
-            scale, axes = v.unbroadcast(factor)
-            *experts, summed, out = range(len(v.shape(weights)))
-            if v.element(_widened(stored)) == _FP8 and summed not in axes and axes == sorted(axes):
-                kept = tuple(v.shape(weights)[axis] if axis in axes else 1 for axis in (*experts, out))
-                return _widened(stored), (Channels(scale, kept),)
-    return weights, ()
+        *experts, rows, columns = range(len(v.shape(source)))
+        summed, out = (columns, rows) if is_turned else (rows, columns)
+        for widened, factor in (list(op.operands), list(op.operands)[::-1]):
+            (stored, order), (scale, axes) = _widened(widened, is_turned), v.unbroadcast(factor)
+            if v.element(stored) == _FP8 and summed not in axes and axes == sorted(axes):
+                kept = tuple(v.shape(source)[axis] if axis in axes else 1 for axis in (*experts, out))
+                return stored, order, (Channels(scale, kept),)
+    return *_untransposed(weights, is_out_in), ()
 
 
 def with_epilogue(projection: Projection, *, is_last: bool) -> Projection:

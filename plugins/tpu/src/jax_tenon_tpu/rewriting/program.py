@@ -34,14 +34,31 @@ class Program:
         self._meshes = {op.attributes["sym_name"].value: op for op in top if op.name == "sdy.mesh"}
         self._callers: dict[Op, list[Op]] = defaultdict(list)
         self._inlinable: dict[str, bool] = {}
+        self._kinds: dict[Op, set[str]] = {}
         self._visited: set[tuple[str, frozenset[str], str]] = set()
         self._obstacles: dict[Op, str] = {}  # of each product; empty if a kernel can run there
+        self._shard_maps: dict[Op, Op] = {}  # the innermost around each product
+        self._entered: list[Op] = []
         entry = self.functions.get("main") or next(iter(self.functions.values()))
         self._visit(v.body(entry), frozenset(), _PARTITIONED if self._is_partitioned(module) else "")
 
     def products(self) -> Iterator[tuple[Op, str]]:
         """In the order of each block, each with the reason why no kernel can run there, if any."""
         yield from self._obstacles.items()
+
+    def shard_map_of(self, product: Op) -> Op | None:
+        return self._shard_maps.get(product)
+
+    def kinds_within(self, outer: Op) -> set[str]:
+        """The kinds of op in its regions, and in the functions that they call."""
+        if outer not in self._kinds:
+            kinds = self._kinds[outer] = set()
+            for op in (op for region in outer.regions for block in region.blocks for op in v.ops_of(block)):
+                kinds.add(v.kind(op))
+                inner = self.functions[op.attributes["callee"].value] if op.name == "func.call" else op
+                if len(inner.regions):
+                    kinds |= self.kinds_within(inner)
+        return self._kinds[outer]
 
     def makers(self, value: Value) -> Iterator[Op | None]:
         """The ops that compute the value, in whichever caller that happens."""
@@ -67,6 +84,8 @@ class Program:
             name = v.kind(op)
             if name in PRODUCTS:
                 self._obstacles[op] = self._obstacles.get(op) or _placement(op) or obstacle
+                if self._entered:
+                    self._shard_maps[op] = self._entered[-1]
             elif name == "func.call":
                 callee, inner = op.attributes["callee"].value, _placement(op) or obstacle
                 self._callers[self.functions[callee]].append(op)
@@ -76,7 +95,9 @@ class Program:
             elif name == "sdy.manual_computation":
                 axes = manual | set(re.findall(r'"([^"]*)"', str(op.attributes["manual_axes"])))
                 is_local = obstacle == _PARTITIONED and self._covers_mesh(op, axes)
+                self._entered.append(op)
                 self._visit(v.body(op), axes, "" if is_local else obstacle)
+                self._entered.pop()
             elif name in _CONTROL:
                 for region in op.regions:
                     self._visit(region.blocks[0], manual, _placement(op) or obstacle)

@@ -15,7 +15,7 @@ import numpy as np
 from jax_tenon_tpu.chips import Chip
 from jax_tenon_tpu.kernels.dense import dense_mlp, dense_traffic
 from jax_tenon_tpu.kernels.grouped import grouped_mlp, grouped_traffic
-from jax_tenon_tpu.kernels.mlp import Mlp, Weight
+from jax_tenon_tpu.kernels.mlp import Mlp, Order, Weight
 from jax_tenon_tpu.rewriting import values as v
 from jax_tenon_tpu.rewriting.activations import Activation
 from jax_tenon_tpu.rewriting.matching import Match
@@ -24,9 +24,9 @@ from jax_tenon_tpu.rewriting.products import Channels, Projection
 _Vectors = tuple[tuple[int, tuple[int, ...]], ...]  # the number of an operand, and the shape to give it
 
 
-def _narrowed(dtype: np.dtype) -> np.dtype:
-    """The kernel is traced without 64-bit types, which only sizes and indices can have."""
-    return np.dtype(np.int32) if dtype.itemsize == 8 else dtype
+def operand_type(dtype: np.dtype) -> np.dtype:
+    """The kernel takes its sizes and indices as int32."""
+    return np.dtype(np.int32) if dtype.kind in "iu" else dtype
 
 
 class _Layer(NamedTuple):
@@ -34,9 +34,10 @@ class _Layer(NamedTuple):
     scales: _Vectors
     biases: _Vectors
     columns: tuple[int, int, int] | None
+    is_out_in: bool
 
     def weight(self, operands: Sequence[jax.Array]) -> Weight:
-        values = operands[self.weights]
+        values = operands[self.weights].mT if self.is_out_in else operands[self.weights]
 
         def joined(vectors: _Vectors, join: Callable[[Any, Any], Any]) -> jax.Array | None:
             target = (*values.shape[:-2], values.shape[-1])
@@ -72,13 +73,12 @@ class Recipe:
             return tuple((operands.index(each.value), each.shape) for each in channels)
 
         def layer(each: Projection) -> _Layer:
-            return _Layer(
-                operands.index(each.weights), vectors(each.scales), vectors(each.biases), each.columns
-            )
+            scales, biases = vectors(each.scales), vectors(each.biases)
+            return _Layer(operands.index(each.weights), scales, biases, each.columns, each.is_out_in)
 
         up, *gate = match.branches
         return Recipe(
-            tuple(jax.ShapeDtypeStruct(v.shape(x), _narrowed(v.dtype(x))) for x in operands),
+            tuple(jax.ShapeDtypeStruct(v.shape(x), operand_type(v.dtype(x))) for x in operands),
             tuple(map(layer, (up, match.down, *gate))),
             match.activation,
             match.down.group_sizes is not None,
@@ -91,27 +91,34 @@ class Recipe:
     def compute(self, operands: Sequence[jax.Array], chip: Chip, interpret: bool) -> jax.Array:
         x, mlp, *sizes = self._arguments(*operands)
         kernel: Any = grouped_mlp if sizes else dense_mlp
+        order = Order(*(layer.is_out_in for layer in self.layers[:2]))
         with jax.default_matmul_precision("highest" if self.is_precise else "bfloat16"):
             result = kernel(
-                x, mlp, self.activation, *sizes, chip=chip, out_dtype=self.dtype, interpret=interpret
+                x,
+                mlp,
+                self.activation,
+                *sizes,
+                chip=chip,
+                out_dtype=self.dtype,
+                order=order,
+                interpret=interpret,
             )
         return jnp.reshape(result, self.shape)
 
-    def traffic(self, chip: Chip) -> int | None:
-        """The bytes of HBM that the kernel moves, or None if it cannot take the operands."""
+    def traffic(self, chip: Chip, rows: int) -> int | None:
+        """The bytes of HBM that the kernel moves with `rows` in groups, or None if it has no tiles."""
         x, mlp, *sizes = jax.eval_shape(self._arguments, *self.operands)
         if self.is_stacked:  # only one layer is read
-            mlp, sizes = jax.tree.map(
-                lambda a: jax.ShapeDtypeStruct((1, *a.shape[1:]), a.dtype), (mlp, sizes)
-            )
-        traffic: Callable[..., int | None] = grouped_traffic if sizes else dense_traffic
-        return traffic(x, mlp, self.activation, *sizes, chip=chip, out_dtype=self.dtype)
+            mlp = jax.tree.map(lambda a: jax.ShapeDtypeStruct((1, *a.shape[1:]), a.dtype), mlp)
+        if sizes:
+            return grouped_traffic(x, mlp, chip=chip, out_dtype=self.dtype, grouped_rows=rows)
+        return dense_traffic(x, mlp, chip=chip, out_dtype=self.dtype)
 
     def _arguments(self, *operands: jax.Array) -> tuple[Any, ...]:
         x = operands[0].reshape(-1, operands[0].shape[-1])
         mlp = Mlp(*(layer.weight(operands) for layer in self.layers))
         if self.is_stacked:
             layers = jnp.arange(len(mlp.up.values))
-            layer = jnp.clip(operands[1].astype(jnp.int32), 0, len(layers) - 1)  # as `dynamic_slice` does
+            layer = jnp.clip(operands[1], 0, len(layers) - 1)  # as `dynamic_slice` does
             return x, mlp, jnp.where(layers == layer, len(x), 0)
-        return (x, mlp, operands[1].astype(jnp.int32)) if self.is_grouped else (x, mlp)
+        return (x, mlp, operands[1]) if self.is_grouped else (x, mlp)

@@ -9,7 +9,6 @@ from __future__ import annotations
 from dataclasses import replace
 
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import stablehlo
 
 from jax_tenon_tpu.rewriting import values as v
 from jax_tenon_tpu.rewriting.matching import Match
@@ -41,7 +40,5 @@ def _stack_and_index(weights: Value) -> tuple[Value, Value] | None:
     if v.kind(op) == "dynamic_slice":  # the other starts are clamped to 0
         return stack, op.operands[1]
     # As an operand, so that the layers share one kernel.
-    integer = ir.IntegerType.get_signless(32)
-    start = ir.IntegerAttr.get(integer, next(iter(op.attributes["start_indices"])))
-    index = ir.DenseElementsAttr.get_splat(ir.RankedTensorType.get((), integer), start)
-    return stack, stablehlo.ConstantOp(index, ip=ir.InsertionPoint(op)).result
+    with ir.InsertionPoint(op):
+        return stack, v.integer(next(iter(op.attributes["start_indices"])), ir.IntegerType.get_signless(32))

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
 
 Op: TypeAlias = Any
 Value: TypeAlias = Any
@@ -66,9 +67,10 @@ def kind(op: Op | None) -> str:
     if op is None:
         return "argument"
     name: str = op.name.removeprefix("stablehlo.")
-    if name in ("composite", "custom_call"):
-        return str(op.attributes["name" if name == "composite" else "call_target_name"].value)
-    return name
+    if name not in ("composite", "custom_call"):
+        return name
+    target: str = op.attributes["name" if name == "composite" else "call_target_name"].value
+    return target if "." in target else f"@{target}"  # a user's own "tanh" is not StableHLO's
 
 
 def body(function: Op) -> Any:
@@ -117,6 +119,14 @@ def splat(value: Value) -> float | None:
     numbers = op.attributes["value"]
     first = numbers.get_splat_value() if numbers.is_splat else None
     return float(first.value) if isinstance(first, ir.FloatAttr | ir.IntegerAttr | ir.BoolAttr) else None
+
+
+def integer(number: int, element_type: Any) -> Value:
+    """A new scalar constant, at the current insertion point."""
+    scalar = ir.RankedTensorType.get((), element_type)
+    return stablehlo.constant(
+        ir.DenseElementsAttr.get_splat(scalar, ir.IntegerAttr.get(element_type, number))
+    )
 
 
 def same(first: Value, second: Value, depth: int = 6) -> bool:
