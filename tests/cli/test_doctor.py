@@ -128,7 +128,9 @@ def test_a_setting_that_stops_the_compiler_is_blamed(tenon, tmp_path):
 
 def test_it_knows_every_setting_that_the_sources_read():
     root = Path(__file__).parents[2]
-    folders = ("core/src", "core/python", "plugins/cpu/native", "plugins/cpu/src")
-    paths = [x for folder in folders for x in (root / folder).rglob("*") if x.suffix in (".py", ".cc")]
+    folders = [
+        x for at in ("core/src", "core/python", "plugins/*/native", "plugins/*/src") for x in root.glob(at)
+    ]
+    paths = [x for folder in folders for x in folder.rglob("*") if x.suffix in (".py", ".cc")]
     pattern = r'(?:Setting\(|getenv\(|environ\.get\(|environ\[)"(TENON_\w+)"'
     assert {name for path in paths for name in re.findall(pattern, path.read_text())} == set(SETTINGS)

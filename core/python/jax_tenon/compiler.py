@@ -6,8 +6,8 @@ import gc
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from dataclasses import dataclass, field
+from functools import partial
 
 from jax_tenon.backend import Backend
 from jax_tenon.dump import dump
