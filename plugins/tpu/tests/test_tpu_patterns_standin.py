@@ -51,9 +51,18 @@ def test_a_mixture_of_experts(choices):
     assert "Rewritten: gated MLP of 4 experts" in run_both(layer, normal(0, 37, 20), chosen, *weights)
 
 
-def test_a_gradient_stays_right():
-    gradient = jax.grad(lambda up, x, down: jnp.square(jnp.tanh(x @ up) @ down).sum())
-    assert "for a gradient" in run_both(gradient, normal(0, 8, 150), normal(1, 20, 8), normal(2, 150, 8))
+def test_gradients_stay_right():
+    def loss(up, x, down):
+        return jnp.square(jnp.tanh(x @ up) @ down).sum()
+
+    def of_both_weights(*arguments):
+        up, down = jax.grad(loss, (0, 2))(*arguments)
+        return jnp.stack([up, down.T])
+
+    arguments = normal(0, 8, 150), normal(1, 20, 8), normal(2, 150, 8)
+    assert "for a gradient" in run_both(of_both_weights, *arguments)
+    # With `down` fixed, its product and the transposed one after it are an MLP of their own.
+    assert "Rewritten: MLP, f32[20, 150] -> [20, 8] -> [20, 150]" in run_both(jax.grad(loss), *arguments)
 
 
 SCRIPT = """
