@@ -23,7 +23,7 @@ THOROUGH_TESTS := test-oneapi test-rocm test-slow test-oldest-python test-tpu te
 	test-thread test-aarch64 test-lower-isas
 
 .PHONY: help install demo test test-all lint bench examples wheels clean
-.PHONY: test-native test-python $(THOROUGH_TESTS)
+.PHONY: test-native test-python test-sharding $(THOROUGH_TESTS)
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 10
@@ -33,7 +33,7 @@ install: $(INSTALLED) ## Build the wheels into .venv, editable
 demo: $(INSTALLED) $(VENV)/examples.stamp ## Run a language model; ARGS=--compare adds stock JAX
 	$(VENV)/bin/python examples/generate.py $(ARGS)
 
-test: test-native test-python ## Run the C++ tests and the quick Python tests
+test: test-native test-python test-sharding ## Run the C++ tests and the quick Python tests
 
 test-all: test $(THOROUGH_TESTS) ## Add sanitizers, other instruction sets, slow tests and clean installs
 
@@ -42,6 +42,9 @@ test-native: $(VENV)/build.tools
 
 test-python: $(INSTALLED) $(VENV)/test.tools
 	$(PYTEST) -m "not slow" $(ARGS)
+
+test-sharding: $(INSTALLED) $(VENV)/test.tools
+	JAX_NUM_CPU_DEVICES=8 $(PYTEST) tests/sharding
 
 # check_gpu BACKEND SHARE STRIDE runs the core's tests, and samples of both conformance suites.
 define check_gpu

@@ -6,8 +6,8 @@ import gc
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from dataclasses import dataclass, field
+from functools import partial
 
 from jax_tenon.backend import Backend
 from jax_tenon.dump import dump
@@ -78,7 +78,7 @@ def build_program(source: Source, generator: CodeGenerator, decisions: Decisions
     )
     steps = writer.steps(block)
     decisions.launched = writer.launched
-    return Program(source.name, writer.objects(), writer.slots(), parameters, outputs, steps)
+    return Program(source.name, writer.objects(), writer.slots(), parameters, outputs, steps, source.spread)
 
 
 def _bytes(type: TensorType) -> int:

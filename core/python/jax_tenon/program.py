@@ -103,7 +103,7 @@ Attribute: TypeAlias = "bytes | np.generic | np.ndarray | dict[str, Attribute]"
 
 @dataclass(frozen=True)
 class CustomCall:
-    """Calls an XLA FFI handler. The slots already have the layouts and aliases that it asked for."""
+    """Calls an XLA FFI handler, or is a collective. Its slots have the layouts and aliases it needs."""
 
     target: str
     operands: tuple[tuple[ArrayType, int], ...]
@@ -116,6 +116,17 @@ Step: TypeAlias = "Launch | Copy | Repeat | While | Branch | CustomCall"
 
 
 @dataclass(frozen=True)
+class Spread:
+    """The devices that run a program. Each runs the same steps on its own part of every array."""
+
+    replicas: int = 1
+    partitions: int = 1
+    # Serialised OpShardings, one for each if there are several partitions, and otherwise none.
+    parameter_shardings: tuple[bytes, ...] = ()
+    output_shardings: tuple[bytes, ...] = ()
+
+
+@dataclass(frozen=True)
 class Program:
     name: str
     objects: tuple[bytes, ...]
@@ -123,6 +134,7 @@ class Program:
     parameters: tuple[Parameter, ...]
     outputs: tuple[Output, ...]
     steps: tuple[Step, ...]
+    spread: Spread = Spread()
 
 
 def walk(steps: Sequence[Step]) -> Iterator[Step]:

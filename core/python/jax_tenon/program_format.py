@@ -21,13 +21,14 @@ from jax_tenon.program import (
     Program,
     Repeat,
     Slot,
+    Spread,
     Step,
     While,
     walk,
 )
 
 MAGIC = b"TENONPRG"
-VERSION = 1
+VERSION = 2
 
 _ALIGNMENT = 64
 _LAUNCH, _COPY, _REPEAT, _WHILE, _BRANCH, _CUSTOM_CALL = range(1, 7)
@@ -65,6 +66,9 @@ class _Writer:
         self._list(program.parameters, self._parameter)
         self._list(program.outputs, self._output)
         self._steps(program.steps)
+        self._pack("<2I", program.spread.replicas, program.spread.partitions)
+        self._list(program.spread.parameter_shardings, self._string)
+        self._list(program.spread.output_shardings, self._string)
         return b"".join(self._parts)
 
     def _write(self, data: bytes) -> None:
@@ -173,7 +177,9 @@ class _Reader:
         slots = self._list(self._slot)
         parameters = self._list(lambda: Parameter(*self._typed_slot(), self._number("?"), self._string()))
         outputs = self._list(lambda: Output(*self._typed_slot(), self._string()))
-        return Program(name, objects, slots, parameters, outputs, self._steps())
+        steps = self._steps()
+        spread = Spread(self._number(), self._number(), self._list(self._bytes), self._list(self._bytes))
+        return Program(name, objects, slots, parameters, outputs, steps, spread)
 
     def _take(self, size: int) -> bytes:
         self._position += size
@@ -185,8 +191,11 @@ class _Reader:
     def _number(self, kind: str = "I") -> Any:
         return self._unpack(kind)[0]
 
+    def _bytes(self) -> bytes:
+        return self._take(self._number())
+
     def _string(self) -> str:
-        return self._take(self._number()).decode(errors="replace")
+        return self._bytes().decode(errors="replace")
 
     def _blob(self) -> bytes:
         size = self._number("Q")
@@ -231,7 +240,7 @@ class _Reader:
         if kind == _DICTIONARY:
             return self._attributes()
         if kind == _STRING:
-            return self._take(self._number())
+            return self._bytes()
         element = self._string()
         values = np.frombuffer(self._blob(), element)
         return values if kind == _ARRAY else values[0]

@@ -115,6 +115,15 @@ struct Program {
   std::vector<Output> outputs;
   Steps steps;
   uint32_t step_count = 0;  // at any depth
+
+  // Each device runs the same steps on its own part of every array.
+  uint32_t replicas = 1;
+  uint32_t partitions = 1;
+  // Serialised OpShardings, one for each if there are several partitions, and otherwise none.
+  std::vector<std::string_view> parameter_shardings;
+  std::vector<std::string_view> output_shardings;
+
+  size_t devices() const { return size_t{replicas} * partitions; }
 };
 
 // Decodes and validates. Whatever the bytes, it gives a well-formed program or throws.

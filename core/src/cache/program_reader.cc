@@ -7,7 +7,7 @@ namespace tenon {
 namespace {
 
 constexpr std::string_view kProgramMagic = "TENONPRG";
-constexpr uint32_t kProgramVersion = 1;
+constexpr uint32_t kProgramVersion = 2;
 // Steps and dictionaries are read and run by recursion, which must fit a thread's stack.
 constexpr int kMaxNesting = 200;
 
@@ -31,6 +31,7 @@ class ProgramReader {
     program_.parameters = List([&] { return ReadParameter(); });
     program_.outputs = List([&] { return ReadOutput(); });
     program_.steps = ReadSteps(0);
+    ReadSpread();
     Require(position_ == bytes_.size(), "bytes follow its end");
   }
 
@@ -133,6 +134,18 @@ class ProgramReader {
     Require(program_.slots[slot].size == 0 || !uses_[slot].output, "two outputs share a slot");
     uses_[slot].output = true;
     return {std::move(type), slot, String()};
+  }
+
+  void ReadSpread() {
+    program_.replicas = Number<uint32_t>();
+    program_.partitions = Number<uint32_t>();
+    Require(program_.devices() > 0, "it is for no device");
+    program_.parameter_shardings = List([&] { return String(); });
+    program_.output_shardings = List([&] { return String(); });
+    const size_t each = program_.partitions > 1 ? 1 : 0;
+    Require(program_.parameter_shardings.size() == each * program_.parameters.size() &&
+                program_.output_shardings.size() == each * program_.outputs.size(),
+            "it has the wrong number of shardings");
   }
 
   Steps ReadSteps(int depth) {

@@ -3,8 +3,8 @@
 #include "pjrt/messages.h"
 
 PJRT_Executable::PJRT_Executable(std::shared_ptr<const tenon::Executable> compiled,
-                                 const tenon::pjrt::CompileOptions& compiled_with)
-    : executable(std::move(compiled)), options(compiled_with) {
+                                 tenon::pjrt::CompileOptions compiled_with)
+    : executable(std::move(compiled)), options(std::move(compiled_with)) {
   const tenon::Program& program = executable->program;
   for (const tenon::Parameter& parameter : program.parameters)
     parameter_layouts.Add(parameter.type);
@@ -45,8 +45,13 @@ void Fingerprint(PJRT_Executable_Fingerprint_Args& args) {
             args.executable_fingerprint_size);
 }
 
-void NumReplicas(PJRT_Executable_NumReplicas_Args& args) { args.num_replicas = 1; }
-void NumPartitions(PJRT_Executable_NumPartitions_Args& args) { args.num_partitions = 1; }
+void NumReplicas(PJRT_Executable_NumReplicas_Args& args) {
+  args.num_replicas = args.executable->executable->program.replicas;
+}
+
+void NumPartitions(PJRT_Executable_NumPartitions_Args& args) {
+  args.num_partitions = args.executable->executable->program.partitions;
+}
 
 void NumOutputs(PJRT_Executable_NumOutputs_Args& args) {
   args.num_outputs = args.executable->output_ranks.size();

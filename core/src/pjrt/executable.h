@@ -12,7 +12,7 @@
 // Holds, in the shapes that PJRT returns them, the answers to questions about an executable.
 struct PJRT_Executable {
   PJRT_Executable(std::shared_ptr<const tenon::Executable> compiled,
-                  const tenon::pjrt::CompileOptions& compiled_with);
+                  tenon::pjrt::CompileOptions compiled_with);
 
   std::shared_ptr<const tenon::Executable> executable;
   tenon::pjrt::CompileOptions options;

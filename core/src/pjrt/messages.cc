@@ -1,7 +1,6 @@
 #include "pjrt/messages.h"
 
 #include <algorithm>
-#include <optional>
 
 #include "pjrt/protobuf.h"
 
@@ -37,8 +36,11 @@ constexpr int kName = 1, kInstructions = 2, kSignature = 4, kId = 5, kRoot = 6;
 }
 namespace module_field {
 constexpr int kName = 1, kEntryName = 2, kComputations = 3, kSignature = 4, kEntryId = 6;
-constexpr int kAliases = 8;
+constexpr int kAliases = 8, kOutputSharding = 12, kParameterShardings = 14;
 }  // namespace module_field
+namespace sharding_field {
+constexpr int kType = 1, kTuple = 5;
+}
 namespace alias_field {
 constexpr int kEntries = 1, kOutput = 1, kParameter = 2, kKind = 4;
 }
@@ -61,29 +63,51 @@ std::string_view FieldOf(std::string_view message, uint64_t field) {
   return found;
 }
 
-std::optional<int64_t> FirstAssignedDevice(std::string_view assignment) {
+// For each partition, the device of each replica.
+std::vector<std::vector<int64_t>> ParseAssignment(std::string_view assignment) {
+  std::vector<std::vector<int64_t>> partitions;
   for (ProtoReader outer(assignment); outer.Next();) {
     if (outer.field() != assignment_field::kDevices) continue;
+    std::vector<int64_t>& replicas = partitions.emplace_back();
     for (ProtoReader ids(outer.bytes()); ids.Next();) {
       if (ids.field() != assignment_field::kDeviceIds) continue;
-      return ids.bytes().empty() ? ids.number()
-                                 : static_cast<int64_t>(ProtoReader(ids.bytes()).Varint());
+      if (ids.bytes().empty()) replicas.push_back(ids.number());
+      for (ProtoReader packed(ids.bytes()); !packed.done();) {
+        replicas.push_back(static_cast<int64_t>(packed.Varint()));
+      }
     }
   }
-  return std::nullopt;
+  return partitions;
 }
 
 void ParseBuildOptions(std::string_view message, CompileOptions& options) {
-  std::optional<int64_t> assigned;
+  int64_t ordinal = 0;
+  std::vector<std::vector<int64_t>> assigned;
   for (ProtoReader reader(message); reader.Next();) {
     const uint64_t field = reader.field();
-    if (field == build_field::kDeviceOrdinal)
-      options.device = std::max<int64_t>(reader.number(), 0);
-    if (field == build_field::kReplicas) options.replicas = reader.number();
-    if (field == build_field::kPartitions) options.partitions = reader.number();
-    if (field == build_field::kAssignment) assigned = FirstAssignedDevice(reader.bytes());
+    if (field == build_field::kDeviceOrdinal) ordinal = std::max<int64_t>(reader.number(), 0);
+    if (field == build_field::kReplicas) options.replicas = std::max<int64_t>(reader.number(), 1);
+    if (field == build_field::kPartitions)
+      options.partitions = std::max<int64_t>(reader.number(), 1);
+    if (field == build_field::kAssignment) assigned = ParseAssignment(reader.bytes());
   }
-  options.device = assigned.value_or(options.device);
+  if (options.replicas > kMaxDevices / options.partitions) {
+    Fail(Code::kInvalidArgument, "A program can run on at most ", kMaxDevices, " devices.");
+  }
+  const auto is_whole = [&](const auto& ids) { return std::ssize(ids) == options.replicas; };
+  if (!assigned.empty() &&
+      (std::ssize(assigned) != options.partitions || !std::ranges::all_of(assigned, is_whole))) {
+    Fail(Code::kInvalidArgument, "The device assignment is not one of ", options.replicas,
+         " replicas and ", options.partitions, " partitions.");
+  }
+  const int64_t count = options.replicas * options.partitions;
+  options.devices.clear();
+  for (int64_t rank = 0; rank < count; ++rank) {
+    const int64_t by_default = count == 1 ? ordinal : rank;
+    options.devices.push_back(assigned.empty()
+                                  ? by_default
+                                  : assigned[rank % options.partitions][rank / options.partitions]);
+  }
 }
 
 void ParseOverride(std::string_view message, CompileOptions& options) {
@@ -131,6 +155,15 @@ ProtoWriter EncodeAliases(const Executable& executable) {
   return aliases;
 }
 
+std::string EncodeResultSharding(const std::vector<std::string_view>& outputs) {
+  if (outputs.size() == 1) return std::string(outputs[0]);
+  constexpr int kTupleSharding = 2;
+  ProtoWriter tuple;
+  tuple.Number(sharding_field::kType, kTupleSharding);
+  for (const std::string_view output : outputs) tuple.Bytes(sharding_field::kTuple, output);
+  return tuple.bytes();
+}
+
 // Protobuf refuses a name that is not UTF-8, and HLO allows even less.
 std::string Identifier(std::string_view name) {
   std::string identifier(name.empty() ? "program" : name);
@@ -161,9 +194,9 @@ CompileOptions ParseCompileOptions(std::string_view message) {
 
 std::string EncodeCompileOptions(const CompileOptions& options) {
   ProtoWriter build;
-  build.Number(build_field::kDeviceOrdinal, options.device)
-      .Number(build_field::kReplicas, options.replicas)
-      .Number(build_field::kPartitions, options.partitions);
+  build.Number(build_field::kReplicas, options.replicas)
+      .Number(build_field::kPartitions, options.partitions)
+      .Bytes(build_field::kAssignment, EncodeDeviceAssignment(options));
   return ProtoWriter()
       .Message(options_field::kBuildOptions, build)
       .Number(options_field::kPortable, options.portable ? 1 : 0)
@@ -202,13 +235,18 @@ Topology ParseTopology(std::string_view message) {
   return topology;
 }
 
-std::string EncodeDeviceAssignment(int device) {
-  return ProtoWriter()
-      .Number(assignment_field::kReplicas, 1)
-      .Number(assignment_field::kComputations, 1)
-      .Message(assignment_field::kDevices,
-               ProtoWriter().Number(assignment_field::kDeviceIds, device))
-      .bytes();
+std::string EncodeDeviceAssignment(const CompileOptions& options) {
+  ProtoWriter assignment;
+  assignment.Number(assignment_field::kReplicas, options.replicas)
+      .Number(assignment_field::kComputations, options.partitions);
+  for (int64_t partition = 0; partition < options.partitions; ++partition) {
+    ProtoWriter ids;
+    for (int64_t rank = partition; rank < std::ssize(options.devices); rank += options.partitions) {
+      ids.Number(assignment_field::kDeviceIds, options.devices[rank]);
+    }
+    assignment.Message(assignment_field::kDevices, ids);
+  }
+  return assignment.bytes();
 }
 
 std::string EncodeHloView(const Executable& executable) {
@@ -246,10 +284,16 @@ std::string EncodeHloView(const Executable& executable) {
       .Message(module_field::kSignature, signature)
       .Number(module_field::kEntryId, kComputationId)
       .Message(module_field::kAliases, EncodeAliases(executable));
+  for (const std::string_view sharding : program.parameter_shardings) {
+    module.Bytes(module_field::kParameterShardings, sharding);
+  }
+  if (!program.output_shardings.empty()) {
+    module.Bytes(module_field::kOutputSharding, EncodeResultSharding(program.output_shardings));
+  }
   ProtoWriter config;
   config.Message(config_field::kSignature, signature)
-      .Number(config_field::kReplicas, 1)
-      .Number(config_field::kPartitions, 1);
+      .Number(config_field::kReplicas, program.replicas)
+      .Number(config_field::kPartitions, program.partitions);
   return ProtoWriter()
       .Message(config_field::kModule, module)
       .Message(config_field::kConfig, config)

@@ -16,8 +16,8 @@ namespace tenon::pjrt {
 struct CompileOptions {
   int64_t replicas = 1;
   int64_t partitions = 1;
-  int64_t device = 0;
-  bool portable = false;  // each execution names its device
+  std::vector<int64_t> devices{0};  // ids, by rank
+  bool portable = false;            // each execution names its device
   // The option `tenon_callback_table`. It means nothing to another process, so it is never saved.
   int64_t callback_table = 0;
 };
@@ -44,7 +44,7 @@ std::string EncodeTopology(const Topology& topology);
 Topology ParseTopology(std::string_view message);
 
 // A DeviceAssignmentProto.
-std::string EncodeDeviceAssignment(int device);
+std::string EncodeDeviceAssignment(const CompileOptions& options);
 
 // An HloModuleProtoWithConfig with the program's signature, from which clients read layouts. Its
 // body is one custom call whose configuration lists the steps, which is what `as_text()` shows.

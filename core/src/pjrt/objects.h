@@ -143,9 +143,10 @@ const Environment& CurrentEnvironment();
 PJRT_NamedValue NamedValue(std::string_view name, PJRT_NamedValue_Type type);
 // Ignores other options, since JAX passes the same ones to every plugin.
 ClientOptions ReadClientOptions(std::span<const PJRT_NamedValue> values);
-// These two refuse what Tenon cannot compile.
+// Refuses what Tenon cannot compile.
 std::string_view SourceOf(const PJRT_Program* program);
-CompileOptions ReadCompileOptions(std::string_view message);
+// Throws unless the options ask for as many replicas and partitions as the program has.
+void CheckSpread(const Program& program, const CompileOptions& options);
 PJRT_Event* NewEvent(EventPtr event);
 PJRT_Device* FindDevice(const PJRT_Client& client, int64_t id);
 // An empty kind is the default.

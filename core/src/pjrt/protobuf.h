@@ -70,6 +70,7 @@ class ProtoReader {
     return true;
   }
 
+  bool done() const { return rest_.empty(); }
   uint64_t field() const { return field_; }
   int64_t number() const { return number_; }
   std::string_view bytes() const { return bytes_; }

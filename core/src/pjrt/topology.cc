@@ -90,17 +90,18 @@ void CompileForTopology(PJRT_Compile_Args& args) {
   if (args.topology == nullptr) Fail(Code::kInvalidArgument, "There is no topology.");
   const Topology& topology = args.topology->topology;
   const CompileOptions options =
-      ReadCompileOptions({args.compile_options, args.compile_options_size});
-  const int64_t id = options.portable ? 0 : options.device;
+      ParseCompileOptions({args.compile_options, args.compile_options_size});
+  const int64_t id = options.portable ? 0 : options.devices[0];
   if (id < 0 || id >= std::ssize(topology.devices)) {
     Fail(Code::kInvalidArgument, "There is no device ", id, " among ", topology.devices.size(),
          ".");
   }
   const Environment& environment = CurrentEnvironment();
   Compiler compiler(topology.backend, *environment.host, environment.disk_cache);
-  args.executable = new PJRT_Executable(
-      compiler.Compile(SourceOf(args.program), topology.devices[static_cast<size_t>(id)].target),
-      options);
+  const auto executable =
+      compiler.Compile(SourceOf(args.program), topology.devices[static_cast<size_t>(id)].target);
+  CheckSpread(executable->program, options);
+  args.executable = new PJRT_Executable(executable, options);
 }
 
 }  // namespace

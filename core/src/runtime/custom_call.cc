@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "runtime/event.h"
+#include "runtime/staging.h"
 
 namespace tenon {
 namespace {
@@ -25,10 +26,6 @@ void UnpackElements(std::span<std::byte> bytes, size_t bits) {
   const auto mask = static_cast<std::byte>((1U << bits) - 1);
   for (size_t i = bytes.size(); i-- > 0;) bytes[i] = (bytes[i * bits / 8] >> (i * bits % 8)) & mask;
 }
-
-struct alignas(kAlignment) HostLine {
-  std::array<std::byte, kAlignment> bytes;
-};
 
 }  // namespace
 
@@ -104,10 +101,7 @@ BoundCall::BoundCall(const CustomCall& call, ffi::Handler handler, int device_or
 
 BoundCall::~BoundCall() = default;
 
-const ArrayType& BoundCall::TypeOf(size_t buffer) const {
-  const size_t operands = call_.operands.size();
-  return buffer < operands ? call_.operands[buffer].type : call_.results[buffer - operands].type;
-}
+const ArrayType& BoundCall::TypeOf(size_t buffer) const { return BufferType(call_, buffer); }
 
 bool BoundCall::IsPacked(size_t buffer) const {
   return handler_.packs_sub_byte && TypeOf(buffer).element().is_sub_byte();
@@ -125,44 +119,20 @@ void BoundCall::Run(const DriverDevice& device, Stream& stream, std::span<void* 
 
 void BoundCall::RunOnCopies(Stream& stream, std::span<void* const> addresses,
                             ffi::Context context) const {
-  const size_t operands = call_.operands.size();
-  std::vector<std::vector<HostLine>> memory;
-  std::vector<void*> copies(addresses.size());
-  // Buffers that share a slot share a copy, so a result still aliases its operand.
-  const auto first_use = [&](size_t i) {
-    return static_cast<size_t>(std::ranges::find(addresses, addresses[i]) - addresses.begin());
-  };
-  std::vector<size_t> sizes(addresses.size());
-  for (size_t i = 0; i < addresses.size(); ++i) {
-    sizes[first_use(i)] = std::max(sizes[first_use(i)], TypeOf(i).bytes());
-  }
-  for (size_t i = 0; i < addresses.size(); ++i) {
-    copies[i] = first_use(i) < i ? copies[first_use(i)]
-                                 : memory.emplace_back((sizes[i] / kAlignment) + 1).data();
-  }
-  const auto bytes = [&](size_t i, size_t size) {
-    return std::span(static_cast<std::byte*>(copies[i]), size);
-  };
-  const auto bits = [&](size_t i) { return static_cast<size_t>(TypeOf(i).element().bits); };
-
-  try {
-    for (size_t i = 0; i < operands; ++i)
-      stream.Copy(TENON_COPY_TO_HOST, copies[i], addresses[i], sizes[i]);
-    stream.Synchronize();
-    for (size_t i = 0; i < operands; ++i) {
-      if (IsPacked(i)) PackElements(bytes(i, sizes[i]), bits(i));
+  WithHostCopies(call_, stream, addresses, [&](std::span<void* const> copies) {
+    const auto bytes = [&](size_t i) {
+      return std::span(static_cast<std::byte*>(copies[i]), TypeOf(i).bytes());
+    };
+    const auto bits = [&](size_t i) { return static_cast<size_t>(TypeOf(i).element().bits); };
+    for (size_t i = 0; i < call_.operands.size(); ++i) {
+      const bool is_first = &*std::ranges::find(copies, copies[i]) == &copies[i];
+      if (IsPacked(i) && is_first) PackElements(bytes(i), bits(i));
     }
     Invoke(handler_.execute, copies, context);
-    for (size_t i = operands; i < addresses.size(); ++i) {
-      const size_t size = TypeOf(i).bytes();
-      if (IsPacked(i)) UnpackElements(bytes(i, size), bits(i));
-      stream.Copy(TENON_COPY_TO_DEVICE, addresses[i], copies[i], size);
+    for (size_t i = call_.operands.size(); i < copies.size(); ++i) {
+      if (IsPacked(i)) UnpackElements(bytes(i), bits(i));
     }
-    stream.Synchronize();
-  } catch (const Error&) {
-    stream.Drain();  // before the copies are freed
-    throw;
-  }
+  });
 }
 
 void BoundCall::Invoke(ffi::HandlerFunction function, std::span<void* const> addresses,

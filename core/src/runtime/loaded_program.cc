@@ -167,17 +167,23 @@ class LoadedProgram::StepRunner {
 
   void Run(const CustomCall& call) {
     static std::atomic<int64_t> last_run_id = 0;
-    AwaitDependencies();
-    if (run_id_ == 0) run_id_ = ++last_run_id;
     size_t count = 0;
     for (const Operand& operand : call.operands) arguments_[count++] = At(operand.slot);
     for (const Operand& result : call.results) arguments_[count++] = At(result.slot);
     const Device& device = loaded_.device_;
-    loaded_.calls_[call.index]->Run(*device.hardware(), stream_, arguments_.first(count),
-                                    {.user_data = options_.user_data,
-                                     .callback_table = options_.callback_table,
-                                     .run_id = run_id_,
-                                     .device_ordinal = device.ordinal()});
+    const auto& bound = loaded_.calls_[call.index];
+    if (const auto* collective = std::get_if<Collective>(&bound)) {
+      if (collective->kind() != Collective::Kind::kRank) AwaitDependencies();
+      collective->Run(options_.seat, *device.hardware(), stream_, arguments_.first(count), stop_);
+      return;
+    }
+    AwaitDependencies();
+    if (run_id_ == 0) run_id_ = ++last_run_id;
+    std::get<0>(bound)->Run(*device.hardware(), stream_, arguments_.first(count),
+                            {.user_data = options_.user_data,
+                             .callback_table = options_.callback_table,
+                             .run_id = run_id_,
+                             .device_ordinal = device.ordinal()});
   }
 
   const LoadedProgram& loaded_;
@@ -209,8 +215,12 @@ LoadedProgram::LoadedProgram(std::shared_ptr<const Executable> executable, Devic
   });
   ForEach<CustomCall>(program.steps, [&](const CustomCall& call) {
     widest_step_ = std::max(widest_step_, call.operands.size() + call.results.size());
-    calls_.push_back(
-        std::make_unique<BoundCall>(call, ResolveHandler(call.target, host), device.ordinal()));
+    if (Collective::Is(call)) {
+      calls_.emplace_back(Collective(call, program.devices()));
+    } else {
+      calls_.emplace_back(
+          std::make_unique<BoundCall>(call, ResolveHandler(call.target, host), device.ordinal()));
+    }
   });
 }
 

@@ -4,10 +4,12 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <variant>
 #include <vector>
 
 #include "cache/executable.h"
 #include "runtime/buffer.h"
+#include "runtime/collective.h"
 #include "runtime/custom_call.h"
 #include "runtime/device.h"
 #include "runtime/host.h"
@@ -21,6 +23,7 @@ struct RunOptions {
   int64_t callback_table = 0;
   // Turns nonzero to end the run early. May be null.
   const volatile int32_t* stop = nullptr;
+  Seat seat{};
 };
 
 // An executable whose code, constants and handlers are ready on one device. Thread-safe.
@@ -32,6 +35,8 @@ class LoadedProgram : public std::enable_shared_from_this<LoadedProgram> {
   // starts empty. Arguments are donated only after all have been checked.
   EventPtr Run(std::span<Buffer* const> arguments, const RunOptions& options,
                std::span<std::shared_ptr<Storage>> outputs) const;
+  // Throws what `Run` would throw for these arguments before it starts.
+  void CheckArguments(std::span<Buffer* const> arguments, const RunOptions& options) const;
 
  private:
   class StepRunner;
@@ -50,7 +55,6 @@ class LoadedProgram : public std::enable_shared_from_this<LoadedProgram> {
                   std::span<std::shared_ptr<Storage>> outputs, bool& started) const;
   void PlaceSlots();
   void UploadConstants(size_t size);
-  void CheckArguments(std::span<Buffer* const> arguments, const RunOptions& options) const;
   void CheckDonations(std::span<Buffer* const> arguments, const RunOptions& options) const;
 
   std::shared_ptr<const Executable> executable_;
@@ -59,7 +63,7 @@ class LoadedProgram : public std::enable_shared_from_this<LoadedProgram> {
   std::vector<TenonKernel*> kernels_;
   std::shared_ptr<Storage> constants_;
   std::vector<Address> addresses_;
-  std::vector<std::unique_ptr<BoundCall>> calls_;
+  std::vector<std::variant<std::unique_ptr<BoundCall>, Collective>> calls_;
   size_t widest_step_ = 0;
   bool donates_ = false;
 };

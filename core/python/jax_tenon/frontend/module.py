@@ -21,6 +21,7 @@ from jax_tenon.frontend.limits import call_depths
 from jax_tenon.frontend.parse import legalised, parse
 from jax_tenon.frontend.reader import ModuleReader
 from jax_tenon.graph.ir import Graph
+from jax_tenon.program import Spread
 
 T = TypeVar("T")
 
@@ -32,6 +33,7 @@ class Source:
     donations: dict[int, int | None]  # parameter -> the result that it should become, or None for any
     parameter_memories: tuple[str, ...]
     result_memories: tuple[str, ...]
+    spread: Spread
 
 
 def read_program(code: bytes) -> Source:
@@ -49,6 +51,7 @@ def read_program(code: bytes) -> Source:
 
 def _read(module: Any) -> Source:
     reader = ModuleReader(module)
+    spread = Spread(reader.replicas, reader.partitions)
     graph = reader.main()
     arguments = _attributes(reader.functions["main"], "arg_attrs", len(graph.parameters))
     results = _attributes(reader.functions["main"], "res_attrs", len(graph.results))
@@ -61,8 +64,10 @@ def _read(module: Any) -> Source:
             )
         if wanted is not None or _value(attributes, "jax.buffer_donor", bool):
             donations[position] = wanted
+    if reader.partitions > 1:
+        raise UnsupportedError("Tenon does not partition programs.")
     name = _value(module.operation.attributes, "sym_name", str) or "main"
-    return Source(name, graph, donations, _memories(arguments), _memories(results))
+    return Source(name, graph, donations, _memories(arguments), _memories(results), spread)
 
 
 def _value(attributes: Any, key: str, kind: type[T]) -> T | None:

@@ -12,7 +12,13 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from jax_tenon.errors import InvalidProgramError, TenonError, UnsupportedError
-from jax_tenon.frontend.attributes import Location, read_printed_elements, read_raw_elements, read_type
+from jax_tenon.frontend.attributes import (
+    Location,
+    optional,
+    read_printed_elements,
+    read_raw_elements,
+    read_type,
+)
 from jax_tenon.frontend.limits import call_depths
 from jax_tenon.graph.bodies import Body
 from jax_tenon.graph.builder import Builder, open_builder
@@ -32,6 +38,7 @@ _UNVERIFIED = frozenset(
 )
 # Functions with longer chains of calls below them are read callees first, to bound the recursion.
 _LONGEST_LAZY_CHAIN = 8
+_MOST_DEVICES = 1 << 16
 
 
 def reads(*names: str) -> Callable[[OpReader], OpReader]:
@@ -74,11 +81,20 @@ def _members(type: Any) -> list[Any]:
     return [type.get_type(i) for i in range(type.num_types)]
 
 
+def device_count(module: Any, what: str) -> int:
+    given = optional(module.operation, f"mhlo.num_{what}")
+    count = 1 if given is None else getattr(given, "value", None)
+    if not isinstance(count, int) or not 1 <= count <= _MOST_DEVICES:
+        raise InvalidProgramError(f"a program cannot have {given} {what}")
+    return count
+
+
 class ModuleReader:
     def __init__(self, module: Any) -> None:
         self.module = module
         operations = (view.operation for view in module.body.operations)
         self.functions = {op.attributes["sym_name"].value: op for op in operations if op.name == "func.func"}
+        self.replicas, self.partitions = (device_count(module, x) for x in ("replicas", "partitions"))
         self.barrier_numbers = itertools.count(1)
         self._graphs: dict[str, Graph] = {}
         self._types: dict[Any, TensorType] = {}
