@@ -7,9 +7,10 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
+from jaxlib.mlir import ir
 
 from jax_tenon.errors import InvalidProgramError, UnsupportedError
-from jax_tenon.frontend.attributes import flag, optional, read_elements, read_type
+from jax_tenon.frontend.attributes import optional, read_elements, read_type
 from jax_tenon.frontend.reader import ModuleReader, Scope, reads
 from jax_tenon.graph import array as a
 from jax_tenon.graph import bodies, collectives
@@ -19,7 +20,9 @@ from jax_tenon.graph.ops import Op
 from jax_tenon.graph.types import U32
 
 
-def _rows(attribute: Any) -> list[list[int]]:
+def _rows(module: ModuleReader, attribute: Any) -> list[list[int]]:
+    if not isinstance(attribute, ir.DenseElementsAttr):
+        return module.meshes.groups(attribute)
     type = read_type(attribute.type)
     rows = np.broadcast_to(read_elements(attribute, type), type.shape).tolist() if all(type.shape) else []
     return [[number for number in row if number >= 0] for row in rows]
@@ -53,7 +56,7 @@ def _whole(module: ModuleReader, groups: Groups) -> Groups:
 def _pairwise_groups(module: ModuleReader, listed: Any, of_partitions: bool) -> Groups:
     everyone = [list(range(module.partitions if of_partitions else module.replicas))]
     return _whole(
-        module, _as_ranks(module, (listed is not None and _rows(listed)) or everyone, of_partitions)
+        module, _as_ranks(module, (listed is not None and _rows(module, listed)) or everyone, of_partitions)
     )
 
 
@@ -62,9 +65,9 @@ def _groups(module: ModuleReader, op: Any) -> Groups:
     listed = op.attributes["replica_groups"]
     if not _has_channel(op):
         return _pairwise_groups(module, listed, of_partitions=False)
-    if flag(op, "use_global_device_ids"):
-        return _whole(module, _rows(listed))
-    rows, partitions = _rows(listed) or [list(range(module.replicas))], module.partitions
+    if optional(op, "use_global_device_ids") is not None:
+        return _whole(module, _rows(module, listed))
+    rows, partitions = _rows(module, listed) or [list(range(module.replicas))], module.partitions
     return _whole(module, [[r * partitions + p for p in range(partitions) for r in row] for row in rows])
 
 
@@ -135,14 +138,14 @@ def _permute(scope: Scope, op: Any, x: Value, pairs: list[list[int]]) -> Value:
 
 @reads("collective_permute")
 def permute(scope: Scope, op: Any, x: Value) -> Value:
-    return _permute(scope, op, x, _rows(op.attributes["source_target_pairs"]))
+    return _permute(scope, op, x, _rows(scope.module, op.attributes["source_target_pairs"]))
 
 
 @reads("collective_broadcast")
 def broadcast(scope: Scope, op: Any, *operands: Value) -> list[Value]:
     module = scope.module
     everyone = [list(range(module.partitions if _has_channel(op) else module.replicas))]
-    rows = _rows(op.attributes["replica_groups"]) or everyone
+    rows = _rows(module, op.attributes["replica_groups"]) or everyone
     if len(operands) != len(op.results) and len(everyone[0]) > 1:
         raise UnsupportedError("a root that is chosen at run time")
     pairs = [[row[0], member] for row in rows for member in row]

@@ -19,7 +19,7 @@ from jax_tenon.frontend import (  # noqa: F401  (importing a module registers it
 )
 from jax_tenon.frontend.limits import call_depths
 from jax_tenon.frontend.parse import legalised, parse
-from jax_tenon.frontend.reader import ModuleReader
+from jax_tenon.frontend.reader import ModuleReader, device_count
 from jax_tenon.graph.ir import Graph
 from jax_tenon.program import Spread
 
@@ -39,19 +39,23 @@ class Source:
 def read_program(code: bytes) -> Source:
     """Reads StableHLO, as text or bytecode, or a VHLO portable artifact."""
     module = parse(code)
+    spread = Spread(device_count(module, "replicas"), device_count(module, "partitions"))
+    if spread.partitions > 1:
+        from jax_tenon.frontend.partitioning.pipeline import partition  # most programs never need it
+
+        spread = partition(module)
     try:
-        return _read(module)
+        return _read(module, spread)
     except UnsupportedError:
         call_depths(ModuleReader(module).functions)  # jaxlib's passes have no limits of their own
         plainer = legalised(module)
         if plainer is None:
             raise
-    return _read(plainer)
+    return _read(plainer, spread)
 
 
-def _read(module: Any) -> Source:
+def _read(module: Any, spread: Spread) -> Source:
     reader = ModuleReader(module)
-    spread = Spread(reader.replicas, reader.partitions)
     graph = reader.main()
     arguments = _attributes(reader.functions["main"], "arg_attrs", len(graph.parameters))
     results = _attributes(reader.functions["main"], "res_attrs", len(graph.results))
@@ -64,8 +68,6 @@ def _read(module: Any) -> Source:
             )
         if wanted is not None or _value(attributes, "jax.buffer_donor", bool):
             donations[position] = wanted
-    if reader.partitions > 1:
-        raise UnsupportedError("Tenon does not partition programs.")
     name = _value(module.operation.attributes, "sym_name", str) or "main"
     return Source(name, graph, donations, _memories(arguments), _memories(results), spread)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
@@ -88,9 +88,15 @@ def parse(code: bytes) -> Any:
         return ir.Module.parse(code, context)
 
 
+def run_passes(module: Any, passes: Sequence[str], failure: str) -> None:
+    with _explained(module.context, UnsupportedError, failure):
+        pipeline = f"builtin.module({', '.join(passes)})"
+        passmanager.PassManager.parse(pipeline, module.context).run(module.operation)
+
+
 def legalised(module: Any) -> Any:
     """The module without CHLO, quantized types and symbolic shapes, or None if it had none."""
-    text, context = module.operation.get_asm(large_elements_limit=1, large_resource_limit=1), module.context
+    text = module.operation.get_asm(large_elements_limit=1, large_resource_limit=1)
     symbolic = re.search(r"tensor<(\d+x)*[?*]|@shape_assertion|@stablehlo\.dynamic_", text)
     passes = []
     if "!quant." in text:
@@ -99,9 +105,8 @@ def legalised(module: Any) -> Any:
         passes += ["chlo-legalize-to-stablehlo", "canonicalize", "shape-legalize-to-stablehlo"]
     if passes:
         _register_passes()
-        with _explained(context, UnsupportedError, "the program cannot be turned into plain StableHLO"):
-            pipeline = f"builtin.module(func.func({', '.join(passes)}), canonicalize)"
-            passmanager.PassManager.parse(pipeline, context).run(module.operation)
+        pipeline = f"func.func({', '.join(passes)})", "canonicalize"
+        run_passes(module, pipeline, "the program cannot be turned into plain StableHLO")
     if symbolic:
         return _refined(module)
     return module if passes else None

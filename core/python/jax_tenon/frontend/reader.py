@@ -20,6 +20,7 @@ from jax_tenon.frontend.attributes import (
     read_type,
 )
 from jax_tenon.frontend.limits import call_depths
+from jax_tenon.frontend.meshes import Meshes
 from jax_tenon.graph.bodies import Body
 from jax_tenon.graph.builder import Builder, open_builder
 from jax_tenon.graph.ir import Called, Graph, Origin, Value
@@ -98,6 +99,10 @@ class ModuleReader:
         self.barrier_numbers = itertools.count(1)
         self._graphs: dict[str, Graph] = {}
         self._types: dict[Any, TensorType] = {}
+
+    @cached_property
+    def meshes(self) -> Meshes:
+        return Meshes(self.module)
 
     def type(self, type: Any) -> TensorType:
         known = self._types.get(type)
