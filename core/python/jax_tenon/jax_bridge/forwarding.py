@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import logging
-from collections.abc import Callable
 
 from jax_tenon import _core
 from jax_tenon.dump import dump
-from jax_tenon.forwarding import ForwardingBackend, Rewritten
+from jax_tenon.forwarding import ForwardingBackend
 from jax_tenon.jax_bridge import compiling
+from jax_tenon.rewrite_watchers import WATCHERS
 
 _logger = logging.getLogger("jax_tenon")
-
-WATCHERS: list[Callable[[Rewritten], None]] = []
 
 
 def rewritten_or_none(
@@ -25,7 +23,7 @@ def rewritten_or_none(
     except KeyboardInterrupt:
         # Only the library can fail the compile, and it must, or JAX would keep the program as it came.
         compiling.blame_next_error_on_interrupt()
-        return b"interrupted"
+        return b""
     except Exception as error:
         _logger.warning(
             "%s could not rewrite a program, and forwards it as it is: %r", backend.platform, error
