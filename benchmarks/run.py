@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 
 from sides import Failure
-from suites import common, decode, gemm, overhead, programs, pytorch, warm
+from suites import common, decode, gemm, overhead, programs, pytorch, sharding, warm
 from suites.common import Options, Result
 
 HERE = Path(__file__).resolve().parent
@@ -30,6 +30,7 @@ SUITES = {
     "torch": pytorch,
     "overhead": overhead,
     "warm": warm,
+    "sharding": sharding,
 }
 SIZED = ("programs", "torch", "warm")
 

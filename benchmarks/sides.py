@@ -105,11 +105,11 @@ def race(
     return [min(times) for times in zip(*rounds)]
 
 
-def stock(name: str = "stock") -> Side:
-    return Side(name, JAX_PLATFORMS="cpu", JAX_ENABLE_COMPILATION_CACHE="false")
+def stock(name: str = "stock", **settings: str) -> Side:
+    return Side(name, JAX_PLATFORMS="cpu", JAX_ENABLE_COMPILATION_CACHE="false", **settings)
 
 
-def tenon(cache: str | None = None, backend: str = "cpu") -> Side:
+def tenon(cache: str | None = None, backend: str = "cpu", **settings: str) -> Side:
     """Tenon with no cache, or with its disk cache in the folder `cache`."""
     return Side(
         "Tenon",
@@ -120,6 +120,7 @@ def tenon(cache: str | None = None, backend: str = "cpu") -> Side:
         TENON_TUNING=os.environ.get("TENON_TUNING", "off"),
         TENON_VERIFY=None,
         TENON_DUMP_DIR=None,
+        **settings,
     )
 
 
