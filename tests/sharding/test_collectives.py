@@ -81,6 +81,12 @@ def test_all_reduce(groups, size, op, dtype, fold):
     collective("all_reduce", f"replica_groups = {listed(groups)}", shares, expected, combiner(op, dtype))
 
 
+def test_a_sum_too_large_for_the_caches():
+    shares, attributes = data(np.int32, 1_100_003), f"replica_groups = {listed(GROUPS[0])}"
+    expected = by_group(GROUPS[0], shares, lambda x, _: x.sum(0))
+    collective("all_reduce", attributes, shares, expected, combiner("add", np.int32))
+
+
 @pytest.mark.parametrize("groups", GROUPS, ids=str)
 @pytest.mark.parametrize("width", [1, 5000])
 def test_gathers_and_scatters(groups, width):
