@@ -20,7 +20,7 @@ INSTALLED := $(VENV)/core.stamp $(PLUGINS:%=$(VENV)/%.plugin)
 
 # What `test-all` adds to `test`. CI runs two targets at a time, so the longest come first.
 THOROUGH_TESTS := test-oneapi test-rocm test-slow test-oldest-python test-tpu test-address \
-	test-thread test-aarch64 test-lower-isas
+	test-distributed test-thread test-aarch64 test-lower-isas
 
 .PHONY: help install demo test test-all lint bench examples wheels clean
 .PHONY: test-native test-python test-sharding $(THOROUGH_TESTS)
@@ -45,6 +45,9 @@ test-python: $(INSTALLED) $(VENV)/test.tools
 
 test-sharding: $(INSTALLED) $(VENV)/test.tools
 	JAX_NUM_CPU_DEVICES=8 $(PYTEST) tests/sharding
+
+test-distributed: $(INSTALLED) $(VENV)/test.tools
+	$(VENV)/bin/python -m pytest tests/distributed
 
 # check_gpu BACKEND SHARE STRIDE runs the core's tests, and samples of both conformance suites.
 define check_gpu

@@ -22,6 +22,12 @@ def missing_hardware(driver_library: bytes, /) -> str | None:
 def describe_devices(driver_library: bytes, wanted: int, /) -> list[tuple[str, str, int]]:
     """Each device's kind, target and bytes of memory."""
 
+def join_peers(mpi_library: bytes, index: int, hosts: list[bytes], timeout: float, /) -> None:
+    """Once MPI has started."""
+
+def leave_peers() -> list[int] | None:
+    """None if all processes can be expected to exit in good order, and otherwise those that are lost."""
+
 class Recording:
     def finish(self) -> list[tuple[bytes, int, int, list[tuple[int, int]]]]:
         """Each run's program, device and nanoseconds, and each of its steps' count and nanoseconds."""

@@ -16,6 +16,7 @@
 #include "runtime/exit_hook.h"
 #include "runtime/ffi_host.h"
 #include "runtime/interrupts.h"
+#include "runtime/peers.h"
 #include "runtime/recorder.h"
 
 namespace nb = nanobind;
@@ -305,6 +306,20 @@ nb::list DescribeDevices(const nb::bytes& driver_library, int wanted) {
   return devices;
 }
 
+void JoinPeers(const nb::bytes& library, int index, const nb::list& hosts, double timeout) {
+  std::vector<std::string> names;
+  for (const nb::handle host : hosts) names.emplace_back(View(host));
+  Peers::Join(std::string(View(library)), index, names, Peers::Seconds(timeout));
+}
+
+nb::object LeavePeers() {
+  const std::optional<std::vector<int>> lost = Peers::Joined()->Leave();
+  if (!lost) return nb::none();
+  nb::list listed;
+  for (const int process : *lost) listed.append(process);
+  return listed;
+}
+
 nb::object FindInCache(const nb::bytes& key) {
   const std::optional<std::string> value = DiskCache::Shared().Find(View(key));
   return value ? nb::object(ToBytes(*value)) : nb::none();
@@ -344,6 +359,8 @@ NB_MODULE(_core, module) {
   module.def("memory_plan", &tenon::MemoryPlan);
   module.def("missing_hardware", &tenon::MissingHardware);
   module.def("describe_devices", &tenon::DescribeDevices);
+  module.def("join_peers", &tenon::JoinPeers);
+  module.def("leave_peers", &tenon::LeavePeers);
   nb::class_<tenon::Recording>(module, "Recording")
       .def(nb::init<>())
       .def("finish", &tenon::FinishRecording);

@@ -17,6 +17,9 @@ struct ClientOptions {
   std::string driver_library;  // a path
   std::string platform_name;   // what the client reports; by default `tenon_BACKEND`
   int64_t device_count = 0;    // how many devices to ask the driver for
+  // If the client spans the job's processes, a line for each device: its process, kind and target,
+  // with tabs between.
+  std::string job_devices{};
 };
 
 // What every client in the process shares.

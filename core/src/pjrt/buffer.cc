@@ -10,7 +10,7 @@ std::shared_ptr<const ArrayType> MakeType(PJRT_Buffer_Type element, const int64_
 }
 
 PJRT_Memory* ChooseMemory(const PJRT_Client* client, PJRT_Device* device, PJRT_Memory* memory) {
-  if (memory == nullptr && device != nullptr) memory = device->memories[0];
+  if (memory == nullptr && device != nullptr) memory = FindMemory(*device, "");
   if (memory == nullptr || memory->device->client != client) {
     Fail(Code::kInvalidArgument, "A buffer needs a device or a memory of its own client.");
   }

@@ -1,9 +1,12 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
+#include <sstream>
+#include <utility>
 
 #include "pjrt/objects.h"
 #include "runtime/host_memory.h"
+#include "runtime/peers.h"
 
 namespace tenon::pjrt {
 namespace {
@@ -11,11 +14,14 @@ namespace {
 // On a device with host memory the last two are only other names for the first.
 constexpr std::array<std::string_view, 3> kMemoryKinds = {"device", "pinned_host", "unpinned_host"};
 
-void AddDevice(PJRT_Client& client, Device& device) {
-  const PJRT_DeviceDescription& description = *client.topology->descriptions[client.devices.size()];
+void AddDevice(PJRT_Client& client, const PJRT_DeviceDescription& description) {
   PJRT_Device& added =
-      client.owned_devices.emplace_back(PJRT_Device{&client, &device, description, {}});
+      client.owned_devices.emplace_back(PJRT_Device{&client, nullptr, description, {}});
   client.devices.push_back(&added);
+  if (description.process != client.process) return;
+  Device& device = *client.client->devices()[description.ordinal];
+  added.device = &device;
+  client.local_devices.push_back(&added);
   for (size_t i = 0; i < kMemoryKinds.size(); ++i) {
     Device* holder = i == 0 || device.has_host_memory() ? &device : &HostMemory();
     PJRT_Memory& memory = client.owned_memories.emplace_back(
@@ -24,6 +30,25 @@ void AddDevice(PJRT_Client& client, Device& device) {
     added.memories.push_back(&memory);
     client.memories.push_back(&memory);
   }
+}
+
+std::vector<Topology::Device> ReadJobDevices(const std::string& listed, size_t local_devices) {
+  const Peers* const peers = Peers::Joined();
+  if (peers == nullptr) Fail(Code::kFailedPrecondition, "This process has joined no job.");
+  std::vector<Topology::Device> devices;
+  std::istringstream lines(listed);
+  for (Topology::Device device; lines >> device.process && lines.ignore() &&
+                                std::getline(lines, device.kind, '\t') &&
+                                std::getline(lines, device.target);) {
+    if (device.process < 0 || device.process >= peers->count()) break;
+    devices.push_back(device);
+  }
+  if (!lines.eof() || std::ssize(devices) > kMaxDevices ||
+      std::cmp_not_equal(std::ranges::count(devices, peers->index(), &Topology::Device::process),
+                         local_devices)) {
+    Fail(Code::kInvalidArgument, "The option job_devices does not fit this process and its job.");
+  }
+  return devices;
 }
 
 void CreateClient(PJRT_Client_Create_Args& args) {
@@ -38,8 +63,12 @@ void CreateClient(PJRT_Client_Create_Args& args) {
     topology.devices.push_back(
         {device->hardware()->info().kind, device->hardware()->info().target});
   }
+  if (!options.job_devices.empty()) {
+    topology.devices = ReadJobDevices(options.job_devices, topology.devices.size());
+    client->process = Peers::Joined()->index();
+  }
   client->topology = std::make_unique<PJRT_TopologyDescription>(std::move(topology));
-  for (const auto& device : client->client->devices()) AddDevice(*client, *device);
+  for (const auto* description : client->topology->descriptions) AddDevice(*client, *description);
   if (!std::ranges::all_of(client->client->devices(), &Device::is_synchronous)) {
     client->at_exit.emplace(ExitStage::kRelease, [&owned = client->client] { owned.reset(); });
   }
@@ -58,9 +87,11 @@ void PlatformVersion(PJRT_Client_PlatformVersion_Args& args) {
             args.platform_version_size);
 }
 
-void ClientProcessIndex(PJRT_Client_ProcessIndex_Args& args) { args.process_index = 0; }
+void ClientProcessIndex(PJRT_Client_ProcessIndex_Args& args) {
+  args.process_index = args.client->process;
+}
 
-// A client spans one process, so news of others changes nothing.
+// `Peers` keeps its own watch on the other processes.
 void UpdateProcessInfo(PJRT_Client_UpdateGlobalProcessInfo_Args& /*args*/) {}
 
 void ClientDevices(PJRT_Client_Devices_Args& args) {
@@ -68,11 +99,18 @@ void ClientDevices(PJRT_Client_Devices_Args& args) {
 }
 
 void ClientAddressableDevices(PJRT_Client_AddressableDevices_Args& args) {
-  SetList(args.client->devices, args.addressable_devices, args.num_addressable_devices);
+  SetList(args.client->local_devices, args.addressable_devices, args.num_addressable_devices);
 }
 
 void ClientMemories(PJRT_Client_AddressableMemories_Args& args) {
   SetList(args.client->memories, args.addressable_memories, args.num_addressable_memories);
+}
+
+PJRT_Device* DeviceAt(const std::vector<PJRT_Device*>& devices, int64_t index) {
+  if (index < 0 || index >= std::ssize(devices)) {
+    Fail(Code::kInvalidArgument, "There is no device ", index, " among ", devices.size(), ".");
+  }
+  return devices[static_cast<size_t>(index)];
 }
 
 void LookupDevice(PJRT_Client_LookupDevice_Args& args) {
@@ -80,7 +118,7 @@ void LookupDevice(PJRT_Client_LookupDevice_Args& args) {
 }
 
 void LookupAddressableDevice(PJRT_Client_LookupAddressableDevice_Args& args) {
-  args.addressable_device = FindDevice(*args.client, args.local_hardware_id);
+  args.addressable_device = DeviceAt(args.client->local_devices, args.local_hardware_id);
 }
 
 void DefaultAssignment(PJRT_Client_DefaultDeviceAssignment_Args& args) {
@@ -113,6 +151,7 @@ ClientOptions ReadClientOptions(std::span<const PJRT_NamedValue> values) {
     if (name == "backend") options.backend = text();
     if (name == "driver_library") options.driver_library = text();
     if (name == "platform_name") options.platform_name = text();
+    if (name == "job_devices") options.job_devices = text();
     if (name == "device_count") {
       require(PJRT_NamedValue_kInt64);
       options.device_count = value.int64_value;
@@ -127,10 +166,7 @@ ClientOptions ReadClientOptions(std::span<const PJRT_NamedValue> values) {
 }
 
 PJRT_Device* FindDevice(const PJRT_Client& client, int64_t id) {
-  if (id < 0 || id >= std::ssize(client.devices)) {
-    Fail(Code::kInvalidArgument, "There is no device ", id, " among ", client.devices.size(), ".");
-  }
-  return client.devices[static_cast<size_t>(id)];
+  return DeviceAt(client.devices, id);
 }
 
 void BindClient(PJRT_Api& api) {

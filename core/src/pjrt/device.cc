@@ -4,9 +4,17 @@
 namespace tenon::pjrt {
 namespace {
 
+void RequireLocal(const PJRT_Device& device) {
+  if (device.device != nullptr) return;
+  Fail(Code::kInvalidArgument, device.description.short_text, " belongs to process ",
+       device.description.process, ".");
+}
+
 void DescriptionId(PJRT_DeviceDescription_Id_Args& args) { args.id = args.device_description->id; }
 
-void DescriptionProcess(PJRT_DeviceDescription_ProcessIndex_Args& args) { args.process_index = 0; }
+void DescriptionProcess(PJRT_DeviceDescription_ProcessIndex_Args& args) {
+  args.process_index = args.device_description->process;
+}
 
 void DescriptionAttributes(PJRT_DeviceDescription_Attributes_Args& args) {
   args.attributes = nullptr;
@@ -29,19 +37,24 @@ void GetDescription(PJRT_Device_GetDescription_Args& args) {
   args.device_description = &args.device->description;
 }
 
-void IsAddressable(PJRT_Device_IsAddressable_Args& args) { args.is_addressable = true; }
+void IsAddressable(PJRT_Device_IsAddressable_Args& args) {
+  args.is_addressable = args.device->device != nullptr;
+}
 
 void HardwareId(PJRT_Device_LocalHardwareId_Args& args) {
-  args.local_hardware_id = args.device->description.id;
+  args.local_hardware_id = args.device->device != nullptr ? args.device->description.ordinal : -1;
 }
 
 void DeviceMemories(PJRT_Device_AddressableMemories_Args& args) {
   SetList(args.device->memories, args.memories, args.num_memories);
 }
 
-void DefaultMemory(PJRT_Device_DefaultMemory_Args& args) { args.memory = args.device->memories[0]; }
+void DefaultMemory(PJRT_Device_DefaultMemory_Args& args) {
+  args.memory = FindMemory(*args.device, "");
+}
 
 void DeviceMemoryStats(PJRT_Device_MemoryStats_Args& args) {
+  RequireLocal(*args.device);
   DriverDevice& hardware = *args.device->device->hardware();
   const AllocationStats& stats = hardware.stats();
   args.bytes_in_use = static_cast<int64_t>(stats.bytes_in_use);
@@ -80,6 +93,7 @@ void MemoryDevices(PJRT_Memory_AddressableByDevices_Args& args) {
 }  // namespace
 
 PJRT_Memory* FindMemory(const PJRT_Device& device, std::string_view kind) {
+  RequireLocal(device);
   for (PJRT_Memory* memory : device.memories) {
     if (kind.empty() || memory->kind == kind) return memory;
   }

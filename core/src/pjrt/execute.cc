@@ -19,8 +19,8 @@ const PJRT_Device& ChooseDevice(const PJRT_LoadedExecutable& self, const PJRT_De
     Fail(Code::kInvalidArgument, "The executable was compiled for ",
          self.devices[0]->description.short_text, ", not ", asked->description.short_text, ".");
   }
-  if (asked == nullptr || asked->client != self.client ||
-      TargetOf(*asked) != TargetOf(*self.client->devices[0])) {
+  if (asked == nullptr || asked->client != self.client || asked->device == nullptr ||
+      TargetOf(*asked) != TargetOf(*self.client->local_devices[0])) {
     Fail(Code::kInvalidArgument,
          "A portable executable needs a device of its client that is like the first.");
   }
@@ -138,22 +138,26 @@ void Finish(PJRT_LoadedExecutable_Execute_Args& args, Runs& runs, const Body& ru
   for (size_t position = 0; DeviceRun& run : runs) run.HandOver(args, position++);
 }
 
-void RunAsTeam(std::deque<DeviceRun>& runs, const RunOptions& options) {
+void RunAsTeam(const PJRT_LoadedExecutable& self, std::deque<DeviceRun>& runs,
+               const RunOptions& options) {
   // So that wrong arguments for one device donate nothing on another.
   for (const DeviceRun& run : runs) run.Check(options);
+  const Placement* const placement = self.placement ? &*self.placement : nullptr;
+  if (placement != nullptr) placement->peers->RequireIntact();
   Team team(runs.size());
-  RunSideBySide(runs.size(), [&](size_t rank) {
+  RunSideBySide(runs.size(), [&](size_t position) {
     RunOptions own = options;
-    own.seat = {&team, static_cast<int32_t>(rank)};
+    own.seat = {&team, self.ranks[position], placement};
     Outcome outcome;
     try {
-      runs[rank].Run(own);
+      runs[position].Run(own);
     } catch (const Error& error) {
       outcome = error;
     } catch (const std::exception& error) {
       outcome = Error(Code::kInternal, error.what());
     }
     team.Leave(outcome);
+    if (outcome && placement != nullptr) placement->peers->Abandon(*outcome);
   });
   if (const Outcome& failure = team.failure()) throw Error(*failure);
 }
@@ -162,11 +166,12 @@ void RunAsTeam(std::deque<DeviceRun>& runs, const RunOptions& options) {
 
 void Execute(PJRT_LoadedExecutable_Execute_Args& args) {
   PJRT_LoadedExecutable& self = *args.executable;
-  const size_t count = std::max<size_t>(self.devices.size(), 1);
+  const size_t count = self.options.portable ? 1 : self.devices.size();
   if (args.num_devices != count) {
     Fail(Code::kInvalidArgument, "Got arguments for ", args.num_devices,
          " devices, but the executable runs on ", count, ".");
   }
+  if (count == 0) return;
   const auto given = [&](size_t i) {
     return args.num_args > 0 ? std::span(args.argument_lists[i], args.num_args)
                              : std::span<PJRT_Buffer* const>();
@@ -177,7 +182,7 @@ void Execute(PJRT_LoadedExecutable_Execute_Args& args) {
   }
   std::deque<DeviceRun> runs;
   for (size_t i = 0; i < count; ++i) runs.emplace_back(self, *self.devices[i], given(i));
-  Finish(args, runs, [&](const RunOptions& options) { RunAsTeam(runs, options); });
+  Finish(args, runs, [&](const RunOptions& options) { RunAsTeam(self, runs, options); });
 }
 
 }  // namespace tenon::pjrt

@@ -20,19 +20,38 @@ void Unload(PJRT_LoadedExecutable& self) {
   unloaded.swap(self.loaded);
 }
 
-std::vector<PJRT_Device*> AssignedDevices(const PJRT_Client& client,
-                                          const CompileOptions& options) {
+// Each process compiles for its own devices, so only those must be alike.
+void AssignDevices(PJRT_LoadedExecutable& self) {
+  const CompileOptions& options = self.options;
   if (std::set(options.devices.begin(), options.devices.end()).size() < options.devices.size()) {
     Fail(Code::kInvalidArgument, "The device assignment names a device twice.");
   }
-  std::vector<PJRT_Device*> devices;
-  for (const int64_t id : options.devices) {
-    const PJRT_Device& device = *devices.emplace_back(FindDevice(client, id));
+  std::vector<PJRT_Device*>& devices = self.devices;
+  for (int32_t rank = 0; rank < std::ssize(options.devices); ++rank) {
+    PJRT_Device& device = *FindDevice(*self.client, options.devices[rank]);
+    if (device.device == nullptr) continue;
+    devices.push_back(&device);
+    self.ranks.push_back(rank);
     if (TargetOf(device) == TargetOf(*devices[0])) continue;
     Fail(Code::kInvalidArgument, "A program's devices must be alike, but ",
          devices[0]->description.short_text, " and ", device.description.short_text, " differ.");
   }
-  return devices;
+}
+
+std::optional<Placement> PlacementOf(const PJRT_LoadedExecutable& self) {
+  if (self.devices.empty() || self.devices.size() == self.options.devices.size()) return {};
+  const Program& program = self.executable->program;
+  bool exchanges = false;
+  ForEach<CustomCall>(program.steps, [&](const CustomCall& call) {
+    exchanges = exchanges || (Collective::Is(call) && !call.operands.empty());
+  });
+  if (!exchanges) return {};
+  Placement placement{Peers::Joined(), {}};
+  for (const int64_t id : self.options.devices) {
+    const PJRT_DeviceDescription& device = FindDevice(*self.client, id)->description;
+    placement.ranks.push_back({device.process, device.ordinal});
+  }
+  return placement;
 }
 
 // `obtain` gives the executable for a target.
@@ -45,10 +64,11 @@ PJRT_LoadedExecutable* NewLoaded(PJRT_Client* client, std::string_view compile_o
   if (options.portable && options.devices.size() > 1) {
     Fail(Code::kInvalidArgument, "A portable executable runs on one device.");
   }
-  if (!options.portable) self->devices = AssignedDevices(*client, options);
-  const PJRT_Device& first = options.portable ? *client->devices[0] : *self->devices[0];
+  if (!options.portable) AssignDevices(*self);
+  const PJRT_Device& first = self->devices.empty() ? *client->local_devices[0] : *self->devices[0];
   self->executable = obtain(client->client->compiler(), TargetOf(first));
   CheckSpread(self->executable->program, options);
+  self->placement = PlacementOf(*self);
   LoadOn(*self, first);
   for (const PJRT_Device* device : self->devices) LoadOn(*self, *device);
   if (client->at_exit) self->at_exit.emplace(ExitStage::kRelease, [&it = *self] { Unload(it); });

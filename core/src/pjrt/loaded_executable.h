@@ -9,12 +9,15 @@
 
 #include "pjrt/objects.h"
 #include "runtime/loaded_program.h"
+#include "runtime/peers.h"
 
 struct PJRT_LoadedExecutable {
   PJRT_Client* client = nullptr;
   std::shared_ptr<const tenon::Executable> executable;
   tenon::pjrt::CompileOptions options;
-  std::vector<PJRT_Device*> devices;  // by rank; empty if it is portable
+  std::vector<PJRT_Device*> devices;  // this process's, in order of rank; none if it is portable
+  std::vector<int32_t> ranks;         // of each of those
+  std::optional<tenon::Placement> placement;  // if it has collectives and other processes' devices
 
   std::mutex mutex;
   std::map<const PJRT_Device*, std::shared_ptr<const tenon::LoadedProgram>> loaded;

@@ -50,7 +50,7 @@ constexpr int kModule = 1, kConfig = 2, kSignature = 1, kReplicas = 4, kPartitio
 namespace topology_field {
 constexpr int kPlatformName = 2, kSpecific = 9, kTypeUrl = 1, kValue = 2;
 // Tenon's own, inside that value.
-constexpr int kBackend = 1, kDevices = 2, kKind = 1, kTarget = 2;
+constexpr int kBackend = 1, kDevices = 2, kKind = 1, kTarget = 2, kProcess = 3;
 }  // namespace topology_field
 constexpr std::string_view kTopologyType = "type.googleapis.com/tenon.Topology";
 
@@ -208,7 +208,10 @@ std::string EncodeTopology(const Topology& topology) {
   ProtoWriter own;
   own.Bytes(kBackend, topology.backend);
   for (const Topology::Device& device : topology.devices) {
-    own.Message(kDevices, ProtoWriter().Bytes(kKind, device.kind).Bytes(kTarget, device.target));
+    ProtoWriter described;
+    described.Bytes(kKind, device.kind).Bytes(kTarget, device.target);
+    if (device.process != 0) described.Number(kProcess, device.process);
+    own.Message(kDevices, described);
   }
   return ProtoWriter()
       .Bytes(kPlatformName, topology.platform_name)
@@ -228,6 +231,10 @@ Topology ParseTopology(std::string_view message) {
     if (reader.field() != kDevices) continue;
     topology.devices.push_back(
         {Concat(FieldOf(reader.bytes(), kKind)), Concat(FieldOf(reader.bytes(), kTarget))});
+    for (ProtoReader part(reader.bytes()); part.Next();) {
+      if (part.field() == kProcess)
+        topology.devices.back().process = static_cast<int>(part.number());
+    }
   }
   if (topology.devices.empty() || std::ssize(topology.devices) > kMaxDevices) {
     Fail(Code::kInvalidArgument, "A topology cannot have ", topology.devices.size(), " devices.");

@@ -31,6 +31,7 @@ struct Topology {
   struct Device {
     std::string kind;
     std::string target;
+    int process = 0;
     bool operator==(const Device&) const = default;
   };
 

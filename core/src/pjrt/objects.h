@@ -37,6 +37,8 @@ struct PJRT_Memory {
 
 struct PJRT_DeviceDescription {
   int id;
+  int process;
+  int ordinal;  // among its process's devices
   std::string kind;
   std::string short_text;
   std::string text;
@@ -44,7 +46,7 @@ struct PJRT_DeviceDescription {
 
 struct PJRT_Device {
   PJRT_Client* client;
-  tenon::Device* device;
+  tenon::Device* device;  // null if it is another process's
   PJRT_DeviceDescription description;
   std::vector<PJRT_Memory*> memories;  // the default first
 };
@@ -67,7 +69,9 @@ struct PJRT_Client {
   std::unique_ptr<tenon::Client> client;
   std::deque<PJRT_Device> owned_devices;
   std::deque<PJRT_Memory> owned_memories;
-  std::vector<PJRT_Device*> devices;
+  std::vector<PJRT_Device*> devices;        // of every process, by id
+  std::vector<PJRT_Device*> local_devices;  // by ordinal
+  int process = 0;
   std::vector<PJRT_Memory*> memories;
   std::optional<tenon::ExitHook> at_exit;  // if a device is asynchronous
 };

@@ -1,4 +1,6 @@
 // Descriptions of devices, and compiling for them when they are absent.
+#include <map>
+
 #include "pjrt/executable.h"
 #include "pjrt/objects.h"
 
@@ -7,9 +9,11 @@ PJRT_TopologyDescription::PJRT_TopologyDescription(tenon::pjrt::Topology describ
       platform_version(tenon::Concat("tenon_", topology.backend, " ", TENON_VERSION)),
       target_attribute(tenon::pjrt::NamedValue("target", PJRT_NamedValue_kString)) {
   using tenon::Concat;
+  std::map<int, int> counts;
   for (int id = 0; const tenon::pjrt::Topology::Device& device : topology.devices) {
     descriptions.push_back(&owned_descriptions.emplace_back(
-        PJRT_DeviceDescription{id, device.kind, Concat("tenon_", topology.backend, ":", id),
+        PJRT_DeviceDescription{id, device.process, counts[device.process]++, device.kind,
+                               Concat("tenon_", topology.backend, ":", id),
                                Concat("TenonDevice(tenon_", topology.backend, ", id=", id, ")")}));
     ++id;
   }

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "runtime/remote_collective.h"
 #include "runtime/staging.h"
 #include "runtime/sums.h"
 
@@ -137,6 +138,18 @@ void Collective::Run(const Seat& seat, const DriverDevice& device, Stream& strea
   }
 }
 
+void Collective::GatherOnHost(const Seat& seat, void* own, size_t size, void* all,
+                              const volatile int32_t* stop) const {
+  const auto bytes = [](size_t count) {
+    return Operand{{ElementType::Named("uint8"), std::array{static_cast<int64_t>(count)}}};
+  };
+  CustomCall gather{call_.index, call_.target, {bytes(size)}, {bytes(size * groups_[0].size())}};
+  gather.attributes = {{.name = "group_size", .data = AttributeOf(call_, "group_size")},
+                       {.name = "groups", .data = AttributeOf(call_, "groups")},
+                       {.name = "kind", .data = "all_gather"}};
+  Collective(gather, places_.size()).RunOnHost(seat, std::array{own, all}, stop);
+}
+
 void Collective::RunOnHost(const Seat& seat, std::span<void* const> addresses,
                            const volatile int32_t* stop) const {
   Share share{this, {}};
@@ -144,6 +157,9 @@ void Collective::RunOnHost(const Seat& seat, std::span<void* const> addresses,
                          [](void* address) { return static_cast<std::byte*>(address); });
   const Place place = places_[seat.rank];
   const Group& group = groups_[place.group];
+  if (seat.placement != nullptr && RemoteCollective::IsNeeded(group, *seat.placement)) {
+    return RemoteCollective(call_, kind_, group, sources_, *seat.placement, stop).Run(seat, share);
+  }
   if (group.size() == 1) return DoPart({&share, 1}, group, 0);
   const size_t bytes = std::max(TypeOf(0).bytes(), call_.results[0].type.bytes());
   const auto work = [this, &group](std::span<const Share> shares, size_t member) {

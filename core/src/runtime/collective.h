@@ -11,11 +11,18 @@
 
 namespace tenon {
 
+struct Placement;
+
 // A device's place in a run. A program for one device has no team.
 struct Seat {
   Team* team = nullptr;
   int32_t rank = 0;
+  const Placement* placement = nullptr;  // if some devices are in other processes
 };
+
+constexpr const char* kDifferentCollectives =
+    "The devices of a group reached different collectives. They must take the same way through the "
+    "branches and loops that hold one.";
 
 class Collective {
  public:
@@ -39,7 +46,14 @@ class Collective {
   void Run(const Seat& seat, const DriverDevice& device, Stream& stream,
            std::span<void* const> addresses, const volatile int32_t* stop) const;
 
+  // Gives each member of the seat's group the `size` bytes of host memory that each has at `own`.
+  void GatherOnHost(const Seat& seat, void* own, size_t size, void* all,
+                    const volatile int32_t* stop) const;
+
   Kind kind() const { return kind_; }
+  const ArrayType& TypeOf(size_t buffer) const;
+  const Group& GroupOf(int32_t rank) const { return groups_[places_[rank].group]; }
+  int32_t SourceOf(int32_t rank) const { return sources_[rank]; }
   // Whether two members of a group can do these together.
   bool Matches(const Collective& other) const;
 
@@ -51,7 +65,6 @@ class Collective {
 
   void ReadGroups(size_t devices);
   void CheckSizes() const;
-  const ArrayType& TypeOf(size_t buffer) const;
   void RunOnHost(const Seat& seat, std::span<void* const> addresses,
                  const volatile int32_t* stop) const;
   void DoPart(std::span<const Share> shares, const Group& group, size_t member) const;

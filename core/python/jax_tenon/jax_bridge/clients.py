@@ -10,13 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax._src import distributed, lib, xla_bridge
+from jax._src import lib, xla_bridge
 from jaxlib import xla_client
 from jaxlib.mlir.dialects import stablehlo
 
 from jax_tenon.backend import Backend
-from jax_tenon.errors import TenonError
-from jax_tenon.jax_bridge import compiling, dlpack, exiting, features, ffi, lowerings
+from jax_tenon.jax_bridge import compiling, dlpack, exiting, features, ffi, lowerings, processes
 
 
 def requested_platforms() -> list[str]:
@@ -78,10 +77,11 @@ def driver_topology(backend: Backend, api: Any, target: str, device_count: int =
 
 
 def driver_client(backend: Backend, plugin: str, api: Any) -> Any:
-    if distributed.global_state.num_processes > 1:
-        raise TenonError("Tenon's platforms span one process, but jax.distributed has several.")
+    options = _options(backend)
+    if processes.are_several():
+        options["job_devices"] = processes.join(backend.name, lambda: _describe_devices(backend))
     load_plugin(plugin, api)
-    client = xla_client.make_c_api_client(plugin, _options(backend))
+    client = xla_client.make_c_api_client(plugin, options)
     compiling.install()
     ffi.watch_registrations()
     dlpack.allow_copying_imports()
@@ -99,6 +99,14 @@ def _options(backend: Backend) -> dict[str, str | int]:
         "platform_name": backend.reported_platform,
         "device_count": _wanted_cpu_devices() if backend.replaces_stock_cpu else 0,
     }
+
+
+def _describe_devices(backend: Backend) -> list[tuple[str, str]]:
+    from jax_tenon import _core
+
+    wanted = int(_options(backend)["device_count"])
+    described = _core.describe_devices(os.fsencode(backend.driver_library()), wanted)
+    return [(kind, target) for kind, target, _ in described]
 
 
 def _make_cpu_client() -> Any:
