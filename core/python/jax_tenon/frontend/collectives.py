@@ -17,7 +17,7 @@ from jax_tenon.graph import bodies, collectives
 from jax_tenon.graph.collectives import Groups
 from jax_tenon.graph.ir import Value
 from jax_tenon.graph.ops import Op
-from jax_tenon.graph.types import U32
+from jax_tenon.graph.types import I32, U32
 
 
 def _rows(module: ModuleReader, attribute: Any) -> list[list[int]]:
@@ -160,6 +160,21 @@ def ragged_all_to_all(scope: Scope, configuration: Any, operands: list[Value]) -
     if sizes.rank != 1 or {starts.shape, targets.shape} != {sizes.shape} or sizes.size % len(groups[0]):
         raise InvalidProgramError("it needs as many offsets and sizes for each device of a group")
     return collectives.ragged_all_to_all(x, output, starts, sizes, targets, groups)
+
+
+def unreduced(scope: Scope, op: Any, x: Value) -> Value:
+    """A row for each device says which copy of a shard it has, and the shard's place in each dimension."""
+    places, (dtype, shape) = (
+        np.array(_rows(scope.module, op.attributes["places"]), np.int32),
+        scope.result(op),
+    )
+    rank = collectives.rank(len(places))
+    copy, *place = (
+        a.reshape(a.dynamic_slice(a.constant(column, I32), [rank], (1,)), ()) for column in places.T
+    )
+    starts = [number * size for number, size in zip(place, x.shape, strict=True)]
+    zeros = a.full(shape, 0, dtype)
+    return a.where(copy.eq(0), a.dynamic_update(zeros, x, starts) if starts else x, zeros)
 
 
 @reads("replica_id", "partition_id")

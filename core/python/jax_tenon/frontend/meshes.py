@@ -50,8 +50,9 @@ class Mesh:
         return Axis(name, int(before), int(size)) if size else whole
 
     def index(self, axes: Sequence[Axis]) -> np.ndarray:
-        """For each position in the mesh, its number along these axes together."""
-        places = np.unravel_index(np.arange(self.size), [axis.size for axis in self.axes] or [1])
+        """For each partition, its number along these axes together."""
+        positions = np.argsort(self.order) if self.order else np.arange(self.size)
+        places = np.unravel_index(positions, [axis.size for axis in self.axes] or [1])
         along = {axis.name: (place, axis.size) for axis, place in zip(self.axes, places, strict=False)}
         index = np.zeros(self.size, np.int64)
         for axis in axes:
@@ -72,8 +73,7 @@ class Mesh:
 
     def arranged(self, axes: Sequence[Axis]) -> list[int]:
         """The partitions, in the order of these axes."""
-        positions = np.argsort(self.index(axes), kind="stable").tolist()
-        return [self.order[position] for position in positions] if self.order else list(positions)
+        return list(np.argsort(self.index(axes), kind="stable").tolist())
 
     def groups(self, axes: Sequence[Axis]) -> list[list[int]]:
         members, size = self.arranged([*self.others(axes), *axes]), math.prod(x.size for x in axes)

@@ -43,7 +43,7 @@ def read_program(code: bytes) -> Source:
     if spread.partitions > 1:
         from jax_tenon.frontend.partitioning.pipeline import partition  # most programs never need it
 
-        spread = partition(module)
+        module, spread = partition(module, spread.replicas, spread.partitions)
     try:
         return _read(module, spread)
     except UnsupportedError:

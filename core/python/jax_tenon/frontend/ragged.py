@@ -20,7 +20,7 @@ _NUMBERS = ("lhs_batching", "rhs_batching", "lhs_contracting", "rhs_contracting"
 
 
 def ragged_dot(left: Value, right: Value, sizes: Value, numbers: Any, result: TensorType) -> Value:
-    left_batch, right_batch, left_sum, right_sum, (ragged,), groups = _dimension_numbers(numbers)
+    left_batch, right_batch, left_sum, right_sum, (ragged,), groups = dimension_numbers(numbers)
     axes = DotAxes(
         tuple(zip(left_batch, right_batch, strict=True)), tuple(zip(left_sum, right_sum, strict=True))
     )
@@ -37,7 +37,7 @@ def ragged_dot(left: Value, right: Value, sizes: Value, numbers: Any, result: Te
     return _split_rows(left, right, sizes, axes, ragged, groups[0], result)
 
 
-def _dimension_numbers(attribute: Any) -> list[list[int]]:
+def dimension_numbers(attribute: Any) -> list[list[int]]:
     """A composite or a custom call lists them in order. The CHLO op names those that are not empty."""
     if isinstance(attribute, ir.ArrayAttr):
         return [[axes[i] for i in range(len(axes))] for axes in attribute]

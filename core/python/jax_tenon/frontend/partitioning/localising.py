@@ -1,0 +1,121 @@
+"""The steps around Shardy's conversion from global shapes to those of one device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jaxlib.mlir import ir
+
+from jax_tenon.frontend.attributes import optional
+from jax_tenon.frontend.partitioning.editing import (
+    among,
+    create,
+    fill_combiner,
+    kind,
+    operations,
+    shape,
+    substitute,
+)
+from jax_tenon.frontend.partitioning.placement import OFF_MESH
+from jax_tenon.frontend.partitioning.preparation import OWNER
+from jax_tenon.frontend.partitioning.splitting import COMBINER
+
+# The conversion aborts on valid forms of these, or leaves their attributes behind. As custom calls,
+# they only have their types changed. So it is with partial reductions, which some versions join again.
+_DISGUISED = frozenset({"dot_general", "convolution", "pad", "dynamic_slice"})
+_DISGUISE = "@tenon.disguised."
+_LOOP = "@tenon.loop"
+
+
+def disguise(module: Any) -> None:
+    for op in [x for x in operations(module.operation) if kind(x) in _DISGUISED or COMBINER in x.attributes]:
+        own = {x.name: x.attr for x in map(op.attributes.__getitem__, range(len(op.attributes)))}
+        own.pop("sdy.sharding_rule", None)
+        attributes = {"sdy.sharding": own.pop("sdy.sharding")} if "sdy.sharding" in own else {}
+        attributes["own"] = ir.DictAttr.get(own)
+        substitute(op, create(op, _DISGUISE + kind(op), op.operands, [op.result.type], attributes).results)
+    for op in [
+        x for x in operations(module.operation) if kind(x) == "while" and "sdy.sharding" in x.attributes
+    ]:
+        _disguise_loop(op)
+
+
+def _disguise_loop(loop: Any) -> None:
+    """Older versions leave a loop's block arguments global. As a `case` it has none."""
+    types, sharding = [x.type for x in loop.results], {"sdy.sharding": loop.attributes["sdy.sharding"]}
+    start = create(loop, _LOOP, loop.operands, [ir.Type.parse("tensor<i32>")])
+    case = create(loop, "case", start.results, types, sharding, regions=2)
+    for old, new in zip(loop.regions, case.regions, strict=True):
+        old.blocks[0].append_to(new)
+        block = new.blocks[0]
+        carried = create(block.operations[0].operation, "@tenon.carried", [], types, sharding)
+        for result in carried.results:
+            block.arguments[0].replace_all_uses_with(result)
+            block.erase_argument(0)
+    first, last = _ends(case.regions[0].blocks[0])
+    create(last, "@tenon.condition", last.operands, [])
+    create(last, "return", first.results, [])
+    last.erase()
+    substitute(loop, case.results)
+
+
+def _restore_loop(start: Any) -> None:
+    (case,) = (use.owner.operation for use in start.result.uses)
+    loop = create(case, "while", start.operands, [x.type for x in case.results], regions=2)
+    for old, new in zip(case.regions, loop.regions, strict=True):
+        old.blocks[0].append_to(new)
+        block = new.blocks[0]
+        carried, _ = _ends(block)
+        substitute(carried, [block.add_argument(x.type, loop.location) for x in carried.results])
+    block = loop.regions[0].blocks[0]
+    _ends(block)[1].erase()
+    _, condition = _ends(block)
+    create(block, "return", condition.operands, [])
+    condition.erase()
+    substitute(case, loop.results)
+    start.erase()
+
+
+def _ends(block: Any) -> tuple[Any, Any]:
+    return block.operations[0].operation, block.operations[len(block.operations) - 1].operation
+
+
+def finish(module: Any, partitions: int) -> None:
+    for start in [op for op in operations(module.operation) if kind(op) == _LOOP]:
+        _restore_loop(start)
+    for op in operations(module.operation):
+        name = kind(op)
+        if name == OFF_MESH:
+            substitute(op, list(op.operands))
+        elif name.startswith(_DISGUISE):
+            own = op.attributes["own"]
+            attributes = {x.name: x.attr for x in map(own.__getitem__, range(len(own)))}
+            if "slice_sizes" in attributes:
+                attributes["slice_sizes"] = ir.DenseI64ArrayAttr.get(shape(op.result))
+            name, combiner = name.removeprefix(_DISGUISE), attributes.get(COMBINER)
+            real = create(op, name, op.operands, [op.result.type], attributes, int(combiner is not None))
+            if combiner is not None:
+                fill_combiner(real, combiner.value)
+            substitute(op, real.results)
+        elif (owner := optional(op, OWNER)) is not None:
+            _run_once(op, owner.value, partitions)
+
+
+def _run_once(call: Any, owner: int, partitions: int) -> None:
+    """The owner makes the call, and sends the results to the others."""
+    number, types = ir.Type.parse("tensor<ui32>"), [x.type for x in call.results]
+    me = create(call, "partition_id", [], [number]).result
+    chosen = create(call, "constant", [], [number], {"value": f"dense<{owner}> : {number}"}).result
+    equal = {"comparison_direction": "#stablehlo<comparison_direction EQ>"}
+    is_owner = create(call, "compare", [me, chosen], [ir.Type.parse("tensor<i1>")], equal).result
+    branch = create(call, "if", [is_owner], types, regions=2)
+    group = among([sorted(range(partitions), key=lambda partition: partition != owner)])
+    own, other = (region.blocks.append() for region in branch.regions)
+    blanks = []
+    for old, new in zip(call.results, branch.results, strict=True):
+        is_array = isinstance(new.type, ir.RankedTensorType)
+        shared = create(call, "collective_broadcast", [new], [new.type], group).result if is_array else new
+        old.replace_all_uses_with(shared)
+        blanks.append(create(other, "@AllocateBuffer" if is_array else "create_token", [], [new.type]).result)
+    create(other, "return", blanks, [])
+    call.move_before(create(own, "return", call.results, []))

@@ -1,0 +1,61 @@
+"""Any sharding of an op's operands and results gives the answer of one device."""
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from operations import OPERATIONS
+
+MESH_SHAPES = [(2,), (4,), (2, 2), (2, 2), (4, 2), (2, 2, 2), (2, 3), (1, 4)]
+
+
+def random_meshes(random):
+    """Mostly one mesh. Sometimes another has the same devices in a different shape."""
+    shape = MESH_SHAPES[random.integers(len(MESH_SHAPES))]
+    count = int(np.prod(shape))
+    devices = np.array(jax.devices())[random.permutation(count)]
+    shapes = [shape] + [shape[::-1], (count,)] * (random.random() < 0.2)
+    return [Mesh(devices.reshape(each), tuple("xyz"[: len(each)])) for each in shapes]
+
+
+def random_sharding(random, meshes, shape, evenly=True):
+    mesh = meshes[random.integers(len(meshes))]
+    axes, left = [[] for _ in shape], list(shape)
+    for name in random.permutation(mesh.axis_names).tolist():
+        d = random.integers(len(shape) + 1)
+        if d < len(shape) and not (evenly and left[d] % mesh.shape[name]):
+            axes[d].append(name)
+            left[d] //= mesh.shape[name]
+    return NamedSharding(mesh, PartitionSpec(*map(tuple, axes)))
+
+
+def check(name, seed):
+    random = np.random.default_rng([seed, *name.encode()])
+    meshes, axis = random_meshes(random), int(random.integers(3))
+    if name == "callback":  # JAX lowers it for one mesh only
+        del meshes[1:]
+    shape = tuple(random.choice([4, 6, 8, 12], 3).tolist())
+    arrays = [random.integers(-12, 13, shape).astype(np.float32) / 4 for _ in range(2)]
+
+    def function(x, y):
+        return OPERATIONS[name](x, y, axis)
+
+    def constrained(x):
+        if random.random() < 0.4:
+            return x
+        return jax.lax.with_sharding_constraint(x, random_sharding(random, meshes, x.shape, evenly=False))
+
+    def sharded(x, y):
+        return jax.tree.map(constrained, function(x, constrained(y)))
+
+    expected = jax.jit(function)(*arrays)
+    actual = jax.jit(sharded)(*(jax.device_put(x, random_sharding(random, meshes, shape)) for x in arrays))
+    for got, wanted in zip(jax.tree.leaves(actual), map(np.asarray, jax.tree.leaves(expected)), strict=True):
+        tolerance = 1e-5 * np.abs(wanted).max() if wanted.dtype.kind in "fc" else 0
+        for shard in got.addressable_shards:
+            np.testing.assert_allclose(shard.data, wanted[shard.index], rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_an_op_gives_the_answer_of_one_device(name):
+    check(name, 0)
