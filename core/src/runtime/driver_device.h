@@ -11,6 +11,7 @@
 #include <string>
 #include <string_view>
 
+#include "runtime/communicator.h"
 #include "runtime/memory_cache.h"
 #include "tenon/driver.h"
 
@@ -43,6 +44,7 @@ class DriverDevice {
   DiskCache* disk() const { return disk_; }
   AllocationStats& stats() { return stats_; }
   MemoryCache& memory() { return *memory_; }
+  Communicators& communicators() { return communicators_; }
 
   void Check(TenonStatus status) const {
     if (status != TENON_OK) Throw(driver_, status);
@@ -56,6 +58,7 @@ class DriverDevice {
   TenonDeviceInfo info_{};
   AllocationStats stats_;
   std::unique_ptr<MemoryCache> memory_;
+  Communicators communicators_;
 };
 
 // A run of device memory.
@@ -97,6 +100,12 @@ class Stream {
   void Launch(const TenonLaunch& launch) {
     const auto lock = Lock();
     device_->Check(device_->driver().launch(handle_, &launch));
+  }
+  // `submit` gives the driver's stream some work, and returns a status.
+  template <typename Submit>
+  void Use(const Submit& submit) {
+    const auto lock = Lock();
+    device_->Check(submit(handle_));
   }
   DriverEvent Record();
   void Synchronize();

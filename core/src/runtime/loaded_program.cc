@@ -11,6 +11,7 @@
 
 #include "base/error.h"
 #include "runtime/builtin_handlers.h"
+#include "runtime/library_collectives.h"
 #include "runtime/recorder.h"
 
 namespace tenon {
@@ -37,9 +38,16 @@ class LoadedProgram::StepRunner {
         options_(options),
         bases_(bases),
         arguments_(step_arguments),
-        stop_(options.stop != nullptr ? options.stop : &kNeverStop) {}
+        stop_(options.stop != nullptr ? options.stop : &kNeverStop),
+        library_(options.seat, loaded.device_, lease, stop_) {}
 
   void RunProgram() {
+    RunAndRecord();
+    if (library_.verdict() != nullptr) awaited_.push_back(library_.verdict());
+  }
+
+ private:
+  void RunAndRecord() {
     const Program& program = loaded_.executable_->program;
     if (!Recording::AnyOpen()) return Run(program.steps);
     RunRecord record;
@@ -56,7 +64,6 @@ class LoadedProgram::StepRunner {
     Recording::Submit(std::move(record));
   }
 
- private:
   static constexpr int32_t kNeverStop = 0;
   static constexpr size_t kStepsPerMark = 1024;
   static constexpr size_t kMarksAhead = 4;
@@ -83,6 +90,11 @@ class LoadedProgram::StepRunner {
 
   // The host must not act on what failed work left behind: it could loop for ever, or call back.
   void AwaitDependencies() {
+    AwaitEarlierWork();
+    if (library_.verdict() != nullptr) AwaitUnlessStopped(library_.verdict());
+  }
+
+  void AwaitEarlierWork() {
     for (const EventPtr& event : awaited_) AwaitUnlessStopped(event);
     awaited_.clear();
     marks_ = submissions_ = 0;
@@ -173,7 +185,12 @@ class LoadedProgram::StepRunner {
     const Device& device = loaded_.device_;
     const auto& bound = loaded_.calls_[call.index];
     if (const auto* collective = std::get_if<Collective>(&bound)) {
-      if (collective->kind() != Collective::Kind::kRank) AwaitDependencies();
+      if (collective->kind() != Collective::Kind::kRank) {
+        // Other devices must not be sent what failed work left behind. Marks can wait.
+        if (awaited_.size() > marks_) AwaitEarlierWork();
+        if (library_.Queue(*collective, arguments_.first(count))) return CountSubmission();
+        AwaitDependencies();
+      }
       collective->Run(options_.seat, *device.hardware(), stream_, arguments_.first(count), stop_);
       return;
     }
@@ -194,6 +211,7 @@ class LoadedProgram::StepRunner {
   std::span<std::byte* const> bases_;
   std::span<void*> arguments_;
   const volatile int32_t* stop_;
+  LibraryCollectives library_;
   size_t submissions_ = 0;
   size_t marks_ = 0;
   int64_t run_id_ = 0;

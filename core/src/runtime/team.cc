@@ -19,9 +19,7 @@ void Team::Meet(const Group& group, size_t member, const Share& share, bool is_b
       return other.collective->Matches(*share.collective);
     };
     if (!std::ranges::all_of(meeting.shares, agrees)) {
-      Abort({Code::kFailedPrecondition,
-             "The devices of a group reached different collectives. They must take the same way "
-             "through the branches and loops that hold one."});
+      Abort({Code::kFailedPrecondition, kDifferentCollectives});
       throw Error(*failure_);
     }
     for (size_t i = 0; is_brief && i < group.size(); ++i) work(meeting.shares, i);

@@ -34,6 +34,7 @@ typedef struct TenonStream TenonStream;
 typedef struct TenonEvent TenonEvent;
 typedef struct TenonModule TenonModule;
 typedef struct TenonKernel TenonKernel;
+typedef struct TenonCommunicator TenonCommunicator;
 
 typedef enum TenonDeviceFlag {
   /* Device pointers are ordinary host pointers, and kernels accept any host pointer that is
@@ -77,6 +78,39 @@ typedef struct TenonLaunch {
   /* Host memory that turns nonzero when the user interrupts. Long kernels may poll it. */
   const volatile int32_t* stop;
 } TenonLaunch;
+
+/* What the members of a group need to find each other, in any process. */
+typedef struct TenonGroupId {
+  char bytes[128];
+} TenonGroupId;
+
+/* An array is one part, or has a part for each member, in their order. */
+typedef enum TenonCollectiveKind {
+  TENON_ALL_REDUCE = 0,     /* one part to one: the sum of the members' */
+  TENON_REDUCE_SCATTER = 1, /* many to one: the sum of the parts for this member */
+  TENON_ALL_GATHER = 2,     /* one to many */
+  TENON_ALL_TO_ALL = 3,     /* many to many: the parts that the members have for this one */
+  TENON_PERMUTE = 4         /* one to one: that of its source. With none, `to` is left alone */
+} TenonCollectiveKind;
+
+/* Only sums have a type other than bytes. Those of integers wrap around. */
+typedef enum TenonElement {
+  TENON_BYTE = 0,
+  TENON_UINT32 = 1,
+  TENON_UINT64 = 2,
+  TENON_FLOAT32 = 3,
+  TENON_FLOAT64 = 4
+} TenonElement;
+
+typedef struct TenonCollective {
+  size_t struct_size;
+  TenonCollectiveKind kind;
+  TenonElement element;
+  size_t count;     /* the elements in one part; never 0 */
+  const void* from; /* device memory, like `to` */
+  void* to;
+  const int32_t* sources; /* of a permutation: for each member, the one that it reads, or -1 */
+} TenonCollective;
 
 typedef struct TenonDriver {
   size_t struct_size;
@@ -128,6 +162,26 @@ typedef struct TenonDriver {
    * empty if there is none, and lives until the calling thread next calls this. If loading native
    * forms fails, the core loads the objects again. */
   TenonStatus (*module_export)(TenonModule* module, size_t index, TenonBytes* native);
+
+  /* Collectives, by a vendor's library. A driver has all of these or none. Without them the core
+   * takes the data through the host. It uses a communicator from one thread at a time, and gives
+   * devices their collectives in one order. None of these may wait for another member. */
+
+  /* The library's name, which lives as long as the device, or null if there is none to use. */
+  const char* (*collective_library)(TenonDevice* device);
+  /* One member calls this, and the core gives the id to the others. */
+  TenonStatus (*group_id)(TenonDevice* device, TenonGroupId* id);
+  TenonStatus (*communicator_join)(TenonDevice* device, const TenonGroupId* id, int32_t members,
+                                   int32_t member, TenonCommunicator** communicator);
+  TenonStatus (*communicator_submit)(TenonCommunicator* communicator, TenonStream* stream,
+                                     const TenonCollective* collective);
+  /* Fails if earlier work has. `busy` is nonzero until the join is done, or the latest collective
+   * is on its stream. The core waits for that before it submits the next. */
+  TenonStatus (*communicator_query)(TenonCommunicator* communicator, int32_t* busy);
+  /* Either frees the communicator. The first also ends its work, so that its stream goes on. The
+   * second is for one whose work has finished. */
+  void (*communicator_abort)(TenonCommunicator* communicator);
+  void (*communicator_destroy)(TenonCommunicator* communicator);
 } TenonDriver;
 
 /* A driver library exports a function of this type under the name `TenonGetDriver`. */
