@@ -5,7 +5,8 @@ if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
   message(FATAL_ERROR "Tenon's ROCm backend runs on Linux only.")
 endif()
 
-set(sources native/arguments.cc native/driver.cc native/gpus.cc native/hip.cc native/module.cc)
+set(sources native/arguments.cc native/communicator.cc native/driver.cc native/gpus.cc
+  native/hip.cc native/module.cc native/rccl.cc)
 add_library(tenon_rocm_driver MODULE ${sources})
 # One file is several times quicker to compile and to lint, and this name keeps the analyser on.
 set_source_files_properties(${sources} PROPERTIES UNITY_GROUP UnifiedSource)

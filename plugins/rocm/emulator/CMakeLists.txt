@@ -34,6 +34,8 @@ add_library(amdhip64 SHARED
   isa/transfer.cc
   memory.cc
   modules.cc
+  rccl/calls.cc
+  rccl/exchange.cc
   report.cc
   streams.cc)
 set_target_properties(amdhip64 PROPERTIES SOVERSION 7)

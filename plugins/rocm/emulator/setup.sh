@@ -22,12 +22,16 @@ prepare() {
   quietly ninja -C "$kit/standin" -j "$(nproc)"
   # Programs that are running keep the library that they loaded.
   install -CD "$kit/standin/libamdhip64.so.7" "$kit/lib/libamdhip64.so.7"
+  mkdir -p "$kit/rccl"
+  [[ -L $kit/rccl/librccl.so.1 ]] || ln -s ../lib/libamdhip64.so.7 "$kit/rccl/librccl.so.1"
 }
 
 activate() {
   export LD_LIBRARY_PATH=$kit/lib:$kit/llvm/usr/lib/x86_64-linux-gnu${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
   export PATH=$PATH:$kit/llvm/usr/bin
   export STANDIN_REPORTS=$reports
+  [[ ${STANDIN_RCCL-} == 0 ]] || LD_LIBRARY_PATH=$kit/rccl:$LD_LIBRARY_PATH
+  export NCCL_SOCKET_IFNAME=${NCCL_SOCKET_IFNAME-lo}
 }
 
 faults() {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <string>
 
+#include "communicator.h"
 #include "gpus.h"
 #include "hip.h"
 #include "module.h"
@@ -24,6 +25,10 @@ struct TenonEvent {
 
 struct TenonModule : tenon::rocm::Module {
   using Module::Module;
+};
+
+struct TenonCommunicator : tenon::rocm::Communicator {
+  using Communicator::Communicator;
 };
 
 namespace tenon::rocm {
@@ -153,6 +158,38 @@ TenonStatus KernelSpillBytes(TenonKernel* kernel, uint64_t* bytes) {
   });
 }
 
+const char* CollectiveLibrary(TenonDevice* /*device*/) {
+  const char* name = nullptr;
+  Guard([&] { name = rccl::IsUsable() ? "RCCL" : nullptr; });
+  return name;
+}
+
+TenonStatus GroupId(TenonDevice* device, TenonGroupId* id) {
+  return GuardOn(device->gpu.ordinal, [&] { rccl::Api().GetUniqueId(id); });
+}
+
+TenonStatus CommunicatorJoin(TenonDevice* device, const TenonGroupId* id, int32_t members,
+                             int32_t member, TenonCommunicator** communicator) {
+  const int ordinal = device->gpu.ordinal;
+  return GuardOn(ordinal,
+                 [&] { *communicator = new TenonCommunicator(ordinal, *id, members, member); });
+}
+
+TenonStatus CommunicatorSubmit(TenonCommunicator* communicator, TenonStream* stream,
+                               const TenonCollective* collective) {
+  return GuardOn(stream->ordinal, [&] { communicator->Submit(*collective, stream->handle.get()); });
+}
+
+TenonStatus CommunicatorQuery(TenonCommunicator* communicator, int32_t* busy) {
+  return GuardOn(communicator->ordinal(), [&] { *busy = communicator->IsBusy() ? 1 : 0; });
+}
+
+template <void (Communicator::*kEnd)()>
+void CommunicatorEnd(TenonCommunicator* communicator) {
+  GuardOn(communicator->ordinal(), [&] { (communicator->*kEnd)(); });
+  delete communicator;
+}
+
 constexpr TenonDriver kDriver{
     .struct_size = sizeof(TenonDriver),
     .abi_version = TENON_DRIVER_ABI_VERSION,
@@ -176,6 +213,13 @@ constexpr TenonDriver kDriver{
     .module_kernel = ModuleKernel,
     .module_unload = [](TenonModule* module) { delete module; },
     .kernel_spill_bytes = KernelSpillBytes,
+    .collective_library = CollectiveLibrary,
+    .group_id = GroupId,
+    .communicator_join = CommunicatorJoin,
+    .communicator_submit = CommunicatorSubmit,
+    .communicator_query = CommunicatorQuery,
+    .communicator_abort = CommunicatorEnd<&Communicator::Abort>,
+    .communicator_destroy = CommunicatorEnd<&Communicator::Destroy>,
 };
 
 }  // namespace

@@ -45,12 +45,9 @@ Meaning MeaningOf(Result result) {
   }
 }
 
-// ROCm's packages do not put their folder on the library path.
 void* OpenRuntime() {
-  const char* root = std::getenv("ROCM_PATH");  // NOLINT(concurrency-mt-unsafe)
-  const std::string installed = std::string(root != nullptr ? root : "/opt/rocm") + "/lib/";
   std::string cause;
-  for (const std::string& folder : {std::string(), installed}) {
+  for (const std::string& folder : {std::string(), InstalledLibraries()}) {
     for (const char* name : {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"}) {
       const std::string path = folder + name;
       if (void* runtime = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL)) return runtime;
@@ -84,6 +81,11 @@ Functions Load() {
 }
 
 }  // namespace
+
+std::string InstalledLibraries() {
+  const char* root = std::getenv("ROCM_PATH");  // NOLINT(concurrency-mt-unsafe)
+  return std::string(root != nullptr ? root : "/opt/rocm") + "/lib/";
+}
 
 void Check(Result result, std::string_view function) {
   if (result == Result::kSuccess) return;

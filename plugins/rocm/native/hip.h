@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <string_view>
 #include <type_traits>
 
@@ -96,6 +97,9 @@ struct Functions {
   TENON_HIP_FUNCTIONS(TENON_DECLARE)
 #undef TENON_DECLARE
 };
+
+// ROCm's folder, with a final slash. Its packages do not put it on the library path.
+std::string InstalledLibraries();
 
 // Opens the runtime at the first call. Throws if there is none.
 const Functions& Api();
