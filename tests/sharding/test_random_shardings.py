@@ -40,16 +40,18 @@ def check(name, seed):
     def function(x, y):
         return OPERATIONS[name](x, y, axis)
 
-    def constrained(x):
-        if random.random() < 0.4:
+    def constrained(x, choices):
+        if len(meshes) == 1 and random.random() < 0.4:
             return x
-        return jax.lax.with_sharding_constraint(x, random_sharding(random, meshes, x.shape, evenly=False))
+        return jax.lax.with_sharding_constraint(x, random_sharding(random, choices, x.shape, evenly=False))
 
     def sharded(x, y):
-        return jax.tree.map(constrained, function(x, constrained(y)))
+        # JAX reads the outputs' shardings as those of its first argument's mesh.
+        return jax.tree.map(lambda z: constrained(z, meshes[:1]), function(x, constrained(y, meshes)))
 
     expected = jax.jit(function)(*arrays)
-    actual = jax.jit(sharded)(*(jax.device_put(x, random_sharding(random, meshes, shape)) for x in arrays))
+    shardings = [random_sharding(random, choices, shape) for choices in (meshes[:1], meshes)]
+    actual = jax.jit(sharded, keep_unused=True)(*jax.device_put(arrays, shardings))
     for got, wanted in zip(jax.tree.leaves(actual), map(np.asarray, jax.tree.leaves(expected)), strict=True):
         tolerance = 1e-5 * np.abs(wanted).max() if wanted.dtype.kind in "fc" else 0
         for shard in got.addressable_shards:

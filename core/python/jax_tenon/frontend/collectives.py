@@ -162,16 +162,29 @@ def ragged_all_to_all(scope: Scope, configuration: Any, operands: list[Value]) -
     return collectives.ragged_all_to_all(x, output, starts, sizes, targets, groups)
 
 
+def _own_row(scope: Scope, op: Any) -> list[Value]:
+    """Of a table with a row for each device."""
+    places = np.array(_rows(scope.module, op.attributes["places"]), np.int32)
+    rank = collectives.rank(scope.module.replicas * scope.module.partitions)
+    return [
+        a.reshape(a.dynamic_slice(a.constant(column, I32), [rank], (1,)), ())
+        if column.any()
+        else a.full((), 0, I32)
+        for column in places.T
+    ]
+
+
+def shard(scope: Scope, op: Any, x: Value) -> Value:
+    """The table numbers the device's shard in each dimension."""
+    shape = scope.result(op).shape
+    return a.dynamic_slice(
+        x, [number * size for number, size in zip(_own_row(scope, op), shape, strict=True)], shape
+    )
+
+
 def unreduced(scope: Scope, op: Any, x: Value) -> Value:
-    """A row for each device says which copy of a shard it has, and the shard's place in each dimension."""
-    places, (dtype, shape) = (
-        np.array(_rows(scope.module, op.attributes["places"]), np.int32),
-        scope.result(op),
-    )
-    rank = collectives.rank(len(places))
-    copy, *place = (
-        a.reshape(a.dynamic_slice(a.constant(column, I32), [rank], (1,)), ()) for column in places.T
-    )
+    """The table says which copy of a shard the device has, and then numbers the shard in each dimension."""
+    (copy, *place), (dtype, shape) = _own_row(scope, op), scope.result(op)
     starts = [number * size for number, size in zip(place, x.shape, strict=True)]
     zeros = a.full(shape, 0, dtype)
     return a.where(copy.eq(0), a.dynamic_update(zeros, x, starts) if starts else x, zeros)

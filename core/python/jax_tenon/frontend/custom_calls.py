@@ -11,7 +11,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from jax_tenon.errors import InvalidProgramError, UnsupportedError
 from jax_tenon.frontend.attributes import flag, optional, read_dtype, read_elements, read_type
-from jax_tenon.frontend.collectives import ragged_all_to_all, unreduced
+from jax_tenon.frontend.collectives import ragged_all_to_all, shard, unreduced
 from jax_tenon.frontend.control import as_results, known_function
 from jax_tenon.frontend.ragged import ragged_dot
 from jax_tenon.frontend.reader import Scope, leaves, reads
@@ -43,6 +43,8 @@ def custom_call(scope: Scope, op: Any, *nested: Any) -> Any:
     if target == "tenon.ragged_dot":
         left, right, sizes = operands
         return ragged_dot(left, right, sizes, op.attributes["dimension_numbers"], types[0])
+    if target == "tenon.shard":
+        return shard(scope, op, *operands)
     if target == "tenon.unreduced":
         return unreduced(scope, op, *operands)
     if target == "ragged_all_to_all":

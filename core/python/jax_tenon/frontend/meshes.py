@@ -95,6 +95,11 @@ class Sharding:
     def parts(self) -> tuple[int, ...]:
         return tuple(math.prod(axis.size for axis in axes) for axes in self.dimensions)
 
+    def partitions(self) -> list[int]:
+        """In the order of their shards, then of their unreduced parts, then of their copies."""
+        used = [axis for axes in (*self.dimensions, self.unreduced) for axis in axes]
+        return self.mesh.arranged([*used, *self.mesh.others(used)])
+
     def whole(self) -> Sharding:
         return replace(self, dimensions=((),) * len(self.dimensions))
 

@@ -10,6 +10,9 @@ from jaxlib.mlir import ir
 
 from jax_tenon.frontend.attributes import optional
 
+# With a channel, a collective is among partitions and not replicas.
+CHANNEL = "#stablehlo.channel_handle<handle = 1, type = 1>"
+
 
 def operations(parent: Any) -> Iterator[Any]:
     """Those inside, each before what it holds. The caller may replace the current one."""
@@ -94,7 +97,4 @@ def table(rows: Any) -> Any:
 
 def among(groups: Sequence[Sequence[int]]) -> dict[str, Any]:
     """The attributes of a collective over these groups of partitions."""
-    return {
-        "replica_groups": table(groups),
-        "channel_handle": "#stablehlo.channel_handle<handle = 1, type = 1>",
-    }
+    return {"replica_groups": table(groups), "channel_handle": CHANNEL}

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 from jaxlib.mlir import ir
 
 from jax_tenon.frontend.attributes import optional
 from jax_tenon.frontend.partitioning.editing import (
+    CHANNEL,
     among,
     create,
     fill_combiner,
@@ -15,8 +17,9 @@ from jax_tenon.frontend.partitioning.editing import (
     operations,
     shape,
     substitute,
+    table,
 )
-from jax_tenon.frontend.partitioning.placement import OFF_MESH
+from jax_tenon.frontend.partitioning.placement import OFF_MESH, Placement, per_value
 from jax_tenon.frontend.partitioning.preparation import OWNER
 from jax_tenon.frontend.partitioning.splitting import COMBINER
 
@@ -28,6 +31,12 @@ _LOOP = "@tenon.loop"
 
 
 def disguise(module: Any) -> None:
+    placement = Placement(module)
+    for op in operations(module.operation):
+        if op.name == "sdy.collective_permute":
+            _spell_out_permute(placement, op)
+        elif op.name == "sdy.all_slice":
+            _spell_out_slice(placement, op)
     for op in [x for x in operations(module.operation) if kind(x) in _DISGUISED or COMBINER in x.attributes]:
         own = {x.name: x.attr for x in map(op.attributes.__getitem__, range(len(op.attributes)))}
         own.pop("sdy.sharding_rule", None)
@@ -38,6 +47,25 @@ def disguise(module: Any) -> None:
         x for x in operations(module.operation) if kind(x) == "while" and "sdy.sharding" in x.attributes
     ]:
         _disguise_loop(op)
+
+
+def _spell_out_permute(placement: Placement, op: Any) -> None:
+    """Older versions misnumber the shards along a part of an axis, here and in a slice."""
+    source, (target,) = placement.of(op.operands[0]), placement.of_results(op)
+    assert source is not None and target is not None
+    pairs = list(zip(source.partitions(), target.partitions(), strict=True))
+    attributes = {"source_target_pairs": table(pairs), "channel_handle": CHANNEL, **per_value(target)}
+    substitute(op, create(op, "collective_permute", op.operands, [op.result.type], attributes).results)
+
+
+def _spell_out_slice(placement: Placement, op: Any) -> None:
+    (target,) = placement.of_results(op)
+    assert target is not None
+    source = placement.of(op.operands[0]) or target.whole()
+    finer = zip(target.dimensions, target.parts, source.parts, strict=True)
+    places = np.stack([target.mesh.index(axes) % (parts // before) for axes, parts, before in finer], 1)
+    attributes = {"places": table(places), **per_value(target)}
+    substitute(op, create(op, "@tenon.shard", op.operands, [op.result.type], attributes).results)
 
 
 def _disguise_loop(loop: Any) -> None:

@@ -26,7 +26,7 @@ def serialised(sharding: Sharding | None) -> bytes:
         sizes = {kind: math.prod(axis.size for axis in axes) for kind, axes in last.items() if axes}
         message.type = OpSharding.Type.OTHER
         message.tile_assignment_dimensions = [*sharding.parts, *sizes.values()]
-        message.tile_assignment_devices = mesh.arranged([*used, *copies])
+        message.tile_assignment_devices = sharding.partitions()
         if sharding.unreduced:
             message.last_tile_dims = list(sizes)
         else:

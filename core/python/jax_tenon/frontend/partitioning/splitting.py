@@ -42,8 +42,12 @@ _FREE = frozenset(
 )
 
 
-def _is_free(op: Any) -> bool:
+def _is_free(placement: Placement, op: Any) -> bool:
     name = kind(op)
+    if name in ("iota", "sdy.constant") and (sharding := placement.of(op.result)) is not None:
+        mesh = sharding.mesh
+        if mesh.order or any(axis not in mesh.axes for axes in sharding.dimensions for axis in axes):
+            return False  # older versions misnumber these shards
     if name == "iota":  # a shard adds its offset in the element type, which must not round
         return re.fullmatch(r"u?i(8|16|32|64)|f32|f64", str(op.result.type.element_type)) is not None
     return name in _FREE
@@ -51,7 +55,7 @@ def _is_free(op: Any) -> bool:
 
 def _spread_ops(placement: Placement, ops: Iterator[Any]) -> Iterator[tuple[Any, list[Sharding | None]]]:
     for op in ops:
-        if not _is_free(op):
+        if not _is_free(placement, op):
             shardings = [*map(placement.of, op.operands), *placement.of_results(op)]
             if any(map(is_spread, shardings)):
                 yield op, shardings
