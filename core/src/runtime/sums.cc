@@ -1,6 +1,6 @@
 #include "runtime/sums.h"
 
-#include <array>
+#include <bit>
 #include <cstdint>
 #include <cstring>
 
@@ -11,20 +11,28 @@
 namespace tenon {
 namespace {
 
+// What a register holds on every machine.
+template <typename T>
+using Lanes [[gnu::vector_size(16)]] = T;
 constexpr size_t kLineBytes = 64;
 // More than this would only push other data out of the caches, and be read before it is written.
 constexpr size_t kStreamedBytes = 4 << 20;
 
-void StreamLine(std::byte* to, const void* line) {
+template <typename T>
+void StoreLanes(std::byte* to, Lanes<T> lanes, [[maybe_unused]] bool streams) {
 #ifdef __SSE2__
-  if (reinterpret_cast<uintptr_t>(to) % sizeof(__m128i) == 0) {
-    for (size_t i = 0; i < kLineBytes / sizeof(__m128i); ++i) {
-      _mm_stream_si128(reinterpret_cast<__m128i*>(to) + i, static_cast<const __m128i*>(line)[i]);
-    }
-    return;
+  if (streams && reinterpret_cast<uintptr_t>(to) % sizeof lanes == 0) {
+    return _mm_stream_si128(reinterpret_cast<__m128i*>(to), std::bit_cast<__m128i>(lanes));
   }
 #endif
-  std::memcpy(to, line, kLineBytes);
+  std::memcpy(to, &lanes, sizeof lanes);
+}
+
+template <typename T>
+T LoadAs(const std::byte* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
 }
 
 void FinishStreaming() {
@@ -37,31 +45,29 @@ void FinishStreaming() {
 template <typename T>
 void SumAs(std::span<const Share> terms, size_t from, size_t size, std::span<const Share> targets,
            size_t to) {
-  const auto sum = [&](size_t start, size_t bytes, const auto& store) {
-    alignas(kLineBytes) std::array<T, kLineBytes / sizeof(T)> totals{};
-    std::memcpy(totals.data(), terms[0].buffers[0] + from + start, bytes);
+  constexpr size_t kStep = sizeof(Lanes<T>);
+  constexpr size_t kSteps = kLineBytes / kStep;
+  const bool streams = size * targets.size() > kStreamedBytes;
+  size_t done = 0;
+  for (; done + kLineBytes <= size; done += kLineBytes) {
+    Lanes<T> totals[kSteps];  // NOLINT(modernize-avoid-c-arrays): std::array drops the attribute.
+    const std::byte* const first = terms[0].buffers[0] + from + done;
+    for (size_t i = 0; i < kSteps; ++i) totals[i] = LoadAs<Lanes<T>>(first + (i * kStep));
     for (const Share& term : terms.subspan(1)) {
-      decltype(totals) values{};
-      std::memcpy(values.data(), term.buffers[0] + from + start, bytes);
-      for (size_t i = 0; i < totals.size(); ++i) totals[i] += values[i];
+      const std::byte* const line = term.buffers[0] + from + done;
+      for (size_t i = 0; i < kSteps; ++i) totals[i] += LoadAs<Lanes<T>>(line + (i * kStep));
     }
-    for (const Share& target : targets) store(target.buffers[1] + to + start, totals.data());
-  };
-  const size_t whole = size - (size % kLineBytes);
-  if (size * targets.size() > kStreamedBytes) {
-    for (size_t start = 0; start < whole; start += kLineBytes) {
-      sum(start, kLineBytes, [](std::byte* place, const T* line) { StreamLine(place, line); });
-    }
-    FinishStreaming();
-  } else {
-    for (size_t start = 0; start < whole; start += kLineBytes) {
-      sum(start, kLineBytes,
-          [](std::byte* place, const T* line) { std::memcpy(place, line, kLineBytes); });
+    for (const Share& target : targets) {
+      std::byte* const line = target.buffers[1] + to + done;
+      for (size_t i = 0; i < kSteps; ++i) StoreLanes<T>(line + (i * kStep), totals[i], streams);
     }
   }
-  if (whole < size) {
-    sum(whole, size - whole,
-        [&](std::byte* place, const T* line) { std::memcpy(place, line, size - whole); });
+  if (streams) FinishStreaming();
+  for (; done < size; done += sizeof(T)) {
+    T total = LoadAs<T>(terms[0].buffers[0] + from + done);
+    for (const Share& term : terms.subspan(1)) total += LoadAs<T>(term.buffers[0] + from + done);
+    for (const Share& target : targets)
+      std::memcpy(target.buffers[1] + to + done, &total, sizeof total);
   }
 }
 
