@@ -6,11 +6,13 @@ import functools
 from typing import Any
 
 import numpy as np
-from jax._src import xla_bridge
+from jax._src import custom_partitioning, debugging, xla_bridge
 from jax._src.interpreters import mlir
 from jax._src.lax import lax
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
+
+from jax_tenon.jax_bridge import partitioners
 
 # Where the CPU's rule beats JAX's default. The compiler knows the LAPACK calls for `lu` and `svd`, whose
 # defaults are long programs. The default `tridiagonal_solve` does not pivot, so it fails on good systems.
@@ -45,6 +47,17 @@ def borrow_from_cpu(platform: str) -> None:
 def install(platform: str) -> None:
     """Keeps ops whole that JAX would expand. The stock client may report the name `platform` too."""
     mlir.register_lowering(lax.ragged_dot_general_p, _lower_ragged_dot, platform=platform)
+    for primitive, rule in (
+        (custom_partitioning.custom_partitioning_p, partitioners.lower_custom_partitioning),
+        (debugging.inspect_sharding_p, partitioners.lower_inspect_sharding),
+    ):
+        mlir.register_lowering(
+            primitive, functools.partial(_lower_if_ours, primitive, rule), platform=platform
+        )
+
+
+def _lower_if_ours(primitive: Any, rule: Any, ctx: Any, *operands: Any, **params: Any) -> Any:
+    return (rule if _is_for_tenon(ctx) else mlir._lowerings[primitive].rule)(ctx, *operands, **params)
 
 
 def _is_for_tenon(ctx: Any) -> bool:

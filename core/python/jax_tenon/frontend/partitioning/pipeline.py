@@ -6,7 +6,7 @@ from typing import Any
 
 from jax_tenon.frontend.limits import call_depths
 from jax_tenon.frontend.parse import legalised, run_passes
-from jax_tenon.frontend.partitioning import localising, splitting
+from jax_tenon.frontend.partitioning import localising, splitting, watchers
 from jax_tenon.frontend.partitioning.placement import Placement
 from jax_tenon.frontend.partitioning.preparation import prepare
 from jax_tenon.frontend.partitioning.reported import serialised
@@ -40,6 +40,7 @@ def partition(module: Any, replicas: int, partitions: int) -> tuple[Any, Spread]
         prepare(module, partitions)
         _run(module, *_PROPAGATION)
         spread = Spread(replicas, partitions, *_signature(module))
+        watchers.notify(module)
         rules = splitting.restrict(module)
         _run(module, _RESHARDS)
         splitting.verify(module, rules)
