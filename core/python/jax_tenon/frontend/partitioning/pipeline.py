@@ -7,6 +7,7 @@ from typing import Any
 from jax_tenon.frontend.limits import call_depths
 from jax_tenon.frontend.parse import legalised, run_passes
 from jax_tenon.frontend.partitioning import localising, splitting, watchers
+from jax_tenon.frontend.partitioning.inlining import inline_calls
 from jax_tenon.frontend.partitioning.placement import Placement
 from jax_tenon.frontend.partitioning.preparation import prepare
 from jax_tenon.frontend.partitioning.reported import serialised
@@ -15,7 +16,6 @@ from jax_tenon.program import Spread
 
 # `sdy-propagation-pipeline` in parts. The whole of it would also add some reshards and sums, unchecked.
 _PROPAGATION = (
-    "inline{default-pipeline=}",
     "sdy-import-pipeline",
     "sdy-apply-sharding-constraints",
     "sdy-sharding-group-import",
@@ -38,6 +38,7 @@ def partition(module: Any, replicas: int, partitions: int) -> tuple[Any, Spread]
     module = legalised(module) or module
     with module.context:
         prepare(module, partitions)
+        inline_calls(module)
         _run(module, *_PROPAGATION)
         spread = Spread(replicas, partitions, *_signature(module))
         watchers.notify(module)

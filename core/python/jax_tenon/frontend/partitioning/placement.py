@@ -27,6 +27,7 @@ from jax_tenon.frontend.partitioning.editing import (
 # Gives a replicated value no sharding, so that it can go on to any mesh.
 OFF_MESH = "@tenon.off_mesh"
 UNREDUCED = "@tenon.unreduced"
+JOIN = "tenon.join"  # on an all-reduce that completes partial results
 COLLECTIVES = frozenset(
     f"sdy.{name}"
     for name in (
@@ -170,6 +171,7 @@ class Placement:
 
 def all_reduce(x: Any, result: Sharding, axes: Sequence[Axis], combiner: str, before: Any) -> Any:
     attributes = {**among(result.mesh.groups(axes)), "use_global_device_ids": "unit", **per_value(result)}
+    attributes[JOIN] = "unit"
     op = create(before, "all_reduce", [x], [x.type], attributes, regions=1)
     fill_combiner(op, combiner)
     return op.result

@@ -31,8 +31,6 @@ def prepare(module: Any, partitions: int) -> None:
         name = kind(op)
         if name == "func.func":
             _prepare_function(placement, op)
-        elif name == "func.call":
-            discard(op, "no_inline")
         elif name == "composite":
             _open_composite(op)
         elif name == "if":
@@ -69,7 +67,6 @@ def _refuse_gspmd(attributes: Any) -> None:
 
 
 def _prepare_function(placement: Placement, function: Any) -> None:
-    discard(function, "no_inline")
     for key in ("arg_attrs", "res_attrs"):
         for position, attributes in enumerate(optional(function, key) or ()):
             _refuse_gspmd(attributes)

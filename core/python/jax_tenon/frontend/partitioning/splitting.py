@@ -22,6 +22,7 @@ from jax_tenon.frontend.partitioning.editing import (
 from jax_tenon.frontend.partitioning.placement import (
     COLLECTIVES,
     COMPUTATIONS,
+    JOIN,
     OFF_MESH,
     TO_UNREDUCED,
     UNREDUCED,
@@ -34,11 +35,11 @@ from jax_tenon.frontend.partitioning.rules import Rule, combiner, rule_of
 
 _RULE = "tenon.rule"  # an op's place in the list of rules
 COMBINER = "tenon.combiner"  # on a reduction or scatter whose results are partial
-_MOVES = frozenset({"sdy.reshard", *TO_UNREDUCED})
+_MOVES = frozenset({"sdy.reshard", *TO_UNREDUCED, *COLLECTIVES})
 # Their values may have any sharding: Shardy makes each source agree with its target, or there is no source.
 _FREE = frozenset(
     {"while", "case", "optimization_barrier", "return", "sdy.return", "func.return", "func.func"}
-    | {"sdy.constant", "@AllocateBuffer", OFF_MESH, UNREDUCED, *COMPUTATIONS, *COLLECTIVES, *_MOVES}
+    | {"sdy.constant", "@AllocateBuffer", OFF_MESH, UNREDUCED, *COMPUTATIONS, *_MOVES}
 )
 
 
@@ -50,7 +51,7 @@ def _is_free(placement: Placement, op: Any) -> bool:
             return False  # older versions misnumber these shards
     if name == "iota":  # a shard adds its offset in the element type, which must not round
         return re.fullmatch(r"u?i(8|16|32|64)|f32|f64", str(op.result.type.element_type)) is not None
-    return name in _FREE
+    return name in _FREE or JOIN in op.attributes
 
 
 def _spread_ops(placement: Placement, ops: Iterator[Any]) -> Iterator[tuple[Any, list[Sharding | None]]]:
@@ -92,8 +93,6 @@ def restrict(module: Any) -> list[Rule]:
         elif op.name in _MOVES:
             _redo_move(placement, op)
     for op, shardings in _spread_ops(placement, operations(module.operation)):
-        if kind(op) == "all_reduce" and "sdy.sharding_rule" not in op.attributes:
-            continue  # one of ours
         rule = rule_of(op)
         if rule is None:
             discard(op, "sdy.sharding_rule")
@@ -126,8 +125,12 @@ def _settle_unreduced(placement: Placement, op: Any, rule: Rule, shardings: list
 
 def verify(module: Any, rules: list[Rule]) -> None:
     """Runs whole what Shardy left with shards that do not match, and joins partial results rightly."""
-    placement = Placement(module)
-    for op in [op for op in operations(module.operation) if _RULE in op.attributes]:
+    placement, ops = Placement(module), list(operations(module.operation))
+    ruled = [op for op in ops if _RULE in op.attributes]
+    for op in [op for op in ops if JOIN in op.attributes]:
+        if (earlier := producer(op.operands[0])) is not None and earlier.name == "sdy.all_reduce":
+            substitute(earlier, list(earlier.operands))  # Shardy does not see that `op` does this
+    for op in ruled:
         rule = rules[op.attributes[_RULE].value]
         shardings = [*map(placement.of, op.operands), *placement.of_results(op)]
         if rule.reduced:
