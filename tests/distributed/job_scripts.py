@@ -77,6 +77,16 @@ def check_permute():
     check("permute", rows, [x[3], x[0], x[1], 0 * x[0]])
 
 
+def check_long_message():
+    """It has more pieces than may be under way at once."""
+
+    def count_wrong(rank):
+        steps = lax.iota(np.int32, 17 << 20)
+        return jnp.sum(lax.ppermute(steps + rank, "i", [(1, 2)]) != (steps + 1) * (rank == 2))
+
+    check("long message", *spread(count_wrong, np.arange(4, dtype=np.int32)), [0] * 4)
+
+
 def check_ragged():
     count = jax.device_count()
     x, expected = data(3 * count, 2), np.full((count, 3 * count, 2), -1, np.float32)
@@ -140,6 +150,7 @@ def collectives():
     check_collectives("in pairs", [[2, 0], [1, 3]], 5)
     check_collectives("within processes", [[0, 1], [3, 2]], 5)
     check_permute()
+    check_long_message()
     check_ragged()
     check_same_bits()
     print_listeners()
@@ -149,17 +160,6 @@ def uneven():
     check_collectives("of all", [[3, 0, 2, 1]], 30_001)
     check_ragged()
     check_same_bits()
-
-
-def huge():
-    size = (1 << 31) + 4096
-
-    def send(x):
-        sent = lax.iota(np.int32, size // 4) + x
-        received = lax.ppermute(sent, "i", [(0, 1), (1, 0)])
-        return jnp.sum(received != lax.iota(np.int32, size // 4) + 1 - x)
-
-    check("huge", *spread(send, np.arange(2, dtype=np.int32)), [0, 0])
 
 
 def training():

@@ -11,6 +11,8 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 PATIENCE = 240
+# Of the two namespaces. Each has others too, at which nothing should listen.
+ADDRESSES = ["10.77.0.1", "10.77.0.2"]
 
 
 def free_port():
@@ -77,7 +79,7 @@ class Job:
 
 
 @contextmanager
-def linked_namespaces(addresses):
+def linked_namespaces():
     """Two network namespaces with a cable between them. Gives the prefix that runs a command in each."""
     with ExitStack() as stack:
 
@@ -99,6 +101,18 @@ def linked_namespaces(addresses):
         _, first = hold("unshare", "--map-root-user")
         pid, second = hold(*first, "unshare")
         configure(first, f"link add cable type veth peer name cable netns {pid}")
-        for prefix, address in zip((first, second), addresses, strict=True):
-            configure(prefix, "link set lo up", f"address add {address}/24 dev cable", "link set cable up")
+        for host, prefix in enumerate((first, second), 1):
+            configure(
+                prefix,
+                "link add decoy type veth peer name other",
+                f"address add 10.75.0.{host}/24 dev decoy",
+                f"address add 10.76.0.{host}/24 dev cable",
+                f"address add {ADDRESSES[host - 1]}/24 dev cable",
+                *(f"link set {name} up" for name in ("lo", "cable", "decoy", "other")),
+            )
+        deadline = time.monotonic() + PATIENCE
+        for prefix in (first, second):
+            while b"state UP" not in subprocess.check_output([*prefix, "ip", "link", "show", "cable"]):
+                assert time.monotonic() < deadline, "The cable has no carrier."
+                time.sleep(0.05)
         yield first, second

@@ -1,16 +1,18 @@
 """Programs that span processes, against NumPy and against one device."""
 
 import re
+import subprocess
+import sys
 
 import pytest
-from jobs import Job, linked_namespaces
+from jobs import ADDRESSES, Job, linked_namespaces
 
 from jax_tenon.errors import TenonError
 from jax_tenon.jax_bridge import interfaces, processes
 
 KINDS = ["all_gather", "all_reduce", "maximum", "reduce_scatter", "all_to_all", "loop"]
 GROUPS = ["of all", "of much", "in pairs", "within processes"]
-OTHERS = ["devices", "multihost_utils", "permute", "ragged_all_to_all", "same bits"]
+OTHERS = ["devices", "multihost_utils", "permute", "long message", "ragged_all_to_all", "same bits"]
 
 
 @pytest.fixture(scope="module")
@@ -37,15 +39,22 @@ def test_processes_may_differ_in_their_devices_and_instructions(start):
 
 
 def test_training_in_two_network_namespaces_gives_the_loss_of_one_device(start):
-    addresses = ["10.77.0.1", "10.77.0.2"]
-    with linked_namespaces(addresses) as prefixes:
+    with linked_namespaces() as prefixes:
         settings = [{}, {"TENON_PEER_INTERFACE": "cable"}]
         outputs = start(
-            "training", settings=settings, coordinator=addresses[0], prefixes=prefixes
+            "training", settings=settings, coordinator=ADDRESSES[0], prefixes=prefixes
         ).finish_all()
     assert len({re.search(r"passed training in (\S+)", output)[1] for output in outputs}) == 2
-    for address, output in zip(addresses, outputs, strict=True):
+    for address, output in zip(ADDRESSES, outputs, strict=True):
         assert f"listens on ['{address}']" in output
+
+
+def test_an_address_that_mpi_would_not_take_is_refused():
+    script = "from jax_tenon.jax_bridge import interfaces; interfaces.choose('10.76.0.1:1234')"
+    with linked_namespaces() as (_, prefix):
+        said = subprocess.run([*prefix, sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert "reached from 10.76.0.2, where MPI cannot listen" in said
+    assert "cable (10.77.0.2)" in said
 
 
 def test_if_one_process_lacks_mpi_all_use_the_stock_cpu(start):

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "base/error.h"
+#include "runtime/staging.h"
 #include "runtime/sums.h"
 
 namespace tenon {

@@ -2,34 +2,44 @@
 
 from __future__ import annotations
 
-import fcntl
-import ipaddress
+import ctypes
 import os
 import socket
-import struct
-from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 
 from jax_tenon.errors import TenonError
 
 SETTING = "TENON_PEER_INTERFACE"
-_GET_ADDRESS = 0x8915  # SIOCGIFADDR
+_LOOPBACK = "127.0.0.1"
+_IS_LOOPBACK = 0x8
+_IS_UP_AND_RUNNING = 0x1 | 0x40
 
-_Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+class _SocketAddress(ctypes.Structure):
+    _fields_ = (("family", ctypes.c_ushort), ("port", ctypes.c_ushort), ("address", ctypes.c_ubyte * 4))
+
+
+class _InterfaceAddress(ctypes.Structure):
+    _fields_ = (
+        ("next", ctypes.c_void_p),
+        ("name", ctypes.c_char_p),
+        ("flags", ctypes.c_uint),
+        ("place", ctypes.POINTER(_SocketAddress)),
+    )
 
 
 def choose(coordinator: str) -> tuple[str, bool]:
     """The interface's name, and whether it is the loopback."""
-    addresses = list(_addresses())
+    addresses = _listening_addresses()
     wanted = os.environ.get(SETTING) or _address_towards(coordinator)
-    for name, address in addresses:
-        if wanted in (name, str(address)):
-            return name, address.is_loopback
-    known = ", ".join(f"{name} ({address})" for name, address in addresses)
+    for name, address in addresses.items():
+        if wanted in (name, address) or (wanted, address) == ("::1", _LOOPBACK):
+            return name, address == _LOOPBACK
+    known = ", ".join(f"{name} ({address})" for name, address in addresses.items())
     if os.environ.get(SETTING):
-        raise TenonError(f"{SETTING} is {wanted!r}, but the interfaces here are {known}")
-    raise TenonError(f"the coordinator is reached from {wanted}. Set {SETTING} to one of {known}")
+        raise TenonError(f"{SETTING} is {wanted!r}, but MPI can listen only on {known}")
+    raise TenonError(
+        f"the coordinator is reached from {wanted}, where MPI cannot listen. Set {SETTING} to one of {known}"
+    )
 
 
 def _address_towards(coordinator: str) -> str:
@@ -49,14 +59,22 @@ def _address_towards(coordinator: str) -> str:
     raise TenonError(f"no route to {coordinator} was found ({failure}). Set {SETTING}")
 
 
-def _addresses() -> Iterator[tuple[str, _Address]]:
-    """Each interface's first IPv4 address, and then all those of IPv6."""
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        for _, name in socket.if_nameindex():
-            with suppress(OSError):
-                answer = fcntl.ioctl(probe, _GET_ADDRESS, struct.pack("40s", os.fsencode(name)))
-                yield name, ipaddress.IPv4Address(answer[20:24])
-    with suppress(OSError):
-        for line in Path("/proc/net/if_inet6").read_text().splitlines():
-            digits, *_, name = line.split()
-            yield name, ipaddress.IPv6Address(bytes.fromhex(digits))
+def _listening_addresses() -> dict[str, str]:
+    """For each working interface, the address that libfabric would take: its last of IPv4.
+
+    It cannot be told another, and MPICH ends the process if there is none.
+    """
+    libc, first = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p()
+    if libc.getifaddrs(ctypes.byref(first)):
+        raise TenonError(f"the network interfaces cannot be listed: {os.strerror(ctypes.get_errno())}")
+    addresses = {}
+    pointer = first.value
+    while pointer:
+        entry = _InterfaceAddress.from_address(pointer)
+        is_working = entry.flags & _IS_UP_AND_RUNNING == _IS_UP_AND_RUNNING
+        if is_working and entry.place and entry.place[0].family == socket.AF_INET:
+            own = socket.inet_ntoa(bytes(entry.place[0].address))
+            addresses[os.fsdecode(entry.name)] = _LOOPBACK if entry.flags & _IS_LOOPBACK else own
+        pointer = entry.next
+    libc.freeifaddrs(first)
+    return addresses
