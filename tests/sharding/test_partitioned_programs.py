@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from jax_tenon.errors import UnsupportedError
 from jax_tenon.frontend.module import read_program
+from jax_tenon.graph.ops import Op
 
 X = np.random.default_rng(0).integers(-9, 9, (8, 8)).astype(np.float32)
 
@@ -36,6 +37,18 @@ def test_shardings_are_propagated_and_reported():
     compiled = jax.jit(lambda x, y: (x + y).T).lower(placed("x", "y"), X).compile()
     assert compiled.input_shardings[0][1].is_equivalent_to(NamedSharding(grid(), P("x", "y")), 2)
     assert compiled.output_shardings.is_equivalent_to(NamedSharding(grid(), P("y", "x")), 2)
+
+
+@pytest.mark.parametrize("axes", [("x", "y"), ("y", "x")])
+def test_a_product_is_split_and_its_sum_scattered(axes):
+    product = jax.jit(jnp.dot, out_shardings=NamedSharding(grid(), P(None, axes)))
+    arguments = placed(None, ("x", "y")), placed(("x", "y"))
+    graph = read_program(product.lower(*arguments).as_text().encode()).graph
+    assert [x.shape for x in graph.parameters] == [(8, 2), (2, 8)]
+    assert [x.attribute.attributes["kind"] for x in graph.values if x.op is Op.CUSTOM_CALL] == [
+        b"reduce_scatter"
+    ]
+    np.testing.assert_array_equal(product(*arguments), X @ X)
 
 
 def test_a_shard_is_donated():
@@ -67,6 +80,20 @@ def test_partial_sums_stay_partial_until_they_are_resharded():
         partial, whole = products(placed("x", "y", mesh=mesh), placed("y", mesh=mesh))
     np.testing.assert_array_equal(partial.addressable_shards[1].data, 2 * X[:4, 4:] @ X[4:])
     np.testing.assert_array_equal(whole, X @ X)
+
+
+@pytest.mark.parametrize("function", [jnp.ones_like, lambda x: x.max(0), lambda x: x.sum(0), jnp.square])
+def test_any_value_may_be_made_unreduced(function):
+    rank = np.ndim(function(X))
+
+    def partial(x):
+        sharding = NamedSharding(mesh, P(*[None] * rank, unreduced={"x"}))
+        return jax.reshard(function(x), sharding)
+
+    mesh = grid(kind=AxisType.Explicit)
+    with jax.set_mesh(mesh):
+        shards = jax.jit(partial)(placed("x", mesh=mesh)).addressable_shards
+    np.testing.assert_array_equal(np.add(shards[0].data, np.asarray(shards[2].data)), function(X))
 
 
 def test_a_callback_runs_once_on_the_whole_array():

@@ -15,11 +15,12 @@ from jax_tenon.frontend.partitioning.editing import (
     fill_combiner,
     kind,
     operations,
+    producer,
     shape,
     substitute,
     table,
 )
-from jax_tenon.frontend.partitioning.placement import OFF_MESH, Placement, per_value
+from jax_tenon.frontend.partitioning.placement import JOIN, OFF_MESH, Placement, per_value
 from jax_tenon.frontend.partitioning.preparation import OWNER
 from jax_tenon.frontend.partitioning.splitting import COMBINER
 
@@ -35,7 +36,7 @@ def disguise(module: Any) -> None:
     for op in operations(module.operation):
         if op.name == "sdy.collective_permute":
             _spell_out_permute(placement, op)
-        elif op.name == "sdy.all_slice":
+        elif op.name == "sdy.all_slice" and not _scatter_while_reducing(placement, op):
             _spell_out_slice(placement, op)
     for op in [x for x in operations(module.operation) if kind(x) in _DISGUISED or COMBINER in x.attributes]:
         own = {x.name: x.attr for x in map(op.attributes.__getitem__, range(len(op.attributes)))}
@@ -56,6 +57,34 @@ def _spell_out_permute(placement: Placement, op: Any) -> None:
     pairs = list(zip(source.partitions(), target.partitions(), strict=True))
     attributes = {"source_target_pairs": table(pairs), "channel_handle": CHANNEL, **per_value(target)}
     substitute(op, create(op, "collective_permute", op.operands, [op.result.type], attributes).results)
+
+
+def _scatter_while_reducing(placement: Placement, op: Any) -> bool:
+    """An all-reduce of which each member keeps a different slice moves half as much as a reduce-scatter."""
+    x, (target,) = op.operands[0], placement.of_results(op)
+    join, source = producer(x), placement.of(x)
+    if join is None or JOIN not in join.attributes or len(list(x.uses)) > 1 or not source or not target:
+        return False
+    pairs = list(zip(source.dimensions, target.dimensions, strict=True))
+    dimension, *others = (d for d, (old, new) in enumerate(pairs) if old != new)
+    old, new = pairs[dimension]
+    groups = target.mesh.groups(new[len(old) :])
+    joined = np.array(join.attributes["replica_groups"]).tolist()
+    if others or new[: len(old)] != old or set(map(frozenset, groups)) != set(map(frozenset, joined)):
+        return False
+    if join.block != op.block:  # it would be done again at each turn of a loop
+        return False
+    own = {
+        **among(groups),
+        "channel_handle": join.attributes["channel_handle"],
+        "use_global_device_ids": ir.UnitAttr.get(),
+        "scatter_dimension": ir.Attribute.parse(str(dimension)),
+        COMBINER: ir.StringAttr.get(_ends(join.regions[0].blocks[0])[0].name),
+    }
+    attributes = {"own": ir.DictAttr.get(own), **per_value(target)}
+    substitute(op, create(op, _DISGUISE + "reduce_scatter", join.operands, [x.type], attributes).results)
+    join.erase()
+    return True
 
 
 def _spell_out_slice(placement: Placement, op: Any) -> None:

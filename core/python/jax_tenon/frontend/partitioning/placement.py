@@ -46,7 +46,7 @@ _KEYS = {
     **dict.fromkeys(COMPUTATIONS, "out_shardings"),
     **dict.fromkeys(("sdy.reshard", "sdy.sharding_constraint"), "sharding"),
 }
-_COMBINERS = {"": "add", "sum": "add", "max": "maximum", "min": "minimum"}
+COMBINERS = {"": "add", "sum": "add", "max": "maximum", "min": "minimum"}
 
 
 def is_spread(sharding: Sharding | None) -> bool:
@@ -71,6 +71,13 @@ def even(sharding: Sharding, sizes: Sequence[int]) -> Sharding:
 
 def _without(axes: Sequence[Axis], others: Sequence[Axis]) -> tuple[Axis, ...]:
     return tuple(axis for axis in axes if axis not in others)
+
+
+def _inside(computation: Any, outside: Sharding) -> Sharding:
+    """Its body does not see the manual axes."""
+    manual = axes_in(outside.mesh, str(optional(computation, "manual_axes"))) if outside.mesh.axes else ()
+    free = tuple(_without(axes, manual) for axes in outside.dimensions)
+    return replace(outside, dimensions=free, unreduced=_without(outside.unreduced, manual))
 
 
 class Placement:
@@ -106,10 +113,25 @@ class Placement:
             return self.of_results(op)[position]
         if op.name not in COMPUTATIONS or optional(op, "in_shardings") is None:
             return None
-        outside = self.listed(op.attributes["in_shardings"])[position]
-        manual = axes_in(outside.mesh, str(optional(op, "manual_axes"))) if outside.mesh.axes else ()
-        free = tuple(_without(axes, manual) for axes in outside.dimensions)
-        return replace(outside, dimensions=free, unreduced=_without(outside.unreduced, manual))
+        return _inside(op, self.listed(op.attributes["in_shardings"])[position])
+
+    def expected_by(self, op: Any) -> Sequence[Sharding | None]:
+        """Where an op that only hands its operands on needs them. Nothing for any other op."""
+        name = op.name
+        if name in ("stablehlo.while", "stablehlo.optimization_barrier"):
+            return self.of_results(op)
+        if name in COMPUTATIONS:
+            given = optional(op, "in_shardings")
+            return [None] * len(op.operands) if given is None else self.listed(given)
+        if not name.endswith(".return"):
+            return ()
+        parent = op.parent.operation
+        if name == "func.return":
+            return [self.of_signature(parent, "res_attrs", position) for position in range(len(op.operands))]
+        if name == "sdy.return":
+            return [sharding and _inside(parent, sharding) for sharding in self.of_results(parent)]
+        is_body = parent.name == "stablehlo.while" and op.block == parent.regions[1].blocks[0]
+        return self.of_results(parent) if is_body or parent.name == "stablehlo.case" else ()
 
     def make_even(self, op: Any) -> None:
         for key, values in ((_KEYS.get(op.name, "sdy.sharding"), op.results), ("in_shardings", op.operands)):
@@ -153,12 +175,12 @@ class Placement:
             x = self.moved(x, replace(source.whole(), unreduced=()), before)
             return self.moved(create(before, OFF_MESH, [x], [x.type]).result, target, before)
         assert target is not None
-        kept = target.unreduced if _COMBINERS[source.reduction] == _COMBINERS[target.reduction] else ()
+        kept = target.unreduced if COMBINERS[source.reduction] == COMBINERS[target.reduction] else ()
         if dropped := _without(source.unreduced, kept):
             source = replace(source, unreduced=_without(source.unreduced, dropped))
-            x = all_reduce(x, source, dropped, _COMBINERS[source.reduction], before)
+            x = all_reduce(x, source, dropped, COMBINERS[source.reduction], before)
         gained = _without(target.unreduced, source.unreduced)
-        is_sum = _COMBINERS[target.reduction] == "add"
+        is_sum = COMBINERS[target.reduction] == "add"
         dimensions = tuple(
             now if is_sum and _without(now, gained) == wanted == now[: len(wanted)] else wanted
             for now, wanted in zip(source.dimensions, target.dimensions, strict=True)

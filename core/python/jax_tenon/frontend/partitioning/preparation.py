@@ -21,6 +21,9 @@ _AS_CALLS = {"chlo.erf": "@mhlo.erf", "chlo.top_k": "@mhlo.topk", "chlo.ragged_d
 
 
 def prepare(module: Any, partitions: int) -> None:
+    text = module.operation.get_asm(large_elements_limit=1, large_resource_limit=1)
+    if re.search(r"tensor<(\d+x)*[?*]", text):
+        raise UnsupportedError("The shapes of a sharded program must be known when it is compiled.")
     placement = Placement(module)
     for mesh in placement.meshes.named.values():
         if mesh.size not in (1, partitions) or any(number >= partitions for number in mesh.order):

@@ -16,7 +16,7 @@ import numpy as np
 from jaxlib.mlir.dialects import sdy, stablehlo
 
 from jax_tenon.frontend.attributes import optional
-from jax_tenon.frontend.meshes import Sharding
+from jax_tenon.frontend.meshes import Axis, Sharding
 from jax_tenon.frontend.partitioning.editing import kind, producer, shape
 
 # For each dimension of a tensor, its factors, the major one first.
@@ -55,25 +55,41 @@ class Rule:
             list(self.sizes), inputs, outputs, sorted(self.reduced), sorted(self.whole)
         )
 
+    def summed_axes(self, shardings: Sequence[Sharding | None]) -> list[Axis]:
+        """Those along which the devices get partial results."""
+        found = {
+            factors[0]: sharding.dimensions[dimension]
+            for tensor, sharding in zip(self.tensors, shardings, strict=True)
+            for dimension, factors in enumerate(tensor)
+            if sharding is not None and factors[0] in self.reduced
+        }
+        return [axis for axes in found.values() for axis in axes]
+
     def allows(self, shardings: Sequence[Sharding | None]) -> bool:
         """Whether each device has the same range of every factor in all the tensors."""
-        seen: dict[int, bytes] = dict.fromkeys(self.whole, b"")
-        for tensor, sharding in zip(self.tensors, shardings, strict=True):
-            for dimension, factors in enumerate(tensor):
-                parts = sharding.parts[dimension] if sharding else 1
-                index = sharding.mesh.index(sharding.dimensions[dimension]) if sharding else np.zeros(1)
-                for factor in factors:
-                    size = self.sizes[factor]
-                    if size % parts and parts % size:
-                        return False
-                    taken = min(size, parts)
-                    parts //= taken
-                    ranges = (index // parts % taken).tobytes() if taken > 1 else b""
-                    if seen.setdefault(factor, ranges) != ranges:
-                        return False
-                if parts > 1:
+        return _allows(self, tuple(shardings))
+
+
+@lru_cache(maxsize=1024)
+def _allows(rule: Rule, shardings: tuple[Sharding | None, ...]) -> bool:
+    seen: dict[int, bytes] = dict.fromkeys(rule.whole, b"")
+    for tensor, sharding in zip(rule.tensors, shardings, strict=True):
+        for dimension, factors in enumerate(tensor):
+            axes = sharding.dimensions[dimension] if sharding else ()
+            parts = math.prod(axis.size for axis in axes)
+            index = sharding.mesh.index(axes) if sharding and axes else np.zeros(1)
+            for factor in factors:
+                size = rule.sizes[factor]
+                if size % parts and parts % size:
                     return False
-        return True
+                taken = min(size, parts)
+                parts //= taken
+                ranges = (index // parts % taken).tobytes() if taken > 1 else b""
+                if seen.setdefault(factor, ranges) != ranges:
+                    return False
+            if parts > 1:
+                return False
+    return True
 
 
 def combiner(op: Any) -> str | None:

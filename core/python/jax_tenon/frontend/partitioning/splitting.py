@@ -10,6 +10,7 @@ from typing import Any
 from jaxlib.mlir import ir
 
 from jax_tenon.frontend.meshes import Axis, Sharding
+from jax_tenon.frontend.partitioning import unreduced
 from jax_tenon.frontend.partitioning.editing import (
     discard,
     kind,
@@ -36,7 +37,7 @@ from jax_tenon.frontend.partitioning.rules import Rule, combiner, rule_of
 _RULE = "tenon.rule"  # an op's place in the list of rules
 COMBINER = "tenon.combiner"  # on a reduction or scatter whose results are partial
 _MOVES = frozenset({"sdy.reshard", *TO_UNREDUCED, *COLLECTIVES})
-# Their values may have any sharding: Shardy makes each source agree with its target, or there is no source.
+# Their values may have any sharding: each source is moved to where its target is, or there is no source.
 _FREE = frozenset(
     {"while", "case", "optimization_barrier", "return", "sdy.return", "func.return", "func.func"}
     | {"sdy.constant", "@AllocateBuffer", OFF_MESH, UNREDUCED, *COMPUTATIONS, *_MOVES}
@@ -47,6 +48,8 @@ def _is_free(placement: Placement, op: Any) -> bool:
     name = kind(op)
     if name in ("iota", "sdy.constant") and (sharding := placement.of(op.result)) is not None:
         mesh = sharding.mesh
+        if sharding.unreduced:
+            return False
         if mesh.order or any(axis not in mesh.axes for axes in sharding.dimensions for axis in axes):
             return False  # older versions misnumber these shards
     if name == "iota":  # a shard adds its offset in the element type, which must not round
@@ -60,16 +63,6 @@ def _spread_ops(placement: Placement, ops: Iterator[Any]) -> Iterator[tuple[Any,
             shardings = [*map(placement.of, op.operands), *placement.of_results(op)]
             if any(map(is_spread, shardings)):
                 yield op, shardings
-
-
-def _summed_axes(rule: Rule, shardings: list[Sharding | None]) -> list[Axis]:
-    found = {
-        factors[0]: sharding.dimensions[dimension]
-        for tensor, sharding in zip(rule.tensors, shardings, strict=True)
-        for dimension, factors in enumerate(tensor)
-        if sharding is not None and factors[0] in rule.reduced
-    }
-    return [axis for axes in found.values() for axis in axes]
 
 
 def _redo_move(placement: Placement, op: Any) -> None:
@@ -92,6 +85,9 @@ def restrict(module: Any) -> list[Rule]:
             substitute(op, list(op.operands))
         elif op.name in _MOVES:
             _redo_move(placement, op)
+        else:
+            for position, sharding in enumerate(placement.expected_by(op)):
+                op.operands[position] = placement.moved(op.operands[position], sharding, op)
     for op, shardings in _spread_ops(placement, operations(module.operation)):
         rule = rule_of(op)
         if rule is None:
@@ -102,25 +98,8 @@ def restrict(module: Any) -> list[Rule]:
         op.attributes[_RULE] = ir.Attribute.parse(str(len(rules)))
         rules.append(rule)
         if any(sharding and sharding.unreduced for sharding in shardings):
-            _settle_unreduced(placement, op, rule, shardings)
+            unreduced.settle(placement, op, rule, shardings)
     return rules
-
-
-def _settle_unreduced(placement: Placement, op: Any, rule: Rule, shardings: list[Sharding | None]) -> None:
-    """Partial results stay so only if nothing has to move, and the op passes them on or makes them."""
-    operands, results = shardings[: rule.operands], [x for x in shardings[rule.operands :] if x is not None]
-    wanted = results[0].unreduced if results else ()
-    is_in_place = rule.allows(shardings) and len({x.mesh for x in shardings if x and is_spread(x)}) == 1
-    kept: tuple[Axis, ...] = ()
-    if is_in_place and all(x.unreduced == wanted for x in results):
-        partial = [*_summed_axes(rule, shardings), *(axis for x in operands if x for axis in x.unreduced)]
-        kept = tuple(axis for axis in wanted if axis in partial)
-    for position, sharding in enumerate(operands):
-        if sharding is not None:
-            left = replace(sharding, unreduced=tuple(axis for axis in sharding.unreduced if axis in kept))
-            op.operands[position] = placement.moved(op.operands[position], left, op)
-    if any(x.unreduced != kept for x in results):
-        placement.relabel(op, [replace(x, unreduced=kept) for x in results])
 
 
 def verify(module: Any, rules: list[Rule]) -> None:
@@ -136,7 +115,7 @@ def verify(module: Any, rules: list[Rule]) -> None:
         if rule.reduced:
             _drop_sums(placement, op)
         meshes = {x.mesh for x, tensor in zip(shardings, rule.tensors, strict=True) if x and tensor}
-        summed = _summed_axes(rule, shardings)
+        summed = rule.summed_axes(shardings)
         if not rule.allows(shardings) or (summed and len(meshes) > 1):
             placement.run_whole(op)
         elif summed:
