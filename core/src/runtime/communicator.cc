@@ -90,7 +90,13 @@ void Communicator::RequirePatience(Clock::time_point since) const {
   if (patience_) patience_(Clock::now() - since);
 }
 
-void Communicator::Submit(Stream& stream, const TenonCollective& collective) {
+void Communicator::Submit(Stream& stream, const TenonCollective& collective,
+                          const EventPtr& before) {
+  ++queued_;
+  if (before != nullptr) {
+    before->OnComplete(
+        [self = shared_from_this()](const Outcome&) { self->running_since_ = Clock::now(); });
+  }
   // The stream first: whoever has it may be waiting for work that only an abort can end.
   stream.Use([&](TenonStream* queue) {
     const std::scoped_lock lock(mutex_);
@@ -121,12 +127,9 @@ void Communicator::WaitWhileBusy(const volatile int32_t* stop) {
   }
 }
 
-EventPtr Communicator::Follow(const EventPtr& before, const EventPtr& after) {
+EventPtr Communicator::Follow(const EventPtr& after) {
   auto verdict = std::make_shared<Event>();
-  const std::shared_ptr<Communicator> self = shared_from_this();
-  ++queued_;
-  if (before) before->OnComplete([self](const Outcome&) { self->running_since_ = Clock::now(); });
-  after->OnComplete([self, verdict](const Outcome& outcome) {
+  after->OnComplete([self = shared_from_this(), verdict](const Outcome& outcome) {
     self->running_since_ = Clock::time_point::max();
     if (outcome) self->era_->End(*outcome);
     self->Inspect();

@@ -74,12 +74,13 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   const Era& era() const { return *era_; }
   bool spans_processes() const { return patience_ != nullptr; }
-  void Submit(Stream& stream, const TenonCollective& collective);
+  // The wait for other processes is counted from the mark `before`, which may be null.
+  void Submit(Stream& stream, const TenonCollective& collective, const EventPtr& before);
   // Waits for the join, or until the latest collective is on its stream.
   void WaitWhileBusy(const volatile int32_t* stop);
-  // Watches the collective between two marks, of which the first may be null. The result fails if
-  // the collective did: an aborted one looks finished to its stream.
-  EventPtr Follow(const EventPtr& before, const EventPtr& after);
+  // Each submission needs this, with a mark after it. The result fails if the collective did: an
+  // aborted one looks finished to its stream.
+  EventPtr Follow(const EventPtr& after);
 
  private:
   using Clock = std::chrono::steady_clock;

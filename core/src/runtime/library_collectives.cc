@@ -153,9 +153,9 @@ void LibraryCollectives::Submit(const Collective& collective, const TenonCollect
     std::shared_ptr<Communicator> communicator = device_.communicators().Find(members);
     if (communicator == nullptr) communicator = Join(collective, members);
     const EventPtr before = communicator->spans_processes() ? lease_.Mark() : nullptr;
-    communicator->Submit(lease_.stream(), request);
+    communicator->Submit(lease_.stream(), request, before);
     communicator->WaitWhileBusy(stop_);
-    verdict_ = communicator->Follow(before, lease_.Mark());
+    verdict_ = communicator->Follow(lease_.Mark());
   } catch (const Error& error) {
     era_->End(error);
   } catch (const std::exception& error) {

@@ -13,8 +13,8 @@ constexpr std::array kRcclTypes = {rccl::kUint8, rccl::kUint32, rccl::kUint64, r
 
 }  // namespace
 
-Communicator::Communicator(int ordinal, const TenonGroupId& id, int members, int member)
-    : ordinal_(ordinal), members_(members), member_(member) {
+Communicator::Communicator(const TenonGroupId& id, int members, int member)
+    : members_(members), member_(member) {
   rccl::Config config;
   try {
     rccl::Api().CommInitRankConfig(&handle_, members, id, member, &config);

@@ -6,12 +6,11 @@
 
 namespace tenon::rocm {
 
-// Its GPU must be the current one in every call. The last is `Abort` or `Destroy`.
+// Its GPU must be the current one to join and to submit. The last call is `Abort` or `Destroy`.
 class Communicator {
  public:
-  Communicator(int ordinal, const TenonGroupId& id, int members, int member);
+  Communicator(const TenonGroupId& id, int members, int member);
 
-  [[nodiscard]] int ordinal() const { return ordinal_; }
   void Submit(const TenonCollective& collective, hip::Stream stream);
   [[nodiscard]] bool IsBusy() const;
   void Abort() { rccl::Api().CommAbort(handle_); }
@@ -20,7 +19,6 @@ class Communicator {
  private:
   void SendAndReceive(const TenonCollective& collective, hip::Stream stream);
 
-  int ordinal_;
   int members_;
   int member_;
   rccl::Comm handle_ = nullptr;

@@ -170,9 +170,8 @@ TenonStatus GroupId(TenonDevice* device, TenonGroupId* id) {
 
 TenonStatus CommunicatorJoin(TenonDevice* device, const TenonGroupId* id, int32_t members,
                              int32_t member, TenonCommunicator** communicator) {
-  const int ordinal = device->gpu.ordinal;
-  return GuardOn(ordinal,
-                 [&] { *communicator = new TenonCommunicator(ordinal, *id, members, member); });
+  return GuardOn(device->gpu.ordinal,
+                 [&] { *communicator = new TenonCommunicator(*id, members, member); });
 }
 
 TenonStatus CommunicatorSubmit(TenonCommunicator* communicator, TenonStream* stream,
@@ -181,12 +180,12 @@ TenonStatus CommunicatorSubmit(TenonCommunicator* communicator, TenonStream* str
 }
 
 TenonStatus CommunicatorQuery(TenonCommunicator* communicator, int32_t* busy) {
-  return GuardOn(communicator->ordinal(), [&] { *busy = communicator->IsBusy() ? 1 : 0; });
+  return Guard([&] { *busy = communicator->IsBusy() ? 1 : 0; });
 }
 
 template <void (Communicator::*kEnd)()>
 void CommunicatorEnd(TenonCommunicator* communicator) {
-  GuardOn(communicator->ordinal(), [&] { (communicator->*kEnd)(); });
+  Guard([&] { (communicator->*kEnd)(); });
   delete communicator;
 }
 

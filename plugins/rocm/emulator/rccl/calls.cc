@@ -35,6 +35,7 @@ struct Comm {
   uint64_t exchanges = 0;
   // These are read without the lock, which a hung stream holds.
   std::atomic<Status> state = kDone;
+  std::atomic<bool> hangs = false;
   std::atomic<bool> aborted = false;
 };
 
@@ -62,6 +63,11 @@ void Log(const std::string& line) {
 }
 
 Status Start(Comm* comm, Exchange exchange) {
+  if (comm->hangs) {
+    Status idle = kDone;
+    comm->state.compare_exchange_strong(idle, kInProgress);
+    return comm->state;
+  }
   Status refusal = kDone;
   const Status status = Try([&] {
     refusal = comms[comm]->state == kInProgress ? kDone : comm->state.load();
@@ -84,6 +90,7 @@ Status Start(Comm* comm, Exchange exchange) {
 
 // Like a kernel whose peer has gone, this holds its stream until the communicator is aborted.
 void Hang(Comm* comm) {
+  comm->hangs = true;
   Enqueue(comm->pending->stream, [comm = comms[comm]] {
     if (Setting("STANDIN_RCCL_SILENT", 0) == 0) comm->state = kRemoteError;
     while (!comm->aborted) std::this_thread::sleep_for(std::chrono::milliseconds(1));
@@ -163,7 +170,7 @@ STANDIN_EXPORT Status ncclCommInitRankConfig(Comm** comm, int size, UniqueId id,
 }
 
 STANDIN_EXPORT Status ncclCommGetAsyncError(Comm* comm, Status* state) {
-  if (comm->state == kInProgress && Try([&] { Progress(comm); }) != kDone) {
+  if (comm->state == kInProgress && !comm->hangs && Try([&] { Progress(comm); }) != kDone) {
     comm->state = kInvalidUsage;
   }
   *state = comm->state;
