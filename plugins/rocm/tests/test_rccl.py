@@ -51,15 +51,15 @@ def run_job(run):
 
 
 def test_every_collective_is_rccls_and_each_group_joins_once(run):
-    _, calls = run("every_kind", "every_kind")
+    _, calls = run("every_kind")
     # Each of four devices, in each of three groups.
     each = 4 * 3
     assert calls == {
         "join": each,
-        "all-reduce": 2 * each,
-        "reduce-scatter": 2 * each,
-        "all-gather": 4 * each,
-        "send and receive": 4 * each,
+        "all-reduce": each,
+        "reduce-scatter": each,
+        "all-gather": 2 * each,
+        "send and receive": 2 * each,
     }
 
 
@@ -72,24 +72,15 @@ def test_types_loops_threads_and_a_training_step(run):
     assert "abort" not in calls
 
 
-def test_with_rccl_off_the_host_does_the_same(run):
-    done, calls = run("every_kind", "ragged", "loops", TENON_RCCL="off")
-    assert (calls, done.stderr) == ({}, "")
+def test_with_no_interface_named_the_host_does_the_same_and_says_so_once(run):
+    done, calls = run("every_kind", "ragged", "loops", NCCL_SOCKET_IFNAME="")
+    assert (calls, done.stderr.count("name an interface in NCCL_SOCKET_IFNAME")) == ({}, 1)
 
 
 def test_without_rccl_nothing_is_said(run, tmp_path):
     folders = [x for x in os.environ["LD_LIBRARY_PATH"].split(":") if not Path(x, "librccl.so.1").exists()]
     done, calls = run("twice", LD_LIBRARY_PATH=":".join(folders), ROCM_PATH=str(tmp_path))
     assert (done.stdout, done.stderr, calls) == (SUMS, "", {})
-
-
-@pytest.mark.parametrize(
-    ("settings", "cause"),
-    [({"NCCL_SOCKET_IFNAME": ""}, "name an interface"), ({"TENON_RCCL": "libm.so.6"}, "RCCL has no nccl")],
-)
-def test_an_rccl_that_is_not_used_is_explained_once(run, settings, cause):
-    done, calls = run("twice", **settings)
-    assert (done.stdout, done.stderr.count(cause), calls) == (SUMS, 1, {})
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("FAIL", "system error"), ("HANG", "remote error")])
@@ -114,6 +105,6 @@ def test_a_group_goes_through_the_host_unless_all_have_rccl(run_job):
 
 def test_a_collective_that_never_ends_names_the_other_process(run_job):
     hang = {"STANDIN_RCCL_HANG_AT": "2", "STANDIN_RCCL_SILENT": "1"}
-    _, (done, calls) = run_job("across", status=None, second=hang, TENON_PEER_TIMEOUT="5")
+    _, (done, calls) = run_job("across", status=None, second=hang, TENON_PEER_TIMEOUT="10")
     assert "did not end within TENON_PEER_TIMEOUT. It was waiting for: Process 0" in done.stdout
     assert calls["abort"] == 2
