@@ -102,12 +102,12 @@ const Functions& Api() {
 }
 
 OnDevice::OnDevice(int ordinal) : ordinal_(ordinal) {
-  Api().GetDevice(&before_);
-  if (before_ != ordinal_) Api().SetDevice(ordinal_);
+  api_.GetDevice(&before_);
+  if (before_ != ordinal_) api_.SetDevice(ordinal_);
 }
 
 OnDevice::~OnDevice() {
-  if (before_ != ordinal_) Api().SetDevice.unchecked(before_);
+  if (before_ != ordinal_) api_.SetDevice.unchecked(before_);
 }
 
 }  // namespace tenon::rocm::hip

@@ -116,6 +116,7 @@ class OnDevice {
   OnDevice& operator=(const OnDevice&) = delete;
 
  private:
+  const Functions& api_ = Api();
   int ordinal_;
   int before_ = 0;
 };
