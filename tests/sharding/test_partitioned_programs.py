@@ -117,10 +117,11 @@ def test_a_callback_in_a_map_runs_on_each_device():
     seen = []
 
     def local(x):
-        jax.debug.callback(lambda v: seen.append(float(np.sum(v))), x)
+        jax.debug.callback(lambda v: seen.append(float(jnp.sum(v))), x)
         return x
 
-    jax.jit(jax.shard_map(local, mesh=grid(), out_specs=P(("x", "y")), in_specs=P(("x", "y"))))(X)
+    with jax.set_mesh(grid()):
+        jax.jit(jax.shard_map(local, out_specs=P(("x", "y")), in_specs=P(("x", "y"))))(X)
     jax.effects_barrier()
     assert sorted(seen) == sorted(X.reshape(4, -1).sum(1))
 

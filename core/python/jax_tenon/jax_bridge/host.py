@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import jax
 import ml_dtypes  # noqa: F401 (teaches NumPy the names of its types)
 import numpy as np
+from jax._src.core import trace_state_clean
 
 from jax_tenon import compiler_version as versions
 from jax_tenon.backend import Backend
@@ -80,12 +83,13 @@ def run_callback(
 ) -> None:
     try:
         # Copies, because a callback may keep its arguments and the arena will be reused.
-        values = callback(
-            *(
-                None if element == "token" else np.ndarray(shape, element, bytes(memory))
-                for element, shape, memory in operands
-            )
-        )
+        arguments = [
+            None if element == "token" else np.ndarray(shape, element, bytes(memory))
+            for element, shape, memory in operands
+        ]
+        # This may be the caller's thread, whose mesh does not suit the arrays of one device.
+        with jax.set_mesh(None) if trace_state_clean() else contextlib.nullcontext():
+            values = callback(*arguments)
         for (element, shape, memory), value in zip(results, values, strict=True):
             if element != "token":
                 np.ndarray(shape, element, memory)[...] = value

@@ -8,6 +8,7 @@ import numpy as np
 from jax._src import core, sharding_impls
 from jax._src.interpreters import mlir
 from jax._src.mesh import Mesh, thread_resources
+from jax.sharding import NamedSharding
 from jaxlib import xla_client
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
@@ -30,11 +31,7 @@ def lower_inspect_sharding(ctx: Any, value: Any, *, callback: Any) -> list[Any]:
         if mesh.empty:
             callback(sharding_impls.GSPMDSharding(devices, sharding))
         else:
-            callback(
-                sharding_impls.NamedSharding(
-                    mesh, sharding_impls.parse_flatten_op_sharding(sharding, mesh)[0]
-                )
-            )
+            callback(NamedSharding(mesh, sharding_impls.parse_flatten_op_sharding(sharding, mesh)[0]))
 
     if len(devices) == 1:
         watcher(xla_client.HloSharding.replicate().to_proto().SerializeToString())

@@ -105,8 +105,8 @@ class Placement:
     def of(self, value: Any) -> Sharding | None:
         owner = value.owner
         if not isinstance(owner, ir.Block):
-            return self.of_results(owner.operation)[ir.OpResult(value).result_number]
-        op, position = owner.owner.operation, ir.BlockArgument(value).arg_number
+            return self.of_results(owner.operation)[int(ir.OpResult(value).result_number)]
+        op, position = owner.owner.operation, int(ir.BlockArgument(value).arg_number)
         if op.name == "func.func":
             return self.of_signature(op, "arg_attrs", position)
         if op.name == "stablehlo.while":
@@ -167,7 +167,7 @@ class Placement:
         if source == target or not (is_spread(source) or is_spread(target)):
             return x
         if 0 in shape(x):
-            return create(before, "@AllocateBuffer", [], [x.type], target and per_value(target)).result
+            return create(before, "@AllocateBuffer", [], [x.type], per_value(target) if target else {}).result
         if source is None:
             assert target is not None
             source = replace(target.whole(), unreduced=())

@@ -78,7 +78,8 @@ def _redo_move(placement: Placement, op: Any) -> None:
 
 def restrict(module: Any) -> list[Rule]:
     """Leaves each op only the factors that it can be split along, evenly. Returns those rules."""
-    placement, rules = Placement(module), []
+    placement = Placement(module)
+    rules: list[Rule] = []
     for op in operations(module.operation):
         placement.make_even(op)
         if op.name == "sdy.propagation_barrier":
