@@ -178,7 +178,7 @@ def training():
     print_listeners()
 
 
-def sum_for_ever(act=lambda step: None, pairs=None):
+def sum_for_ever(act=lambda step: None, pairs=None, width=1000):
     """One program that never ends. It calls `act` on each device before each exchange."""
 
     def call(step):
@@ -195,7 +195,11 @@ def sum_for_ever(act=lambda step: None, pairs=None):
         x += io_callback(call, jax.ShapeDtypeStruct((), np.float32), step)
         return step + 1, lax.ppermute(x, "i", pairs) if pairs else lax.pmean(x, "i")
 
-    spread(lambda x: lax.while_loop(lambda state: state[0] >= 0, body, (0, x))[1], data(1000))
+    spread(lambda x: lax.while_loop(lambda state: state[0] >= 0, body, (0, x))[1], data(width))
+
+
+def sum_much_for_ever():
+    sum_for_ever(width=4 << 20)
 
 
 def hang_in_last():

@@ -1,5 +1,6 @@
 """What the others say when one process goes wrong. Status 1 is Python's own exit, and no abort."""
 
+import re
 import signal
 import socket
 
@@ -17,8 +18,8 @@ def signalled(job, index, number):
 
 
 def test_a_process_that_is_killed_in_mid_step_is_named(start):
-    job = signalled(start("sum_for_ever"), 1, signal.SIGKILL)
-    assert f"UNAVAILABLE: Process 1 on {HOST} has died" in job.finish(0, status=1)
+    job = signalled(start("sum_much_for_ever"), 1, signal.SIGKILL)
+    assert re.search(f"UNAVAILABLE: Process 1 on {HOST} (has died|was cut off)", job.finish(0, status=1))
 
 
 @pytest.mark.parametrize("stopped", [0, 1])

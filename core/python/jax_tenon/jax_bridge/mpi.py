@@ -52,6 +52,7 @@ class Mpi:
             "MPIR_CVAR_CH4_OFI_MAX_NICS": "1",
             # Processes with one host name need not share memory, as in containers.
             "MPIR_CVAR_NOLOCAL": "1",
+            "MPIR_CVAR_SUPPRESS_ABORT_MESSAGE": "1",
             "MPIR_CVAR_ENABLE_GPU": "0",
             "FI_PROVIDER": "tcp",
             "FI_TCP_IFACE": interface,
@@ -60,7 +61,7 @@ class Mpi:
 
         def serve() -> None:
             try:
-                _serve(ours, count, gather)
+                _serve(ours, count, gather, outcomes.put)
             except Exception as error:
                 ours.detach()  # MPICH ends the process if its launcher hangs up
                 outcomes.put(error)
@@ -117,7 +118,9 @@ def _environment(settings: dict[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _serve(connection: socket.socket, count: int, gather: Gather) -> None:
+def _serve(
+    connection: socket.socket, count: int, gather: Gather, report: Callable[[Exception], None]
+) -> None:
     fixed = {
         "init": "response_to_init pmi_version=1 pmi_subversion=1",
         "get_maxes": "maxes kvsname_max=256 keylen_max=64 vallen_max=1024",
@@ -131,7 +134,7 @@ def _serve(connection: socket.socket, count: int, gather: Gather) -> None:
     with connection.makefile() as lines:
         for line in lines:
             request = dict(word.partition("=")[::2] for word in line.split())
-            command, status = request["cmd"], 0
+            command, status = request.get("cmd"), 0
             if command == "put":
                 known[request["key"]] = unpublished[request["key"]] = request["value"]
                 reply = "put_result"
@@ -142,8 +145,14 @@ def _serve(connection: socket.socket, count: int, gather: Gather) -> None:
                 for published in gather(unpublished):
                     known |= published
                 unpublished, reply = {}, "barrier_out"
+            elif command == "abort":
+                # MPICH asks this when a peer dies in a transfer, and carries on. The core says who it was.
+                report(TenonError(f"MPI could not start, and said: {line.strip()}"))
+                continue
+            elif command is None:  # the rest of an abort's message
+                continue
             elif command in fixed:
                 reply = fixed[command]
             else:
-                raise TenonError(f"MPI could not start, and said: {line.strip()}")
+                raise TenonError(f"MPI asked what only a launcher can answer: {line.strip()}")
             connection.sendall(f"cmd={reply} rc={status}\n".encode())
