@@ -10,7 +10,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jax_tenon.errors import UnsupportedError
+from jax_tenon.errors import InvalidProgramError, UnsupportedError
 from jax_tenon.frontend.module import read_program
 from jax_tenon.graph.ops import Op
 
@@ -34,7 +34,7 @@ def test_a_training_step_gives_the_loss_and_gradients_of_one_device():
 
 
 def test_shardings_are_propagated_and_reported():
-    compiled = jax.jit(lambda x, y: (x + y).T).lower(placed("x", "y"), X).compile()
+    compiled = jax.jit(lambda x, y: jax.jit(jnp.add)(x, y).T).lower(placed("x", "y"), X).compile()
     assert compiled.input_shardings[0][1].is_equivalent_to(NamedSharding(grid(), P("x", "y")), 2)
     assert compiled.output_shardings.is_equivalent_to(NamedSharding(grid(), P("y", "x")), 2)
 
@@ -147,3 +147,35 @@ def test_a_program_for_gspmd_is_refused():
     }"""
     with pytest.raises(UnsupportedError, match="jax_use_shardy_partitioner"):
         read_program(module.encode())
+
+
+def read_sharded(statement):
+    """The statement makes %y of %x, which is split in four."""
+    return read_program(
+        f"""module attributes {{mhlo.num_partitions = 4 : i32}} {{
+          sdy.mesh @m = <["x"=4]>
+          func.func @main(%x: tensor<8xf32> {{sdy.sharding = #sdy.sharding<@m, [{{"x"}}]>}})
+              -> tensor<8xf32> {{
+            %y = {statement}
+            return %y : tensor<8xf32>
+          }}
+        }}""".encode()
+    )
+
+
+def test_an_unknown_call_gets_the_whole_array_whatever_its_name():
+    graph = read_sharded("stablehlo.custom_call @Qr(%x) : (tensor<8xf32>) -> tensor<8xf32>").graph
+    (call,) = (x.attribute for x in graph.values if x.op is Op.CUSTOM_CALL and x.attribute.target == "Qr")
+    assert call.operand_types[0].shape == (8,)
+
+
+@pytest.mark.parametrize(
+    ("statement", "message"),
+    [
+        ('sdy.sharding_constraint %x <mesh<["q"=8]>, [{"q"}]> : tensor<8xf32>', "does not suit 4 partitions"),
+        ("stablehlo.custom_call @tenon.ragged_dot(%x) : (tensor<8xf32>) -> tensor<8xf32>", "malformed"),
+    ],
+)
+def test_a_malformed_program_is_refused(statement, message):
+    with pytest.raises(InvalidProgramError, match=message):
+        read_sharded(statement)

@@ -19,8 +19,11 @@ from jax_tenon.frontend.reader import ModuleReader
 def inline_calls(module: Any) -> None:
     functions = ModuleReader(module).functions
     for name in call_depths(functions):
-        for call in [op for op in operations(functions[name]) if op.name == "func.call"]:
-            _inline(call, functions[call.attributes["callee"].value])
+        for op in list(operations(functions[name])):
+            if op.name == "func.call":
+                _inline(op, functions[op.attributes["callee"].value])
+            elif op.name == "sdy.named_computation":
+                substitute(op, _spliced(op, op, list(op.operands)))
     for name, function in functions.items():
         if name != "main":  # so that those left unused are dropped
             function.attributes["sym_visibility"] = ir.StringAttr.get("private")
@@ -28,16 +31,20 @@ def inline_calls(module: Any) -> None:
 
 def _inline(call: Any, function: Any) -> None:
     copy = function.clone(ir.InsertionPoint(function)).operation
-    block = copy.regions[0].blocks[0]
-    for parameter, x in zip(
-        block.arguments, _constrained(call, call.operands, copy, "arg_attrs"), strict=True
-    ):
+    results = _spliced(call, copy, _constrained(call, call.operands, copy, "arg_attrs"))
+    substitute(call, _constrained(call, results, copy, "res_attrs"))
+    copy.erase()
+
+
+def _spliced(before: Any, holder: Any, arguments: Sequence[Any]) -> list[Any]:
+    """Moves the holder's body out, and gives what it returns."""
+    block = holder.regions[0].blocks[0]
+    for parameter, x in zip(block.arguments, arguments, strict=True):
         parameter.replace_all_uses_with(x)
     *body, last = (view.operation for view in block.operations)
     for op in body:
-        op.move_before(call)
-    substitute(call, _constrained(call, last.operands, copy, "res_attrs"))
-    copy.erase()
+        op.move_before(before)
+    return list(last.operands)
 
 
 def _constrained(call: Any, values: Sequence[Any], function: Any, key: str) -> list[Any]:

@@ -21,7 +21,7 @@ from jax_tenon.frontend.partitioning.editing import (
     table,
 )
 from jax_tenon.frontend.partitioning.placement import JOIN, OFF_MESH, Placement, per_value
-from jax_tenon.frontend.partitioning.preparation import OWNER
+from jax_tenon.frontend.partitioning.preparation import FOREIGN, OWNER
 from jax_tenon.frontend.partitioning.splitting import COMBINER
 
 # The conversion aborts on valid forms of these, or leaves their attributes behind. As custom calls,
@@ -154,8 +154,10 @@ def finish(module: Any, partitions: int) -> None:
             if combiner is not None:
                 fill_combiner(real, combiner.value)
             substitute(op, real.results)
-        elif (owner := optional(op, OWNER)) is not None:
-            _run_once(op, owner.value, partitions)
+        elif name.startswith(FOREIGN):
+            op.attributes["call_target_name"] = ir.StringAttr.get(name.removeprefix(FOREIGN))
+            if (owner := optional(op, OWNER)) is not None:
+                _run_once(op, owner.value, partitions)
 
 
 def _run_once(call: Any, owner: int, partitions: int) -> None:

@@ -37,6 +37,7 @@ def partition(module: Any, replicas: int, partitions: int) -> tuple[Any, Spread]
     call_depths(ModuleReader(module).functions)  # jaxlib's passes have no limits of their own
     module = legalised(module) or module
     with module.context:
+        _run(module, "sdy-lift-inlined-meshes")
         prepare(module, partitions)
         inline_calls(module)
         _run(module, *_PROPAGATION)

@@ -40,10 +40,10 @@ COLLECTIVES = frozenset(
     )
 )
 TO_UNREDUCED = frozenset({"sdy.sharded_to_unreduced", "sdy.replicated_to_unreduced"})
-COMPUTATIONS = frozenset({"sdy.manual_computation", "sdy.named_computation"})
+MANUAL = "sdy.manual_computation"
 _KEYS = {
     **dict.fromkeys(COLLECTIVES | TO_UNREDUCED, "out_sharding"),
-    **dict.fromkeys(COMPUTATIONS, "out_shardings"),
+    MANUAL: "out_shardings",
     **dict.fromkeys(("sdy.reshard", "sdy.sharding_constraint"), "sharding"),
 }
 COMBINERS = {"": "add", "sum": "add", "max": "maximum", "min": "minimum"}
@@ -111,7 +111,7 @@ class Placement:
             return self.of_signature(op, "arg_attrs", position)
         if op.name == "stablehlo.while":
             return self.of_results(op)[position]
-        if op.name not in COMPUTATIONS or optional(op, "in_shardings") is None:
+        if op.name != MANUAL:
             return None
         return _inside(op, self.listed(op.attributes["in_shardings"])[position])
 
@@ -120,9 +120,8 @@ class Placement:
         name = op.name
         if name in ("stablehlo.while", "stablehlo.optimization_barrier"):
             return self.of_results(op)
-        if name in COMPUTATIONS:
-            given = optional(op, "in_shardings")
-            return [None] * len(op.operands) if given is None else self.listed(given)
+        if name == MANUAL:
+            return self.listed(op.attributes["in_shardings"])
         if not name.endswith(".return"):
             return ()
         parent = op.parent.operation

@@ -9,13 +9,16 @@ from jaxlib.mlir import ir
 
 from jax_tenon.errors import InvalidProgramError, UnsupportedError
 from jax_tenon.frontend.attributes import optional
+from jax_tenon.frontend.partitioning import watchers
 from jax_tenon.frontend.partitioning.editing import create, discard, kind, operations, substitute
 from jax_tenon.frontend.partitioning.placement import Placement
-from jax_tenon.frontend.partitioning.rules import ragged_dot_rule
+from jax_tenon.frontend.partitioning.rules import is_usual_call, ragged_dot_rule, unsplit_rule
 from jax_tenon.frontend.ragged import dimension_numbers
 
 # On a call that only one partition makes.
 OWNER = "tenon.owner"
+# Before the target of any other call. Shardy crashes on one that only shares a name with XLA's.
+FOREIGN = "@tenon.foreign."
 _OLD_FORM = re.compile(r'^".*(devices|manual|maximal)|xla\.sdy\.\w*sharding')
 _AS_CALLS = {"chlo.erf": "@mhlo.erf", "chlo.top_k": "@mhlo.topk", "chlo.ragged_dot": "@tenon.ragged_dot"}
 
@@ -28,7 +31,6 @@ def prepare(module: Any, partitions: int) -> None:
     for mesh in placement.meshes.named.values():
         if mesh.size not in (1, partitions) or any(number >= partitions for number in mesh.order):
             raise InvalidProgramError(f"the mesh {mesh.reference} does not suit {partitions} partitions")
-    branching = []
     for op in operations(module.operation):
         _refuse_gspmd(op.attributes)
         name = kind(op)
@@ -36,26 +38,40 @@ def prepare(module: Any, partitions: int) -> None:
             _prepare_function(placement, op)
         elif name == "composite":
             _open_composite(op)
-        elif name == "if":
-            branching.append(op)
-        elif name == "@tenon.ragged_dot":
-            _give_ragged_rule(op)
-        elif name == "@CustomSPMDPartitioning":
-            raise UnsupportedError(
-                "Tenon cannot call a custom partitioner that was lowered for another backend."
-            )
+        elif name == "sdy.sharding_constraint":
+            (sharding,) = placement.of_results(op)
+            if sharding is not None and sharding.mesh.owner is not None:
+                substitute(op, list(op.operands))
         elif optional(op, "sdy.sharding") is not None:
             owners = [x.mesh.owner for x in placement.of_results(op) if x and x.mesh.owner is not None]
             if owners and name.startswith("@"):
                 op.attributes[OWNER] = ir.Attribute.parse(str(owners[0]))
             if owners or not len(op.results):
                 discard(op, "sdy.sharding")
-        elif name == "sdy.sharding_constraint":
-            (sharding,) = placement.of_results(op)
-            if sharding is not None and sharding.mesh.owner is not None:
-                substitute(op, list(op.operands))
-    for op in branching:
-        _as_case(op)
+    for op in list(operations(module.operation)):
+        name = kind(op)
+        if name == "if":
+            _as_case(op)
+        elif name.startswith("@"):
+            _prepare_call(op, name)
+        elif (
+            name in ("all_reduce", "all_gather", "all_to_all", "collective_broadcast")
+            and len(op.operands) > 1
+        ):
+            op.attributes["sdy.sharding_rule"] = unsplit_rule(op)  # Shardy's assumes one shape
+
+
+def _prepare_call(op: Any, name: str) -> None:
+    if name == "@CustomSPMDPartitioning":
+        raise UnsupportedError("Tenon cannot call a custom partitioner that was lowered for another backend.")
+    if name == "@tenon.ragged_dot":
+        try:
+            rule = ragged_dot_rule(op, dimension_numbers(op.attributes["dimension_numbers"]))
+        except (LookupError, TypeError, ValueError) as error:
+            raise InvalidProgramError(f"a call of {name} is malformed: {error!r}") from None
+        op.attributes["sdy.sharding_rule"] = rule
+    elif name not in ("@AllocateBuffer", "@" + watchers.TARGET) and not is_usual_call(op):
+        op.attributes["call_target_name"] = ir.StringAttr.get(FOREIGN[1:] + name[1:])
 
 
 def _refuse_gspmd(attributes: Any) -> None:
@@ -91,15 +107,7 @@ def _open_composite(op: Any) -> None:
     else:
         attributes = {} if given is None else {"mhlo.attributes": given}
     call = create(op, target or "func.call", op.operands, types, attributes)
-    if target == "@tenon.ragged_dot":
-        _give_ragged_rule(call)
     substitute(op, call.results)
-
-
-def _give_ragged_rule(op: Any) -> None:
-    op.attributes["sdy.sharding_rule"] = ragged_dot_rule(
-        op, dimension_numbers(op.attributes["dimension_numbers"])
-    )
 
 
 def _as_case(op: Any) -> None:

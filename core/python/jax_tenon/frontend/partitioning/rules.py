@@ -5,6 +5,7 @@ A factor is a loop of the op, which may run along one dimension of each operand 
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -146,8 +147,26 @@ _KEPT_WHOLE: dict[str, Callable[[Any], Collection[int]]] = {
     "scatter": _scattered,
     "dynamic_update_slice": _updated,
     "concatenate": lambda op: [op.attributes["dimension"].value],
+    "all_to_all": lambda op: [op.attributes[f"{end}_dimension"].value for end in ("split", "concat")],
     "@mhlo.topk": lambda op: [len(shape(op.operands[0])) - 1],
 }
+
+
+def is_usual_call(op: Any) -> bool:
+    """Whether it is a custom call that Shardy has a sound rule for, with the shapes that the rule assumes."""
+    name, shapes = kind(op), [shape(x) for x in (*op.operands, *op.results)]
+    if name not in _SPLITTABLE or len(op.operands) != 1:
+        return False
+    if name == "@mhlo.topk":
+        return len(shapes) == 3 and shapes[1] == shapes[2] and len(shapes[0]) == len(shapes[1]) > 0
+    return len(shapes) == 2 and shapes[0] == shapes[1]
+
+
+def unsplit_rule(op: Any) -> Any:
+    shapes, numbers = [shape(x) for x in (*op.operands, *op.results)], itertools.count()
+    tensors = tuple(tuple((next(numbers),) for _ in each) for each in shapes)
+    sizes = tuple(size for each in shapes for size in each)
+    return Rule(sizes, tensors, len(op.operands), whole=frozenset(range(len(sizes)))).attribute()
 
 
 def _is_batched_call(op: Any) -> bool:

@@ -22,8 +22,8 @@ from jax_tenon.frontend.partitioning.editing import (
 )
 from jax_tenon.frontend.partitioning.placement import (
     COLLECTIVES,
-    COMPUTATIONS,
     JOIN,
+    MANUAL,
     OFF_MESH,
     TO_UNREDUCED,
     UNREDUCED,
@@ -40,7 +40,7 @@ _MOVES = frozenset({"sdy.reshard", *TO_UNREDUCED, *COLLECTIVES})
 # Their values may have any sharding: each source is moved to where its target is, or there is no source.
 _FREE = frozenset(
     {"while", "case", "optimization_barrier", "return", "sdy.return", "func.return", "func.func"}
-    | {"sdy.constant", "@AllocateBuffer", OFF_MESH, UNREDUCED, *COMPUTATIONS, *_MOVES}
+    | {"sdy.constant", "@AllocateBuffer", OFF_MESH, UNREDUCED, MANUAL, *_MOVES}
 )
 
 
