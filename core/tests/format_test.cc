@@ -78,8 +78,8 @@ TEST(format, EachRuleIsNamed) {
   CHECK_FAILS(kInvalidArgument, "200 deep", read(RepeatStep(1, {deep})));
 
   Bytes future = writer.Write({});
-  future[8] = 2;
-  CHECK_FAILS(kFailedPrecondition, "version 2", ReadProgram(future));
+  future[8] = 99;
+  CHECK_FAILS(kFailedPrecondition, "version 99", ReadProgram(future));
   writer.Return(writer.Return(t));
   CHECK_FAILS(kInvalidArgument, "two outputs", read(FailStep()));
 }

@@ -120,7 +120,8 @@ TEST(pjrt, EveryEntryExistsAndRefusesAShortStruct) {
 TEST(pjrt, ProgramsRunWhereTheyAreAssigned) {
   PJRT_Client* client = NewClient();
   const auto assigned = [](int device) {
-    return ProtoWriter().Message(3, ProtoWriter().Bytes(9, pjrt::EncodeDeviceAssignment(device)));
+    return ProtoWriter().Message(
+        3, ProtoWriter().Bytes(9, pjrt::EncodeDeviceAssignment({.devices = {device}})));
   };
   const int compiles = PjrtHost().compiles;
   PJRT_LoadedExecutable* second = CompileFor(client, Quadruple(4), assigned(1));
@@ -137,7 +138,7 @@ TEST(pjrt, ProgramsRunWhereTheyAreAssigned) {
 
   CHECK_FAILS(kInvalidArgument, "no device 2", CompileFor(client, Quadruple(4), assigned(2)));
   CHECK_FAILS(
-      kUnimplemented, "2 partitions",
+      kInvalidArgument, "2 partitions",
       CompileFor(client, Quadruple(4), ProtoWriter().Message(3, ProtoWriter().Number(5, 2))));
   CALL(PJRT_LoadedExecutable_Destroy, .executable = second);
   CALL(PJRT_LoadedExecutable_Destroy, .executable = portable);
@@ -182,9 +183,10 @@ TEST(pjrt, AMissingDriverIsNamed) {
 
 TEST(pjrt, DamagedOptionsAreRefusedOrRead) {
   std::mt19937 random(4);
-  const ProtoWriter build = ProtoWriter().Number(4, 1).Bytes(9, pjrt::EncodeDeviceAssignment(300));
+  const ProtoWriter build =
+      ProtoWriter().Number(4, 1).Bytes(9, pjrt::EncodeDeviceAssignment({.devices = {300}}));
   const Bytes valid = ProtoWriter().Message(3, build).bytes();
-  CHECK(pjrt::ParseCompileOptions(valid).device == 300);
+  CHECK(pjrt::ParseCompileOptions(valid).devices[0] == 300);
   int refused = 0;
   for (int round = 0; round < 2000; ++round) {
     std::vector<char> bytes(valid.begin(), valid.end());
