@@ -60,4 +60,5 @@ def check(name, seed):
 
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_an_op_gives_the_answer_of_one_device(name):
-    check(name, 0)
+    for seed in range(2):
+        check(name, seed)
