@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import jax
 import ml_dtypes  # noqa: F401 (teaches NumPy the names of its types)
 import numpy as np
-from jax._src.core import trace_state_clean
+from jax._src.mesh import empty_abstract_mesh, empty_concrete_mesh, use_abstract_mesh
+from jax._src.sharding_impls import _internal_use_concrete_mesh
 
 from jax_tenon import compiler_version as versions
 from jax_tenon.backend import Backend
@@ -88,7 +87,7 @@ def run_callback(
             for element, shape, memory in operands
         ]
         # This may be the caller's thread, whose mesh does not suit the arrays of one device.
-        with jax.set_mesh(None) if trace_state_clean() else contextlib.nullcontext():
+        with use_abstract_mesh(empty_abstract_mesh), _internal_use_concrete_mesh(empty_concrete_mesh):
             values = callback(*arguments)
         for (element, shape, memory), value in zip(results, values, strict=True):
             if element != "token":
