@@ -98,3 +98,11 @@ def test_nested_and_partly_manual_maps():
 def test_pmap():
     x = np.arange(24, dtype=np.float32).reshape(8, 3)
     np.testing.assert_array_equal(jax.pmap(lambda v: v - lax.psum(v, "i"), "i")(x), x - x.sum(0))
+
+
+def test_groups_of_different_sizes():
+    x = np.arange(24, dtype=np.float32).reshape(8, 3)
+    groups = [[0, 5, 2], [1], [3, 4, 6, 7]]
+    expected = [next(x[group].sum(0) for group in groups if member in group) for member in range(8)]
+    actual = jax.pmap(lambda v: lax.psum(v, "i", axis_index_groups=groups), "i")(x)
+    np.testing.assert_array_equal(actual, expected)

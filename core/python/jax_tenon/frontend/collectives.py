@@ -48,6 +48,10 @@ def _whole(module: ModuleReader, groups: Groups) -> Groups:
     devices = module.replicas * module.partitions
     if sorted(rank for group in groups for rank in group) != list(range(devices)):
         raise InvalidProgramError(f"its groups do not name each of the program's {devices} devices once")
+    return groups
+
+
+def _even(groups: Groups) -> Groups:
     if len(set(map(len, groups))) > 1:
         raise UnsupportedError("its groups differ in size")
     return groups
@@ -111,20 +115,20 @@ def sum_over_replicas(scope: Scope, op: Any, x: Value) -> Value:
 
 @reads("reduce_scatter")
 def reduce_scatter(scope: Scope, op: Any, operand: Value) -> list[Value]:
-    groups, axis = _groups(scope.module, op), op.attributes["scatter_dimension"].value
+    groups, axis = _even(_groups(scope.module, op)), op.attributes["scatter_dimension"].value
     x, fold, is_sum = _reducing(scope, op, _divisible(operand, axis, groups))
     return _checked(scope, op, [collectives.reduce_scatter(x, axis, groups, fold, is_sum)])
 
 
 @reads("all_gather")
 def all_gather(scope: Scope, op: Any, *operands: Value) -> list[Value]:
-    groups, axis = _groups(scope.module, op), op.attributes["all_gather_dim"].value
+    groups, axis = _even(_groups(scope.module, op)), op.attributes["all_gather_dim"].value
     return _checked(scope, op, [collectives.all_gather(x, axis, groups) for x in operands])
 
 
 @reads("all_to_all")
 def all_to_all(scope: Scope, op: Any, *operands: Value) -> list[Value]:
-    groups = _pairwise_groups(scope.module, op.attributes["replica_groups"], _has_channel(op))
+    groups = _even(_pairwise_groups(scope.module, op.attributes["replica_groups"], _has_channel(op)))
     split, joined = (op.attributes[name].value for name in ("split_dimension", "concat_dimension"))
     swapped = [collectives.all_to_all(_divisible(x, split, groups), split, joined, groups) for x in operands]
     return _checked(scope, op, swapped)
@@ -155,6 +159,7 @@ def broadcast(scope: Scope, op: Any, *operands: Value) -> list[Value]:
 def ragged_all_to_all(scope: Scope, configuration: Any, operands: list[Value]) -> Value:
     x, output, starts, sizes, targets, _received = operands
     groups = _pairwise_groups(scope.module, configuration["replica_groups"], "channel_id" in configuration)
+    _even(groups)
     if x.dtype is not output.dtype or x.shape[1:] != output.shape[1:]:
         raise InvalidProgramError("its operand's rows differ from its output's")
     if sizes.rank != 1 or {starts.shape, targets.shape} != {sizes.shape} or sizes.size % len(groups[0]):

@@ -75,7 +75,22 @@ def all_to_all(x: Value, split_axis: int, joined_axis: int, groups: Groups) -> V
     return _joined(_swapped(_split(x, split_axis, len(groups[0])), groups), joined_axis)
 
 
+def _reduce_unevenly(x: Value, groups: Groups, fold: Fold) -> Value:
+    """The core's groups have one size, so each device gets every operand and picks its group's result."""
+    group_of = {member: number for number, group in enumerate(groups) for member in group}
+    devices = len(group_of)
+    stack = _stacked(x, [range(devices)])
+    totals = a.stack(
+        [fold(a.stack([a.along(stack, 0, member) for member in group], 0)) for group in groups], 0
+    )
+    numbers = a.constant(np.array([group_of[member] for member in range(devices)], np.int32), I32)
+    own = a.reshape(a.dynamic_slice(numbers, [rank(devices)], (1,)), ())
+    return a.reshape(a.dynamic_slice(totals, [own, *[0] * x.rank], (1, *x.shape)), x.shape)
+
+
 def all_reduce(x: Value, groups: Groups, fold: Fold, is_sum: bool) -> Value:
+    if x.size and len(set(map(len, groups))) > 1:
+        return _reduce_unevenly(x, groups, fold)
     members = len(groups[0])
     if members == 1 or not x.size:
         return x
