@@ -32,9 +32,9 @@ def _step(kind: str, operands: Sequence[Value], result: TensorType, groups: Grou
         **more,
     }
     types = tuple(x.type for x in operands)
-    orders = [tuple(tuple(range(len(t.shape))) for t in each) for each in (types, [result])]
+    given, returned = (tuple(tuple(range(len(t.shape))) for t in each) for each in (types, [result]))
     return emit_tuple(
-        Op.CUSTOM_CALL, operands, [result], Call(TARGET, attributes, types, (result,), *orders)
+        Op.CUSTOM_CALL, operands, [result], Call(TARGET, attributes, types, (result,), given, returned)
     )[0]
 
 
