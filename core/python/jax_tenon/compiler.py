@@ -78,7 +78,7 @@ def build_program(source: Source, generator: CodeGenerator, decisions: Decisions
     )
     steps = writer.steps(block)
     decisions.launched = writer.launched
-    return Program(source.name, writer.objects(), writer.slots(), parameters, outputs, steps)
+    return Program(source.name, writer.objects(), writer.slots(), parameters, outputs, steps, source.spread)
 
 
 def _bytes(type: TensorType) -> int:

@@ -1,4 +1,6 @@
 // Descriptions of devices, and compiling for them when they are absent.
+#include <map>
+
 #include "pjrt/executable.h"
 #include "pjrt/objects.h"
 
@@ -7,9 +9,11 @@ PJRT_TopologyDescription::PJRT_TopologyDescription(tenon::pjrt::Topology describ
       platform_version(tenon::Concat("tenon_", topology.backend, " ", TENON_VERSION)),
       target_attribute(tenon::pjrt::NamedValue("target", PJRT_NamedValue_kString)) {
   using tenon::Concat;
+  std::map<int, int> counts;
   for (int id = 0; const tenon::pjrt::Topology::Device& device : topology.devices) {
     descriptions.push_back(&owned_descriptions.emplace_back(
-        PJRT_DeviceDescription{id, device.kind, Concat("tenon_", topology.backend, ":", id),
+        PJRT_DeviceDescription{id, device.process, counts[device.process]++, device.kind,
+                               Concat("tenon_", topology.backend, ":", id),
                                Concat("TenonDevice(tenon_", topology.backend, ", id=", id, ")")}));
     ++id;
   }
@@ -90,17 +94,18 @@ void CompileForTopology(PJRT_Compile_Args& args) {
   if (args.topology == nullptr) Fail(Code::kInvalidArgument, "There is no topology.");
   const Topology& topology = args.topology->topology;
   const CompileOptions options =
-      ReadCompileOptions({args.compile_options, args.compile_options_size});
-  const int64_t id = options.portable ? 0 : options.device;
+      ParseCompileOptions({args.compile_options, args.compile_options_size});
+  const int64_t id = options.portable ? 0 : options.devices[0];
   if (id < 0 || id >= std::ssize(topology.devices)) {
     Fail(Code::kInvalidArgument, "There is no device ", id, " among ", topology.devices.size(),
          ".");
   }
   const Environment& environment = CurrentEnvironment();
   Compiler compiler(topology.backend, *environment.host, environment.disk_cache);
-  args.executable = new PJRT_Executable(
-      compiler.Compile(SourceOf(args.program), topology.devices[static_cast<size_t>(id)].target),
-      options);
+  const auto executable =
+      compiler.Compile(SourceOf(args.program), topology.devices[static_cast<size_t>(id)].target);
+  CheckSpread(executable->program, options);
+  args.executable = new PJRT_Executable(executable, options);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <string_view>
 #include <type_traits>
 
@@ -97,6 +98,9 @@ struct Functions {
 #undef TENON_DECLARE
 };
 
+// ROCm's folder, with a final slash. Its packages do not put it on the library path.
+std::string InstalledLibraries();
+
 // Opens the runtime at the first call. Throws if there is none.
 const Functions& Api();
 
@@ -112,6 +116,7 @@ class OnDevice {
   OnDevice& operator=(const OnDevice&) = delete;
 
  private:
+  const Functions& api_ = Api();
   int ordinal_;
   int before_ = 0;
 };

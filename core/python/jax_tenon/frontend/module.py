@@ -19,8 +19,9 @@ from jax_tenon.frontend import (  # noqa: F401  (importing a module registers it
 )
 from jax_tenon.frontend.limits import call_depths
 from jax_tenon.frontend.parse import legalised, parse
-from jax_tenon.frontend.reader import ModuleReader
+from jax_tenon.frontend.reader import ModuleReader, device_count
 from jax_tenon.graph.ir import Graph
+from jax_tenon.program import Spread
 
 T = TypeVar("T")
 
@@ -32,22 +33,28 @@ class Source:
     donations: dict[int, int | None]  # parameter -> the result that it should become, or None for any
     parameter_memories: tuple[str, ...]
     result_memories: tuple[str, ...]
+    spread: Spread
 
 
 def read_program(code: bytes) -> Source:
     """Reads StableHLO, as text or bytecode, or a VHLO portable artifact."""
     module = parse(code)
+    spread = Spread(device_count(module, "replicas"), device_count(module, "partitions"))
+    if spread.partitions > 1:
+        from jax_tenon.frontend.partitioning.pipeline import partition  # most programs never need it
+
+        module, spread = partition(module, spread.replicas, spread.partitions)
     try:
-        return _read(module)
+        return _read(module, spread)
     except UnsupportedError:
         call_depths(ModuleReader(module).functions)  # jaxlib's passes have no limits of their own
         plainer = legalised(module)
         if plainer is None:
             raise
-    return _read(plainer)
+    return _read(plainer, spread)
 
 
-def _read(module: Any) -> Source:
+def _read(module: Any, spread: Spread) -> Source:
     reader = ModuleReader(module)
     graph = reader.main()
     arguments = _attributes(reader.functions["main"], "arg_attrs", len(graph.parameters))
@@ -62,7 +69,7 @@ def _read(module: Any) -> Source:
         if wanted is not None or _value(attributes, "jax.buffer_donor", bool):
             donations[position] = wanted
     name = _value(module.operation.attributes, "sym_name", str) or "main"
-    return Source(name, graph, donations, _memories(arguments), _memories(results))
+    return Source(name, graph, donations, _memories(arguments), _memories(results), spread)
 
 
 def _value(attributes: Any, key: str, kind: type[T]) -> T | None:

@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 
 import ml_dtypes  # noqa: F401 (teaches NumPy the names of its types)
 import numpy as np
+from jax._src.mesh import empty_abstract_mesh, empty_concrete_mesh, use_abstract_mesh
+from jax._src.sharding_impls import _internal_use_concrete_mesh
 
 from jax_tenon import compiler_version as versions
 from jax_tenon.backend import Backend
@@ -80,12 +82,13 @@ def run_callback(
 ) -> None:
     try:
         # Copies, because a callback may keep its arguments and the arena will be reused.
-        values = callback(
-            *(
-                None if element == "token" else np.ndarray(shape, element, bytes(memory))
-                for element, shape, memory in operands
-            )
-        )
+        arguments = [
+            None if element == "token" else np.ndarray(shape, element, bytes(memory))
+            for element, shape, memory in operands
+        ]
+        # This may be the caller's thread, whose mesh does not suit the arrays of one device.
+        with use_abstract_mesh(empty_abstract_mesh), _internal_use_concrete_mesh(empty_concrete_mesh):
+            values = callback(*arguments)
         for (element, shape, memory), value in zip(results, values, strict=True):
             if element != "token":
                 np.ndarray(shape, element, memory)[...] = value

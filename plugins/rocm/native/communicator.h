@@ -1,0 +1,27 @@
+// One GPU's membership of a group, and the driver's collectives in RCCL's terms.
+#pragma once
+
+#include "rccl.h"
+#include "tenon/driver.h"
+
+namespace tenon::rocm {
+
+// Its GPU must be the current one to join and to submit. The last call is `Abort` or `Destroy`.
+class Communicator {
+ public:
+  Communicator(const TenonGroupId& id, int members, int member);
+
+  void Submit(const TenonCollective& collective, hip::Stream stream);
+  [[nodiscard]] bool IsBusy() const;
+  void Abort() { rccl::Api().CommAbort(handle_); }
+  void Destroy() { rccl::Api().CommDestroy(handle_); }
+
+ private:
+  void SendAndReceive(const TenonCollective& collective, hip::Stream stream);
+
+  int members_;
+  int member_;
+  rccl::Comm handle_ = nullptr;
+};
+
+}  // namespace tenon::rocm
