@@ -250,7 +250,7 @@ NEAR_MISSES = {
     "another row's sum": by_hand(total=lambda e: e.sum(-1)[:, None, :]),
     "another head's sum": by_hand(total=lambda e: e.sum(-1, keepdims=True)[::-1]),
     "part of the sum": by_hand(total=lambda e: e[..., :2].sum(-1, keepdims=True)),
-    "one more in the sum": by_hand(total=lambda e: e.sum(-1, keepdims=True, initial=1)),
+    "one more in the sum": by_hand(total=lambda e: jnp.sum(e, -1, keepdims=True) + 1),
     "a column's maximum": by_hand(peak=lambda s: s.max(-2, keepdims=True)),
     "part of the weights": lambda q, k, v: jax.nn.softmax(q @ k.mT)[..., :2] @ v[:, :2],
     "bias": partial(attend, change=lambda s: s + jnp.arange(4)),

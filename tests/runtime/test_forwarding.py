@@ -1,5 +1,6 @@
 """A forwarding backend over another PJRT library: OpenXLA's own, for CPUs."""
 
+import jax
 import pytest
 
 BACKEND = """
@@ -47,12 +48,12 @@ def test_what_matches_is_rewritten_and_all_else_passes_through(forward):
     done = forward(f"""{ADD}
 print(jax.jit(lambda x, y: x - y)(x, y), jax.jit(jnp.sin)(np.float32(0)))
 client = jax.devices()[0].client
-print(client.platform, client.platform_version.split()[0], client.pjrt_c_api_minor_version)
+print(client.platform, "tenon_swap" in client.platform_version, client.pjrt_c_api_minor_version)
 donated = jax.device_put(np.ones((2, 3), np.float32))
 print(jax.jit(lambda x: -x, donate_argnums=0)(donated).format.layout.major_to_minor, donated.is_deleted())
 """)
     lines = [line for line in done.stdout.splitlines() if line != "rewriting for cpu"]
-    assert lines == ["12.0", "-1.0 0.0", "cpu tenon_swap 81", "(0, 1) True"]
+    assert lines == ["12.0", "-1.0 0.0", "cpu True 81", "(0, 1) True"]
     assert "could not rewrite a program, and forwards it as it is: ValueError('no sines')" in done.stderr
 
 
@@ -64,7 +65,7 @@ def test_the_original_is_compiled_if_the_library_refuses_the_rewrite(forward):
 
 def test_the_cache_covers_the_rewrite(forward, tmp_path):
     caches = {"TENON_CACHE": "on", "TENON_CACHE_DIR": str(tmp_path / "cache")}
-    version = "print(jax.devices()[0].client.platform_version.split()[2])"
+    version = "print(repr(jax.devices()[0].client.platform_version))"
     first, again, other = (
         forward(ADD + version, INSTEAD=op, **caches).stdout.splitlines()
         for op in ("multiply", "multiply", "subtract")
@@ -74,6 +75,9 @@ def test_the_cache_covers_the_rewrite(forward, tmp_path):
     assert other[2] != first[2]  # which keys JAX's own cache
 
 
+@pytest.mark.skipif(
+    jax.__version_info__ < (0, 12), reason="Ctrl-C reaches the caller, not the compiling thread"
+)
 def test_an_interrupted_rewrite_compiles_nothing(forward):
     done = forward(f"""
 try:
