@@ -96,6 +96,28 @@ def test_any_value_may_be_made_unreduced(function):
     np.testing.assert_array_equal(np.add(shards[0].data, np.asarray(shards[2].data)), function(X))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [jnp.sum, lambda x: x.prod(0), lambda x: jax.lax.reduce(x, np.complex64(1j), jax.lax.add, (0,))],
+)
+def test_complex_numbers_are_reduced_across_devices(function):
+    reduced = jax.jit(lambda x: function(1 + x * 0.125j))
+    np.testing.assert_allclose(reduced(placed("x", "y")), reduced(X), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("manual", "distinct"), [((), 1), (("y",), 2), (("x", "y"), 4)])
+def test_copies_of_a_stateful_draw_are_equal(manual, distinct):
+    def draw(x):
+        return x + jax.lax.rng_uniform(0.0, 1.0, x.shape)
+
+    if manual:
+        spec = P(manual)
+        draw = jax.shard_map(draw, mesh=grid(), in_specs=spec, out_specs=spec, axis_names=set(manual))
+    shards = jax.jit(draw)(jax.device_put(0 * X, NamedSharding(grid(), P()))).addressable_shards
+    drawn = {(str(shard.index), np.asarray(shard.data).tobytes()) for shard in shards}
+    assert len(drawn) == len({numbers for _, numbers in drawn}) == distinct
+
+
 def test_a_callback_runs_once_on_the_whole_array():
     seen, last = [], jax.device_put(X, jax.devices()[3]).sharding
 

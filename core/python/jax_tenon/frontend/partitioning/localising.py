@@ -8,6 +8,7 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from jax_tenon.frontend.attributes import optional
+from jax_tenon.frontend.meshes import axes_in
 from jax_tenon.frontend.partitioning.editing import (
     CHANNEL,
     among,
@@ -17,10 +18,11 @@ from jax_tenon.frontend.partitioning.editing import (
     operations,
     producer,
     shape,
+    stand_in,
     substitute,
     table,
 )
-from jax_tenon.frontend.partitioning.placement import JOIN, OFF_MESH, Placement, per_value
+from jax_tenon.frontend.partitioning.placement import JOIN, MANUAL, OFF_MESH, Placement, per_value
 from jax_tenon.frontend.partitioning.preparation import FOREIGN, OWNER
 from jax_tenon.frontend.partitioning.splitting import COMBINER
 
@@ -29,12 +31,15 @@ from jax_tenon.frontend.partitioning.splitting import COMBINER
 _DISGUISED = frozenset({"dot_general", "convolution", "pad", "dynamic_slice"})
 _DISGUISE = "@tenon.disguised."
 _LOOP = "@tenon.loop"
+_COPIES = "tenon.copies"  # on a stateful draw: the groups of devices that must get the same numbers
 
 
-def disguise(module: Any) -> None:
+def disguise(module: Any, partitions: int) -> None:
     placement = Placement(module)
     for op in operations(module.operation):
-        if op.name == "sdy.collective_permute":
+        if kind(op) == "rng":
+            op.attributes[_COPIES] = table(_copies(placement, op, partitions))
+        elif op.name == "sdy.collective_permute":
             _spell_out_permute(placement, op)
         elif op.name == "sdy.all_slice" and not _scatter_while_reducing(placement, op):
             _spell_out_slice(placement, op)
@@ -48,6 +53,19 @@ def disguise(module: Any) -> None:
         x for x in operations(module.operation) if kind(x) == "while" and "sdy.sharding" in x.attributes
     ]:
         _disguise_loop(op)
+
+
+def _copies(placement: Placement, op: Any, partitions: int) -> list[list[int]]:
+    """The groups of devices that only differ along axes which are not manual around the op."""
+    manual, shardings = "", []
+    while (op := op.parent.operation).name != "func.func":
+        if op.name == MANUAL:
+            manual += str(op.attributes["manual_axes"])
+            shardings += [*placement.expected_by(op), *placement.of_results(op)]
+    mesh = next((x.mesh for x in shardings if x and x.mesh.axes), None)
+    if mesh is not None and mesh.size == partitions:
+        return mesh.groups(mesh.others(axes_in(mesh, manual)))
+    return [[number] for number in range(partitions)] if manual else [list(range(partitions))]
 
 
 def _spell_out_permute(placement: Placement, op: Any) -> None:
@@ -154,10 +172,22 @@ def finish(module: Any, partitions: int) -> None:
             if combiner is not None:
                 fill_combiner(real, combiner.value)
             substitute(op, real.results)
+        elif name == "rng":
+            _share_draw(op)
         elif name.startswith(FOREIGN):
             op.attributes["call_target_name"] = ir.StringAttr.get(name.removeprefix(FOREIGN))
             if (owner := optional(op, OWNER)) is not None:
                 _run_once(op, owner.value, partitions)
+
+
+def _share_draw(op: Any) -> None:
+    """Each device has drawn other numbers, and those of the first in each group count."""
+    groups = np.array(op.attributes[_COPIES]).tolist()
+    if len(groups[0]) > 1:
+        after = stand_in(op, op.result)
+        substitute(
+            after, create(after, "collective_broadcast", [op.result], [op.result.type], among(groups)).results
+        )
 
 
 def _run_once(call: Any, owner: int, partitions: int) -> None:

@@ -49,7 +49,7 @@ def partition(module: Any, replicas: int, partitions: int) -> tuple[Any, Spread]
         _run(module, _COLLECTIVES)
         if splitting.avoid_uneven_steps(module):
             _run(module, _COLLECTIVES)
-        localising.disguise(module)
+        localising.disguise(module, partitions)
         _run(module, "sdy-convert-global-to-local")
         localising.finish(module, partitions)
     return module, spread

@@ -35,7 +35,8 @@ _OTHERS = """broadcast_in_dim transpose reshape slice dynamic_slice dynamic_upda
     all_reduce all_gather all_to_all reduce_scatter collective_permute"""
 _SPLITTABLE = frozenset(f"{_ELEMENTWISE} {_OTHERS}".split())
 _IDEMPOTENT = frozenset({"maximum", "minimum", "and", "or"})
-_IDENTITIES = {"add": r"-?0(\.0+e\+00)?|false", "multiply": r"1(\.0+e\+00)?|true"}
+_ZERO, _ONE = r"-?0(\.0+e\+00)?", r"1(\.0+e\+00)?"
+_IDENTITIES = {"add": rf"{_ZERO}|false|\({_ZERO},{_ZERO}\)", "multiply": rf"{_ONE}|true|\({_ONE},{_ZERO}\)"}
 
 
 @dataclass(frozen=True)
@@ -113,9 +114,12 @@ def combiner(op: Any) -> str | None:
         return kind(step)
     # Every device starts from the initial value.
     start = producer(op.operands[1])
-    value = str(start.attributes["value"]) if start is not None and start.name.endswith(".constant") else ""
     identity = _IDENTITIES.get(kind(step))
-    return kind(step) if identity and re.match(f"dense<({identity})>", value) else None
+    if identity is None or start is None or not start.name.endswith(".constant"):
+        return None
+    # The bindings cannot return a complex attribute.
+    text = start.get_asm(use_local_scope=True, assume_verified=True)
+    return kind(step) if re.search(f"dense<({identity})>", text) else None
 
 
 def _padded(op: Any) -> Collection[int]:
