@@ -213,6 +213,24 @@ def hang_in_second():
     sum_for_ever(lambda step: time.sleep(600 * (jax.process_index() == 1 and step == 3)))
 
 
+def interrupt_second():
+    """Process 1 gets Ctrl-C in a kernel that never ends, while process 0 waits for its result."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def interrupt():
+        time.sleep(0.3)  # for process 0 to get there
+        os.kill(os.getpid(), signal.SIGINT)
+        return np.float32(1)
+
+    def step(rank):
+        # The last device does not run on Python's main thread, which would raise in the callback.
+        is_last = rank == lax.pmax(rank, "i")
+        x = lax.cond(is_last, lambda: io_callback(interrupt, np.float32(1)), lambda: np.float32(1))
+        return lax.psum(lax.while_loop(lambda x: (x > 0) & (rank >= 2), lambda x: x + 1, x), "i")
+
+    print("got", spread(step, np.arange(4, dtype=np.int32)))
+
+
 def raise_in_second():
     def act(step):
         if jax.process_index() == 1 and step == 3:

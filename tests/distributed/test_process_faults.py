@@ -49,6 +49,10 @@ def test_ctrl_c_ends_a_wait(start):
     assert "KeyboardInterrupt" in job.finish(0, status=-signal.SIGINT)
 
 
+def test_what_an_interrupted_kernel_leaves_is_not_sent(start):
+    assert f"Process 1 on {HOST} was interrupted" in start("interrupt_second").finish(0, status=1)
+
+
 def test_a_process_that_exits_early_is_named(start):
     job = start("exit_in_second", (1, 1))
     assert f"Process 1 on {HOST} has exited" in job.finish(0, status=1)

@@ -72,6 +72,11 @@ class LoadedProgram::StepRunner {
     Fail(Code::kCancelled, "The program was interrupted.");
   }
 
+  // A kernel that was stopped leaves wrong values, which nothing outside the run may see.
+  void FailIfStopped() const {
+    if (__atomic_load_n(stop_, __ATOMIC_RELAXED) != 0) FailInterrupted();
+  }
+
   void AwaitUnlessStopped(const EventPtr& event) const {
     if (!WaitUnlessStopped(event, stop_)) FailInterrupted();
     Await(event);
@@ -109,8 +114,7 @@ class LoadedProgram::StepRunner {
         record_->Add({step.number, start, WallClock()});
       }
     }
-    // Also after the last step, since a kernel that was stopped leaves wrong values.
-    if (__atomic_load_n(stop_, __ATOMIC_RELAXED) != 0) FailInterrupted();
+    FailIfStopped();
   }
 
   std::byte* At(SlotIndex slot) const {
@@ -179,6 +183,7 @@ class LoadedProgram::StepRunner {
 
   void Run(const CustomCall& call) {
     static std::atomic<int64_t> last_run_id = 0;
+    FailIfStopped();
     size_t count = 0;
     for (const Operand& operand : call.operands) arguments_[count++] = At(operand.slot);
     for (const Operand& result : call.results) arguments_[count++] = At(result.slot);

@@ -289,7 +289,9 @@ void Peers::Announce(Notice::Kind kind, const std::string& text) {
 void Peers::Abandon(const Error& error) {
   if (pid_ != getpid()) return;
   const std::scoped_lock lock(mutex_);
-  EndJob(error, Concat(peers_[index_].name, " failed: ", error.what()), kNobody);
+  const std::string news =
+      error.code() == Code::kCancelled ? " was interrupted." : Concat(" failed: ", error.what());
+  EndJob(error, peers_[index_].name + news, kNobody);
 }
 
 void Peers::ThrowIfFailed() {
