@@ -111,6 +111,22 @@ def test_exit_is_clean_with_work_in_flight(run_python):
     assert run_python(ENDLESS + script).stderr == ""
 
 
+def test_exit_is_clean_if_a_callback_comes_while_python_shuts_down(run_python):
+    script = """
+    class Lingering:
+        def __del__(self, sleep=time.sleep):
+            sleep(0.5)
+    def step(x):
+        x = jax.lax.fori_loop(0, 2**21, lambda _, x: jnp.cos(x), x)
+        return jax.pure_callback(lambda x: x, x, x)
+    x = np.ones(1, np.float32)
+    threading.Thread(target=endless(step).lower(x).compile(), args=[x], daemon=True).start()
+    time.sleep(0.3)
+    time.lingering = Lingering()
+    """
+    assert run_python(ENDLESS + script).stderr == ""
+
+
 def test_a_forked_child_works_or_says_why_not(run_python):
     done = run_python("""
         import os, signal

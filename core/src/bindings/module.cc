@@ -194,6 +194,12 @@ class PythonHost final : public Host {
     });
   }
 
+  // jaxlib would ask for the GIL, and crash when Python unwinds the thread.
+  void SleepIfExiting() override {
+    if (Py_IsInitialized() != 0 || gettid() == getpid()) return;
+    while (true) pause();
+  }
+
   ffi::Handler FindHandler(std::string_view name) override {
     if (name == "xla_ffi_python_cpu_callback" ||
         name == "xla_ffi_partitioned_python_cpu_callback") {

@@ -124,11 +124,13 @@ template <typename Runs, typename Body>
 void Finish(PJRT_LoadedExecutable_Execute_Args& args, Runs& runs, const Body& run_all) {
   RunOptions options = ReadRunOptions(*args.executable, args.options);
   {
-    const InterruptScope interrupts(args.executable->client->client->host());
+    Host& host = args.executable->client->client->host();
+    const InterruptScope interrupts(host);
     options.stop = interrupts.flag();
     try {
       run_all(options);
     } catch (const Error& error) {
+      host.SleepIfExiting();  // callbacks fail from then on
       const bool started = std::ranges::all_of(runs, &DeviceRun::has_started);
       if (error.code() != Code::kCancelled || !InterruptScope::Interrupted() || !started) throw;
       for (DeviceRun& run : runs) run.FailResults(error);

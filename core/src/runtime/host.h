@@ -30,6 +30,8 @@ class Host {
   // How many times SIGINT must arrive to stop a run on the main thread, given the handler that the
   // process has now. With 0, Tenon leaves the signal alone.
   virtual int InterruptsToStop() { return 0; }
+  // Does not return if the process is ending, and this thread could not survive going back.
+  virtual void SleepIfExiting() {}
 };
 
 }  // namespace tenon
