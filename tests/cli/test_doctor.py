@@ -132,5 +132,5 @@ def test_it_knows_every_setting_that_the_sources_read():
         x for at in ("core/src", "core/python", "plugins/*/native", "plugins/*/src") for x in root.glob(at)
     ]
     paths = [x for folder in folders for x in folder.rglob("*") if x.suffix in (".py", ".cc")]
-    pattern = r'(?:Setting\(|getenv\(|environ\.get\(|environ\[)"(TENON_\w+)"'
+    pattern = r'(?:Setting\(|getenv\(|environ\.get\(|environ\[| = )"(TENON_\w+)"'
     assert {name for path in paths for name in re.findall(pattern, path.read_text())} == set(SETTINGS)

@@ -75,7 +75,7 @@ def test_stock_takes_over_if_the_cpu_driver_fails(run_python):
 def test_several_devices(run_python):
     run_python(
         """
-        import jax.extend, pytest
+        import jax.extend
         assert len(jax.devices()) == 2
         jax.extend.backend.clear_backends()
         jax.config.update("jax_num_cpu_devices", 3)
@@ -90,8 +90,7 @@ def test_several_devices(run_python):
         sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), jax.P("d"))
         sharded = jax.device_put(np.arange(6.0), sharding)
         np.testing.assert_array_equal(sharded, np.arange(6))
-        with pytest.raises(jax.errors.JaxRuntimeError, match="UNIMPLEMENTED.*3 partitions"):
-            jax.jit(lambda x: x + 1)(sharded)
+        assert jax.jit(jnp.sum)(sharded) == 15
         """,
         XLA_FLAGS="--xla_force_host_platform_device_count=2",
     )
