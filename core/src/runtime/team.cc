@@ -20,7 +20,7 @@ void Team::Meet(const Group& group, size_t member, const Share& share, bool is_b
     };
     if (!std::ranges::all_of(meeting.shares, agrees)) {
       Abort({Code::kFailedPrecondition, kDifferentCollectives});
-      throw Error(*failure_);
+      Fail(Code::kFailedPrecondition, kDifferentCollectives);
     }
     for (size_t i = 0; is_brief && i < group.size(); ++i) work(meeting.shares, i);
     Release(meeting);
