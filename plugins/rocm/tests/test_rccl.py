@@ -90,7 +90,9 @@ def test_a_failure_in_one_member_ends_the_run_and_the_next_joins_anew(run, fault
     assert failed.startswith("UNAVAILABLE: RCCL failed")
     assert cause in failed
     assert after == "[[2], [2], [2], [2]]"
-    assert (calls["join"], calls["abort"]) == (8, 4)
+    # One pair may fail before the other has joined. All that had are aborted, and all four join again.
+    assert 2 <= calls["abort"] <= 4
+    assert calls["join"] == calls["abort"] + 4
 
 
 def test_two_processes_share_communicators(run_job):
