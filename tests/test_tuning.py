@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from jax_tenon import TenonError
+from jax_tenon.driver import DriverTable
 from jax_tenon.tuning import Record, Worker, search_seconds
-from jax_tenon.tuning.device import DriverTable
 from jax_tenon.tuning.records import records_folder
 
 RECORD = Record("tuner 1", {"shape": (3, 5)}, "Card", "units=32")
@@ -95,4 +95,4 @@ def test_the_table_mirrors_the_header():
         (name, 0 if parameters == "void" else parameters.count(",") + 1) for name, parameters in entries
     ]
     mirrored = [(name, len(function._argtypes_)) for name, function in DriverTable._fields_[2:]]
-    assert mirrored == declared[: len(mirrored)]
+    assert mirrored == declared

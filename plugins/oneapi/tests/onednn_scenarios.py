@@ -13,9 +13,10 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import serialize_executable
-from oneapi_driver import Driver, DriverError
+from oneapi_driver import Gpu
 
 from jax_tenon import codegen
+from jax_tenon.driver import DriverError
 from jax_tenon.explain.capture import capture
 from jax_tenon_oneapi.onednn_descriptor import encode
 
@@ -140,18 +141,18 @@ def load(path):
 def wrong_launches():
     shapes = (1, 9, 9, 3), (3, 3, 3, 5), (1, 7, 7, 5)
     convolution = codegen.Convolution(*shapes, *["float32"] * 3, (1, 1), ((0, 0),) * 2, (1, 1), (1, 1))
-    with Driver() as driver:
+    with Gpu() as driver:
         with pytest.raises(DriverError, match="needs more scratch memory"):
             driver.load(encode(convolution, "k", 0))
         with pytest.raises(DriverError, match="plan the convolution: invalid_arguments"):
             driver.load(encode(replace(convolution, strides=(2, 2)), "k", 0))
         with pytest.raises(DriverError, match="takes 4 arguments, not 1"):
-            driver.launch(driver.load(encode(PRODUCT, "k", 2**20)), "k", [driver.allocate(64)])
+            driver.start(driver.load(encode(PRODUCT, "k", 2**20)), "k", [driver.allocate(64)])
 
 
 def absent():
     assert not verdicts(jnp.dot, numbers((2, 2)), numbers((2, 2)), run=False)
-    with Driver() as driver, pytest.raises(DriverError, match="to use oneDNN, but it is not installed"):
+    with Gpu() as driver, pytest.raises(DriverError, match="to use oneDNN, but it is not installed"):
         driver.load(encode(PRODUCT, "k", 0))
     os.environ["TENON_ONEAPI_GEMM"] = "onednn"
     with pytest.raises(jax.errors.JaxRuntimeError, match="oneDNN was asked for, but it is not installed"):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from gpu_compiler import battlemage_kernels, run_checker
-from oneapi_driver import Driver
+from oneapi_driver import Gpu
 
 from jax_tenon import TenonError
 from jax_tenon.compiler import compile_program
@@ -37,8 +37,8 @@ def dumps(tmp_path, monkeypatch):
 
 def generate(function, *arguments):
     """Stops short of the stand-in's own build, which takes seconds."""
-    with Driver() as driver:
-        target = driver.info.target.decode()
+    with Gpu() as driver:
+        target = driver.target
     compile_program(OneapiBackend(), jax.jit(function).lower(*arguments).as_text().encode(), target)
 
 

@@ -13,7 +13,7 @@ ROOT = TESTS.parents[2]
 DRIVER = """
 import ctypes as c, numpy as np
 from oneapi_driver import *
-driver, x = Driver(), np.zeros(16, np.int32)
+driver, x = Gpu(), np.zeros(16, np.int32)
 """
 SQUARES = """
 import jax, numpy as np
@@ -48,17 +48,17 @@ def test_without_a_gpu_jax_works_and_the_doctor_says_why(missing, tmp_path):
 FAULTS = {
     "host reads": ("c.string_at(driver.allocate(64), 1)", 139, ""),
     "kernel overruns": (
-        "driver.launch(driver.load(adder()), 'add', [at := driver.put(x)], groups=2); driver.get(at, x)",
+        "driver.start(driver.load(adder()), 'add', [at := driver.put(x)], groups=2); driver.get(at, x)",
         139,
         "",
     ),
     "copy overruns": ("driver.get(driver.allocate(32), x)", 1, "a copy runs past an allocation"),
     "host pointer": (
-        "driver.launch(driver.load(adder()), 'add', [x.ctypes.data])",
+        "driver.start(driver.load(adder()), 'add', [x.ctypes.data])",
         1,
         "not in device memory",
     ),
-    "leak": ("driver.create('allocate', driver.device, 64)", 1, "zeMemFree.*LEAK = 1"),
+    "leak": ("driver.driver.create('allocate', driver.handle, 64)", 1, "zeMemFree.*LEAK = 1"),
     "invalid call": (
         "c.CDLL('libze_loader.so.1').zeContextDestroy(None)",
         1,

@@ -7,9 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from oneapi_driver import Driver, DriverError
+from oneapi_driver import Gpu
 
 from jax_tenon.codegen import Convolution, MatrixProduct
+from jax_tenon.driver import DriverError
 from jax_tenon_oneapi.onednn_descriptor import encode
 
 pytestmark = pytest.mark.standin
@@ -70,7 +71,7 @@ def test_damaged_descriptors_are_refused():
     )
     repeated_axis = product[:48] + struct.pack("<q", 1) + product[56:]
     too_large = encode(MatrixProduct(2**16, 2**16, 1, 1, *types), "k", 0)
-    with Driver() as driver:
+    with Gpu() as driver:
         for descriptor in (*damaged(product), *damaged(convolution), repeated_axis, too_large):
-            with pytest.raises(DriverError, match="status 3: A oneDNN descriptor has a wrong"):
+            with pytest.raises(DriverError, match="A oneDNN descriptor has a wrong"):
                 driver.load(descriptor)

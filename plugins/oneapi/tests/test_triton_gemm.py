@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from oneapi_driver import Driver
+from oneapi_driver import Gpu
 
 from jax_tenon import TenonError
 from jax_tenon.codegen import Declined, MatrixProduct
@@ -58,8 +58,8 @@ def records(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def target():
-    with Driver() as driver:
-        return driver.info.target.decode()
+    with Gpu() as driver:
+        return driver.target
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -20,9 +20,9 @@ from jax import lax
 from ml_dtypes import bfloat16, float4_e2m1fn, float8_e8m0fnu
 
 from jax_tenon.codegen import GroupedProduct, MatrixProduct
+from jax_tenon.driver import Driver
 from jax_tenon.explain.capture import capture
 from jax_tenon.tuning import Worker
-from jax_tenon.tuning.device import Device
 from jax_tenon_rocm import RocmBackend, aiter
 from jax_tenon_rocm.chips import MI300X, MI355X
 
@@ -174,10 +174,10 @@ def test_the_grouped_kernel_with_empty_and_uneven_groups(chip, function, dtype, 
 def launch_grouped(product, *arrays):
     os.environ["TENON_AITER"] = ""
     kernel = aiter.libraries(MI355X)[0].claim(product)
-    with closing(Device(RocmBackend().driver_library(), MI355X.target)) as device, ExitStack() as stack:
+    with Driver(RocmBackend().driver_library()).open(MI355X.target) as device, ExitStack() as stack:
         scratch = np.full(kernel.scratch_bytes, 255, np.uint8)
         memory = [stack.enter_context(device.holding(array)) for array in (*arrays, scratch)]
-        device.run(kernel, device.load(kernel), memory, times=1)
+        device.run(kernel, device.kernel(device.load(kernel.code), kernel.symbol), memory, times=1)
         device.read_into(arrays[-1], memory[-2])
     return arrays[-1]
 

@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-from contextlib import closing
 from pathlib import Path
 
 import jax
@@ -14,7 +13,7 @@ import pytest
 
 from jax_tenon import TenonError
 from jax_tenon.codegen import LibraryKernel
-from jax_tenon.tuning.device import Device
+from jax_tenon.driver import Driver
 from jax_tenon_rocm import RocmBackend
 from jax_tenon_rocm.arguments import with_arguments
 from jax_tenon_rocm.chips import MI300X, MI355X
@@ -51,8 +50,8 @@ def adder(chip=CHIP, **changes):
 
 def run(code):
     kernel, x = LibraryKernel(code, "seven", block=(64, 1, 1)), np.arange(64, dtype=np.int64)
-    with closing(Device(RocmBackend().driver_library(), CHIP.target)) as device, device.holding(x) as memory:
-        device.run(kernel, device.load(kernel), [memory], times=2)
+    with Driver(RocmBackend().driver_library()).open(CHIP.target) as device, device.holding(x) as memory:
+        device.run(kernel, device.kernel(device.load(kernel.code), kernel.symbol), [memory], times=2)
         device.read_into(x, memory)
     return x
 

@@ -7,16 +7,15 @@ import functools
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from ctypes import c_void_p
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from jax_tenon.driver import Device, Driver, Handle
 from jax_tenon.errors import TenonError
 from jax_tenon.kernel_library import LibraryKernel, Pattern
-from jax_tenon.tuning.device import Device
 from jax_tenon.tuning.trials import trial_for
 from jax_tenon.worker import Worker
 
@@ -58,14 +57,16 @@ class Bench:
 
 @functools.cache
 def _device(place: tuple[Path, str]) -> Device:
-    device = Device(*place)
+    library, target = place
+    device = Driver(library).open(target)
     atexit.register(device.close)
     return device
 
 
 @functools.cache
-def _handle(place: tuple[Path, str], kernel: LibraryKernel) -> c_void_p:
-    return _device(place).load(kernel)
+def _handle(place: tuple[Path, str], kernel: LibraryKernel) -> Handle:
+    device = _device(place)
+    return device.kernel(device.load(kernel.code), kernel.symbol)
 
 
 def _device_name(place: tuple[Path, str]) -> str:
