@@ -1,5 +1,6 @@
 """What a backend's compiler half builds on."""
 
+from jax_tenon.compiler_command import CompilerCommand
 from jax_tenon.kernel_library import (
     Arrangement,
     Attention,
@@ -20,11 +21,13 @@ from jax_tenon.loops.gpu.target import GpuTarget, MatrixInstruction
 from jax_tenon.passes.cpu_generator import CpuCodeGenerator
 from jax_tenon.passes.generator import CodeGenerator
 from jax_tenon.passes.gpu_generator import GpuCodeGenerator
+from jax_tenon.passes.portable_generator import PortableCodeGenerator, PortableTarget
 
 __all__ = [
     "Arrangement",
     "Attention",
     "CodeGenerator",
+    "CompilerCommand",
     "Convolution",
     "CpuCodeGenerator",
     "CpuTarget",
@@ -39,6 +42,8 @@ __all__ = [
     "MatrixInstruction",
     "MatrixProduct",
     "Pattern",
+    "PortableCodeGenerator",
+    "PortableTarget",
     "ScaledProduct",
     "compile_object",
 ]

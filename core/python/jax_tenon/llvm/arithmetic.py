@@ -19,7 +19,7 @@ Rules = dict[Op, Callable[..., Value]]
 def _float_extreme(a: Value, b: Value, *, greatest: bool) -> Value:
     """NaN if either is, and -0 is less than +0."""
     f = a.function
-    if not f.machine.is_x86 and not f.machine.is_gpu:  # not every GPU has these
+    if not f.machine.lists_extras and not f.machine.is_gpu:  # not every GPU has these
         return f.intrinsic("maximum" if greatest else "minimum", a, b)
     if a.number is not None:
         a, b = b, a
@@ -46,8 +46,11 @@ def _intrinsic(name: str) -> Callable[..., Value]:
 
 
 def _multiply_add(a: Value, b: Value, c: Value) -> Value:
-    """A GPU's own choice may promise no accuracy at all."""
-    return a.function.intrinsic("fma" if a.function.machine.is_gpu else "fmuladd", a, b, c)
+    """Another compiler's own choice may promise no accuracy at all."""
+    machine = a.function.machine
+    if machine.is_gpu or machine.is_portable:
+        return floats.mul_add(a, b, c)
+    return a.function.intrinsic("fmuladd", a, b, c)
 
 
 _RING: Rules = {Op.ADD: operator.add, Op.SUB: operator.sub, Op.MUL: operator.mul, Op.NEG: operator.neg}
@@ -124,6 +127,6 @@ def apply(op: Op, operands: Sequence[Value], dtype: DType) -> Value:
     if source.is_narrow or source.is_complex or not (op in rules or op in COMPARISONS):
         raise TypeError(f"kernels have no {op} on {source}")
     values = f.unify(*operands)
-    if f.machine.is_gpu and source.is_float and op in _READING_EXPONENTS:
+    if (f.machine.is_gpu or f.machine.is_portable) and source.is_float and op in _READING_EXPONENTS:
         values = list(map(floats.flushed, values))
     return f.binary(op, *values) if op in COMPARISONS else rules[op](*values)

@@ -96,7 +96,7 @@ def _saturate(x: Value, dtype: DType) -> Value:
 
 def _has_half(x: Value) -> bool:
     machine = x.function.machine
-    return not machine.is_x86 or "f16c" in machine.features
+    return not machine.lists_extras or "f16c" in machine.features
 
 
 def _half_type(lanes: int) -> str:

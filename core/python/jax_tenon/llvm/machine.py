@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+PORTABLE = "portable"  # in place of a triple
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -24,8 +26,22 @@ class Machine:
         return self.vector_bytes == 0
 
     @property
+    def is_portable(self) -> bool:
+        """Whether code is for a compiler that is not ours. `cpu` is then its language."""
+        return self.triple == PORTABLE
+
+    @property
+    def lists_extras(self) -> bool:
+        """Whether it can fuse, round and convert halves only if its features say so."""
+        return self.is_x86 or self.is_portable
+
+    @property
     def has_fma(self) -> bool:
-        return not self.is_x86 or "fma" in self.features
+        return not self.lists_extras or "fma" in self.features
+
+    @property
+    def has_vector_calls(self) -> bool:
+        return not (self.is_portable and self.cpu == "c")
 
     @property
     def has_quick_gather(self) -> bool:

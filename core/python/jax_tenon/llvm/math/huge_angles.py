@@ -61,7 +61,7 @@ def reduce_in_wide_integers(x: Value) -> list[Value]:
 
 
 def reduce_in_words(x: Value) -> list[Value]:
-    """For a GPU, which has no integers past 64 bits, and nowhere to keep a table."""
+    """For GPUs and for C, which have no integers past 64 bits. A GPU has nowhere to keep a table."""
     significand, first = _significand_and_start(x)
     turns = _multiply(_window(x.dtype, first.cast(U32)), significand.cast(U64))
     leading = (turns[-1] << 32 | turns[-2]).cast(I64)

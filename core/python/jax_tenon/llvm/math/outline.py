@@ -8,6 +8,7 @@ from functools import cache, wraps
 from jax_tenon.graph.types import DType
 from jax_tenon.llvm.function import Function, Module
 from jax_tenon.llvm.machine import Machine
+from jax_tenon.llvm.memory import assemble
 from jax_tenon.llvm.values import Value, type_suffix
 
 Body = Callable[..., Value]
@@ -34,6 +35,7 @@ def out_of_line(body: Body) -> Body:
     def call(*operands: Value) -> Value:
         f, dtype, lanes = operands[0].function, operands[0].dtype, operands[0].lanes
         width = min(1 << (lanes - 1).bit_length(), max(f.machine.vector_bytes // dtype.size, 1))
+        width = width if f.machine.has_vector_calls else 1
         name, library = _define(body, f.machine, dtype, width, len(operands))
         include(f.module, library)
         if width == lanes:
@@ -42,6 +44,8 @@ def out_of_line(body: Body) -> Body:
         for start in range(0, lanes, width):
             positions = [min(i, lanes - 1) for i in range(start, start + width)]
             parts.append(f.call_pure(name, dtype, width, *(x.shuffle(positions) for x in operands)))
+        if width == 1:
+            return assemble(parts)
         while len(parts) > 1:
             parts += parts[-1:] * (len(parts) % 2)
             parts = [a.shuffle(range(2 * a.lanes), b) for a, b in zip(parts[::2], parts[1::2], strict=True)]

@@ -107,7 +107,7 @@ def _huge_reduction(machine: Machine, dtype: DType) -> tuple[str, Module]:
         place = memory.advance(block, lane, dtype)
         x = memory.load(place, dtype)
         with f.when((absolute(x) > _LIMIT[dtype]) & (absolute(x) < INF)):
-            for value in reduce_in_wide_integers(x):
+            for value in (reduce_in_words if machine.is_portable else reduce_in_wide_integers)(x):
                 place = memory.advance(place, lanes, dtype)
                 memory.store(place, value)
     f.finish(attributes="cold")

@@ -26,7 +26,7 @@ from jax_tenon.llvm.values import Value
 
 def _has_rounding(x: Value) -> bool:
     machine = x.function.machine
-    return not machine.is_x86 or not machine.features.isdisjoint(("sse4.1", "avx", "avx2"))
+    return not machine.lists_extras or not machine.features.isdisjoint(("sse4.1", "avx", "avx2"))
 
 
 def round_even(x: Value) -> Value:

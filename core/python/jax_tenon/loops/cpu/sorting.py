@@ -1,4 +1,4 @@
-"""Sorts rows: integer keys by the driver's routines, and anything else by merging."""
+"""Sorts rows: integer keys by the driver's routines if it has them, and anything else by merging."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ def emit_sort(context: Context, stage: Stage) -> None:
         with context.frame():
             if sort.detail.comparator is not None:
                 _merge_sort(context, sort, keys, target)
+            elif context.target.runtime is None:
+                _merge_keys(context, sort, keys[0], target, store.detail.array.shape[-1])
             else:
                 _call_driver(context, sort, keys[0], target, store.detail.array.shape[-1])
 
@@ -44,6 +46,18 @@ def _call_driver(context: Context, sort: Expr, keys: Value, target: Value, wante
         room = 0
     sizes = [f.constant(count, I64) for count in counts]
     f.call(f"{context.target.runtime}_{routine}_u{dtype.bits}", keys, target, *sizes, context.take(room))
+
+
+def _merge_keys(context: Context, sort: Expr, keys: Value, target: Value, wanted: int) -> None:
+    """Does what the driver's routines do."""
+    dtype = sort.operands[0].dtype
+    order = context.take(4 * sort.detail.along.extent)
+    _merge_sort(context, sort, [keys], order)
+    with context.function.loop(0, wanted) as i:
+        value = memory.load(memory.advance(order, i, I32), I32)
+        if sort.detail.writes_keys:
+            value = memory.load(memory.advance(keys, value, dtype), dtype)
+        memory.store(memory.advance(target, i, value.dtype), value)
 
 
 def _merge_sort(context: Context, sort: Expr, keys: list[Value], target: Value) -> None:
@@ -71,7 +85,10 @@ def _merge_sort(context: Context, sort: Expr, keys: list[Value], target: Value) 
                 for p, key in pairs
                 for x in (second, first)
             ]
-            (less,) = context.evaluator.combine(sort.detail.comparator, elements)
+            if sort.detail.comparator is None:
+                less = elements[0] < elements[1]
+            else:
+                (less,) = context.evaluator.combine(sort.detail.comparator, elements)
             takes_right = (b < end) & ((a >= middle) | less.cast(BOOL))
             memory.store(memory.advance(merged, i, I32), takes_right.select(second, first))
             left.set(a + (~takes_right).cast(I64))

@@ -14,8 +14,8 @@ class CpuTarget:
     threads: int
     l1_bytes: int
     l2_bytes: int
-    # The driver's sorting routines are named `{runtime}_argsort_u32` and so on.
-    runtime: str
+    # The driver's sorting routines are named `{runtime}_argsort_u32` and so on. None if it has none.
+    runtime: str | None
 
     def lanes(self, dtype: DType) -> int:
         return self.machine.vector_bytes // dtype.size

@@ -1,4 +1,4 @@
-"""Takes apart LLVM IR as LLVM prints it, for the few forms that the core's kernels use."""
+"""Takes apart LLVM IR, printed by LLVM or the builder, for the few forms that the core's kernels use."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_TYPE = r"<\d+ x \w+>|ptr addrspace\(\d\)|i\d+|half|float|double|void"
-VALUE = r"[%@][\w.]+|splat \([^)]*\)|-?[\w.+-]+"
+_TYPE = r"<\d+ x \w+>|ptr addrspace\(\d\)|ptr\b(?! addrspace)|i\d+|half|float|double|void"
+VALUE = r"[%@][\w.]+|splat \([^)]*\)|<(?!\d)[^>]*>|-?[\w.+-]+"
 _OPERAND = re.compile(rf"(?<![\w.%@])({_TYPE}) ({VALUE})")
 _DEFINITION = re.compile(rf"define (.*?)({_TYPE}) @([\w.]+)\((.*)\)")
 _SHARED = re.compile(r"(@[\w.]+) = internal addrspace\(3\) global \[(\d+) x i32\] undef, align (\d+)")
@@ -56,7 +56,7 @@ def functions(text: str) -> Iterator[Function]:
     for line in lines:
         if head := _DEFINITION.match(line):
             linkage, result_type, name, parameters = head.groups()
-            yield Function(name, "spir_kernel" in linkage, result_type, operands(parameters), _body(lines))
+            yield Function(name, "internal" not in linkage, result_type, operands(parameters), _body(lines))
 
 
 def _body(lines: Iterator[str]) -> list[Instruction]:
