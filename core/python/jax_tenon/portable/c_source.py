@@ -271,7 +271,8 @@ class _Writer:
 
     def _allocate(self, rest: str) -> list[str]:
         name, alignment = self._fresh(), _ALIGNMENT.search(rest)
-        room = f"unsigned char {name}[{_size(_first_type(rest))}]"
+        size = "1" if rest.startswith("[0 x") else _size(_first_type(rest))  # C has no empty arrays
+        room = f"unsigned char {name}[{size}]"
         self._statements.append((name, f"_Alignas({max(8, int(alignment[1]) if alignment else 0)}) {room};"))
         return self._define("ptr", [f"(uintptr_t){name}"])
 
