@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 CORE_SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find core -type f -not -path 'core/python/*' -not -path 'core/tests/*')
-PLUGINS := cpu oneapi rocm tpu
+PLUGINS := cpu oneapi rocm template tpu
 plugin_sources = plugins/$(1)/pyproject.toml \
 	$(shell find plugins/$(1) -type f \( -name CMakeLists.txt -o -path '*/native/*' \) \
 		-not -path '*/tests/*' -not -path '*/emulator/*')

@@ -25,6 +25,9 @@ class Backend(abc.ABC):
     replaces_stock_cpu: ClassVar[bool] = False
     """Whether the backend also answers to `cpu`, and ranks below every accelerator."""
 
+    simulated: ClassVar[bool] = False
+    """Whether the device is a simulation. It is then never the default, and starts only when named."""
+
     @property
     def platform(self) -> str:
         """The name for `JAX_PLATFORMS` and `jax.devices`."""
@@ -36,7 +39,10 @@ class Backend(abc.ABC):
         return "cpu" if self.replaces_stock_cpu else self.platform
 
     def driver_library(self) -> Path:
-        """The library that exports `TenonGetDriver`: `libtenon_NAME_driver.so` in the backend's package."""
+        """The library that exports `TenonGetDriver`: `libtenon_NAME_driver.so` in the backend's package.
+
+        A backend whose driver is in an extension module returns that module's file.
+        """
         package = importlib.import_module(type(self).__module__.partition(".")[0])
         file_name = f"libtenon_{self.name}_driver.so"
         # An editable install spreads a package over several folders.

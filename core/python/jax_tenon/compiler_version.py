@@ -14,7 +14,7 @@ from jax_tenon.backend import Backend
 from jax_tenon.forwarding import ForwardingBackend
 
 # These never shape a program.
-_SKIPPED_FOLDERS = frozenset(["__pycache__", "cli", "conformance", "explain"])
+_SKIPPED_FOLDERS = frozenset(["__pycache__", "cli", "conformance", "explain", "template"])
 
 
 def compiler_version(backend: Backend) -> str:

@@ -25,6 +25,8 @@ namespace {
 // The descriptor on which the child replies: a byte that it sets last, to one more than a PJRT
 // code, and then the program or the message.
 constexpr int kReplyDescriptor = 3;
+// In place of a PJRT code: the program is good, but only for now.
+constexpr int kTemporary = 100;
 
 // Unlike a pipe it never fills, and raises no SIGPIPE in the client.
 File MemoryFile() {
@@ -71,7 +73,7 @@ class ChildProcessHost final : public Host {
     return version_;
   }
 
-  std::string Compile(const CompileRequest& request) override {
+  Compiled Compile(const CompileRequest& request) override {
     const File input = MemoryFile();
     const File output = MemoryFile();
     if (!input.Write(request.source) || lseek(input.descriptor(), 0, SEEK_SET) != 0) {
@@ -88,8 +90,8 @@ class ChildProcessHost final : public Host {
     }
     const int code = reply[0] - 1;
     reply.erase(0, 1);
-    if (code != 0) Fail(static_cast<Code>(code), reply);
-    return reply;
+    if (code != 0 && code != kTemporary) Fail(static_cast<Code>(code), reply);
+    return {std::move(reply), code == kTemporary};
   }
 
   ffi::Handler FindHandler(std::string_view name) override {
@@ -125,6 +127,12 @@ pjrt::Environment ReadEnvironment() {
     if (!settings[key].empty()) continue;
     environment.problem = Concat(path, " is missing or lacks the setting ", key,
                                  ". Use the library whose path `tenon library` prints.");
+  }
+  // A driver in an extension module cannot be loaded without Python's symbols. Python never starts.
+  const std::string& libpython = settings["libpython"];
+  if (!libpython.empty() && dlsym(RTLD_DEFAULT, "Py_IsInitialized") == nullptr &&
+      dlopen(libpython.c_str(), RTLD_NOW | RTLD_GLOBAL) == nullptr) {
+    environment.problem = Concat("The driver is a Python extension, and needs ", dlerror());
   }
   // Never destroyed: other threads may be compiling while the process exits.
   environment.host =

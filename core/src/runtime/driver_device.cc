@@ -24,6 +24,40 @@ void RaiseTo(std::atomic<size_t>& highest, size_t value) {
   }
 }
 
+// A driver that is still being written would otherwise crash at its first missing function.
+void CheckComplete(const TenonDriver& driver, const std::string& path) {
+  if (driver.struct_size < offsetof(TenonDriver, module_unload) + sizeof(void*)) {
+    Fail(Code::kFailedPrecondition, path, " gives its table a struct_size of ", driver.struct_size,
+         ". Set it to sizeof(TenonDriver).");
+  }
+  std::string missing;
+  const auto require = [&](auto function, const char* name) {
+    if (function == nullptr) missing += Concat(missing.empty() ? "" : ", ", name);
+  };
+  require(driver.last_error, "last_error");
+  require(driver.device_count, "device_count");
+  require(driver.device_open, "device_open");
+  require(driver.device_close, "device_close");
+  require(driver.device_describe, "device_describe");
+  require(driver.allocate, "allocate");
+  require(driver.release, "release");
+  require(driver.stream_create, "stream_create");
+  require(driver.stream_destroy, "stream_destroy");
+  require(driver.copy, "copy");
+  require(driver.launch, "launch");
+  require(driver.event_record, "event_record");
+  require(driver.event_query, "event_query");
+  require(driver.event_wait, "event_wait");
+  require(driver.stream_wait, "stream_wait");
+  require(driver.event_destroy, "event_destroy");
+  require(driver.module_load, "module_load");
+  require(driver.module_kernel, "module_kernel");
+  require(driver.module_unload, "module_unload");
+  if (!missing.empty()) {
+    Fail(Code::kFailedPrecondition, path, " lacks required functions: ", missing, ".");
+  }
+}
+
 }  // namespace
 
 const TenonDriver& LoadDriver(const std::string& path) {
@@ -34,12 +68,13 @@ const TenonDriver& LoadDriver(const std::string& path) {
   const TenonDriver* driver = get != nullptr ? get() : nullptr;
   if (driver == nullptr) Fail(Code::kUnavailable, path, " is not a Tenon driver.");
 
-  constexpr size_t kFirstVersionSize = offsetof(TenonDriver, module_unload) + sizeof(void*);
-  if (driver->abi_version != TENON_DRIVER_ABI_VERSION || driver->struct_size < kFirstVersionSize) {
-    Fail(Code::kFailedPrecondition, path, " was built for version ", driver->abi_version,
-         " of the driver interface, but this Tenon needs all of version ", TENON_DRIVER_ABI_VERSION,
-         ". Install matching versions.");
+  if (driver->abi_version != TENON_DRIVER_ABI_VERSION) {
+    Fail(Code::kFailedPrecondition, path, " was built for ABI version ", driver->abi_version,
+         " of the driver interface, but jax-tenon " TENON_VERSION " has ABI version ",
+         TENON_DRIVER_ABI_VERSION, ". Upgrade ",
+         driver->abi_version > TENON_DRIVER_ABI_VERSION ? "jax-tenon." : "the backend.");
   }
+  CheckComplete(*driver, path);
   return *driver;
 }
 

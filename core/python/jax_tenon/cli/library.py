@@ -7,6 +7,7 @@ import hashlib
 import os
 import stat
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -58,20 +59,36 @@ def _write_library(backend: Backend, folder: Path) -> Path:
     from jax_tenon.compiler_version import compiler_version
 
     driver = backend.driver_library()
+    # Two backends' extension modules may have one name.
+    driver_name = f"libtenon_{backend.name}_driver.so"
     settings = {
         "backend": backend.name,
         "platform_name": backend.reported_platform,
-        "driver": driver.name,
+        "driver": driver_name,
         "compiler": compiler_version(backend),
         "stablehlo": stablehlo.get_current_version(),
         "python": sys.executable,
     }
+    if driver.name.endswith((sysconfig.get_config_var("EXT_SUFFIX"), ".abi3.so")):
+        settings["libpython"] = _shared_python(backend)
     folder.mkdir(parents=True, exist_ok=True)
     library = folder.absolute() / f"lib{backend.platform}_pjrt.so"
     _replace(library, _core_library().read_bytes())
-    _replace(folder / driver.name, driver.read_bytes())
+    _replace(folder / driver_name, driver.read_bytes())
     _replace(Path(f"{library}.conf"), os.fsencode("".join(f"{k}={v}\n" for k, v in settings.items())))
     return library
+
+
+def _shared_python(backend: Backend) -> str:
+    """A driver in an extension module refers to Python's symbols, which another client lacks."""
+    name = f"libpython{sysconfig.get_config_var('LDVERSION')}.so.1.0"
+    for folder in (sysconfig.get_config_var("LIBDIR"), Path(sys.base_prefix, "lib")):
+        if (path := Path(folder, name)).is_file():
+            return str(path)
+    raise TenonError(
+        f"The driver of {backend.platform} is a Python extension, so other clients need {name}, "
+        "which this Python lacks. Use a Python that was built with --enable-shared."
+    )
 
 
 def _core_library() -> Path:

@@ -11,9 +11,10 @@ from jax._src import xla_bridge
 from jax_tenon.backend import Backend
 from jax_tenon.errors import TenonError
 from jax_tenon.forwarding import ForwardingBackend
-from jax_tenon.jax_bridge import features, ffi, host
+from jax_tenon.jax_bridge import features, ffi, fit, host
 from jax_tenon.jax_bridge.clients import Platform, requested_platforms
 from jax_tenon.jax_bridge.forwarded_clients import ForwardedPlatform
+from jax_tenon.jax_bridge.simulators import only_by_name
 
 _logger = logging.getLogger("jax_tenon")
 
@@ -25,7 +26,11 @@ _ACCELERATOR_PRIORITY = 450
 def register_installed_backends() -> None:
     for entry in entry_points(group="jax_tenon.backends"):
         try:
-            register(entry.load()())
+            backend = entry.load()()
+            with fit.explained():
+                register(backend)
+        except fit.MisfitError:
+            raise
         except Exception as error:
             _logger.warning("Tenon's backend %r is broken and will not be used: %r", entry.name, error)
             _register_broken(f"tenon_{entry.name}", error)
@@ -35,8 +40,9 @@ def register(backend: Backend) -> None:
     """Adds a platform. Its driver is not loaded until JAX asks for the client."""
     platform = ForwardedPlatform(backend) if isinstance(backend, ForwardingBackend) else Platform(backend)
     priority = _CPU_PRIORITY if backend.replaces_stock_cpu else _ACCELERATOR_PRIORITY
+    factory = only_by_name(backend.platform, platform.client) if backend.simulated else platform.client
     xla_bridge.register_backend_factory(
-        backend.platform, platform.client, priority=priority, make_topology=platform.topology
+        backend.platform, factory, priority=priority, make_topology=platform.topology
     )
     host.BACKENDS[backend.name] = backend
     if backend.replaces_stock_cpu:
@@ -70,6 +76,8 @@ def _replace_stock_cpu(platform: Platform) -> None:
             return make_stock_client()
         try:
             return platform.client()
+        except fit.MisfitError:
+            return make_stock_client()
         except Exception as error:
             _logger.warning(
                 "%s cannot start, so JAX uses its stock CPU: %s", platform.backend.platform, error
