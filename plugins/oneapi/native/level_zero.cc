@@ -1,7 +1,5 @@
 #include "level_zero.h"
 
-#include <dlfcn.h>
-
 #include <sstream>
 #include <string>
 
@@ -10,12 +8,7 @@
 namespace tenon::oneapi::ze {
 namespace {
 
-struct Meaning {
-  TenonStatus status;
-  const char* text;
-};
-
-Meaning MeaningOf(Result result) {
+driver::Meaning MeaningOf(Result result) {
   switch (result) {
     case Result::kDeviceLost:
     case Result::kDeviceRequiresReset:
@@ -49,28 +42,22 @@ Meaning MeaningOf(Result result) {
   }
 }
 
-template <typename... Parameters>
-void Resolve(void* loader, Function<Parameters...>& function) {
-  function.unchecked = reinterpret_cast<Result (*)(Parameters...)>(dlsym(loader, function.name));
-  if (function.unchecked == nullptr) {
-    throw driver::Error(TENON_UNAVAILABLE, std::string("The Level Zero loader has no ") +
-                                               function.name +
-                                               ". Install a newer libze_loader.so.1.");
-  }
+driver::Error Lacks(const std::string& function) {
+  return {TENON_UNAVAILABLE,
+          "The Level Zero loader has no " + function + ". Install a newer libze_loader.so.1."};
 }
 
-// The loader is never closed, since the drivers under it start threads.
 Functions Load() {
-  void* loader = dlopen("libze_loader.so.1", RTLD_NOW | RTLD_LOCAL);
-  if (loader == nullptr) {
+  const driver::SharedLibrary loader("libze_loader.so.1", Lacks);
+  if (!loader.is_open()) {
     throw driver::Error(
         TENON_UNAVAILABLE,
-        std::string("The Level Zero loader is missing (") + dlerror() +
+        "The Level Zero loader is missing (" + loader.failure() +
             "). It comes with Intel's GPU driver: on Debian and Ubuntu, install libze1 and "
             "libze-intel-gpu1.");
   }
   Functions functions;
-#define TENON_RESOLVE(name, ...) Resolve(loader, functions.name);
+#define TENON_RESOLVE(name, ...) loader.Find(functions.name);
   TENON_LEVEL_ZERO_FUNCTIONS(TENON_RESOLVE)
 #undef TENON_RESOLVE
   return functions;
@@ -80,11 +67,9 @@ Functions Load() {
 
 void Check(Result result, std::string_view function, std::string_view detail) {
   if (result == Result::kSuccess) return;
-  const Meaning meaning = MeaningOf(result);
-  std::ostringstream message;
-  message << meaning.text << " (" << function << " returned 0x" << std::hex
-          << static_cast<uint32_t>(result) << ")." << detail;
-  throw driver::Error(meaning.status, message.str());
+  std::ostringstream number;
+  number << "0x" << std::hex << static_cast<uint32_t>(result);
+  MeaningOf(result).Throw(function, number.str(), detail);
 }
 
 const Functions& Api() {

@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "level_zero_abi.h"
+#include "tenon/loader.h"
 
 namespace tenon::oneapi::ze {
 
@@ -13,13 +14,7 @@ namespace tenon::oneapi::ze {
 void Check(Result result, std::string_view function, std::string_view detail = {});
 
 template <typename... Parameters>
-struct Function {
-  // Throws on failure. Call `unchecked` to get the result instead.
-  void operator()(Parameters... arguments) const { Check(unchecked(arguments...), name); }
-
-  const char* name;
-  Result (*unchecked)(Parameters...) = nullptr;
-};
+using Function = driver::Function<Result, Parameters...>;
 
 struct Functions {
 #define TENON_DECLARE(name, ...) Function<__VA_ARGS__> name{"ze" #name};

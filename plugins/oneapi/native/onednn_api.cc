@@ -1,47 +1,34 @@
 #include "onednn_api.h"
 
-#include <dlfcn.h>
-
-#include <cstdlib>
-#include <string_view>
 #include <variant>
 
-#include "tenon/guard.h"
+#include "tenon/loader.h"
 
 namespace tenon::oneapi::onednn {
 namespace {
 
 constexpr const char* kSetting = "TENON_ONEDNN";
 
-// It is never closed, because it may have started threads.
-void* OpenLibrary() {
-  const char* chosen = std::getenv(kSetting);
-  const bool is_chosen = chosen != nullptr && *chosen != '\0';
-  if (is_chosen && std::string_view(chosen) == "off") {
-    throw driver::Error(TENON_UNAVAILABLE, std::string(kSetting) + " is off");
-  }
-  if (void* library = dlopen(is_chosen ? chosen : "libdnnl.so.3", RTLD_NOW | RTLD_LOCAL)) {
-    return library;
-  }
-  const std::string cause = dlerror();
-  if (is_chosen) {
-    throw driver::Error(TENON_UNIMPLEMENTED, std::string(kSetting) + " cannot be loaded: " + cause);
-  }
-  throw driver::Error(TENON_UNAVAILABLE, "it is not installed: " + cause);
+driver::Error Lacks(const std::string& function) {
+  return {TENON_UNIMPLEMENTED, "the oneDNN library has no " + function};
 }
 
-template <typename Function>
-void Find(void* library, const char* name, Function& function) {
-  function = reinterpret_cast<Function>(dlsym(library, name));
-  if (function == nullptr) {
-    throw driver::Error(TENON_UNIMPLEMENTED, std::string("the oneDNN library has no ") + name);
+driver::SharedLibrary OpenLibrary() {
+  const std::string chosen = driver::Setting(kSetting);
+  if (chosen == "off") throw driver::Error(TENON_UNAVAILABLE, std::string(kSetting) + " is off");
+  driver::SharedLibrary library(chosen.empty() ? "libdnnl.so.3" : chosen, Lacks);
+  if (library.is_open()) return library;
+  if (!chosen.empty()) {
+    throw driver::Error(TENON_UNIMPLEMENTED,
+                        std::string(kSetting) + " cannot be loaded: " + library.failure());
   }
+  throw driver::Error(TENON_UNAVAILABLE, "it is not installed: " + library.failure());
 }
 
 Api LoadApi() {
-  void* library = OpenLibrary();
+  const driver::SharedLibrary library = OpenLibrary();
   Api api;
-  Find(library, "dnnl_version", api.version);
+  library.Find("dnnl_version", api.version);
   const Version& version = *api.version();
   const std::string name = "oneDNN " + std::to_string(version.major) + "." +
                            std::to_string(version.minor) + "." + std::to_string(version.patch);
@@ -53,7 +40,7 @@ Api LoadApi() {
   if (version.gpu_runtime != kRuntimeLevelZero) {
     throw driver::Error(TENON_UNIMPLEMENTED, name + " was not built with ONEDNN_GPU_RUNTIME=ZE");
   }
-#define TENON_FIND(name, signature) Find(library, "dnnl_" #name, api.name);
+#define TENON_FIND(name, signature) library.Find("dnnl_" #name, api.name);
   TENON_ONEDNN_FUNCTIONS(TENON_FIND)
 #undef TENON_FIND
   api.description = name + " (" + (version.hash != nullptr ? version.hash : "") + ")";

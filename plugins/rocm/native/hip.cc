@@ -1,7 +1,5 @@
 #include "hip.h"
 
-#include <dlfcn.h>
-
 #include <cstdlib>
 #include <string>
 
@@ -10,12 +8,7 @@
 namespace tenon::rocm::hip {
 namespace {
 
-struct Meaning {
-  TenonStatus status;
-  const char* text;
-};
-
-Meaning MeaningOf(Result result) {
+driver::Meaning MeaningOf(Result result) {
   switch (result) {
     case Result::kNoDevice:
       return {TENON_UNAVAILABLE,
@@ -45,15 +38,19 @@ Meaning MeaningOf(Result result) {
   }
 }
 
-void* OpenRuntime() {
+driver::Error Lacks(const std::string& function) {
+  return {TENON_UNAVAILABLE,
+          "The HIP runtime has no " + function + ". Tenon needs ROCm 6 or later."};
+}
+
+driver::SharedLibrary OpenRuntime() {
   std::string cause;
   for (const std::string& folder : {std::string(), InstalledLibraries()}) {
     for (const char* name : {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"}) {
-      const std::string path = folder + name;
-      if (void* runtime = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL)) return runtime;
+      driver::SharedLibrary runtime(folder + name, Lacks);
+      if (runtime.is_open()) return runtime;
       // A runtime that lacks a library of its own says more than a name that is not there.
-      const std::string failure = dlerror();  // NOLINT(concurrency-mt-unsafe)
-      if (cause.empty() || !failure.starts_with(path + ": cannot open")) cause = failure;
+      if (cause.empty() || !runtime.is_absent()) cause = runtime.failure();
     }
   }
   throw driver::Error(TENON_UNAVAILABLE,
@@ -61,20 +58,10 @@ void* OpenRuntime() {
                           "). Install ROCm's hip-runtime-amd, or name its folder in ROCM_PATH.");
 }
 
-template <typename... Parameters>
-void Resolve(void* runtime, Function<Parameters...>& function) {
-  function.unchecked = reinterpret_cast<Result (*)(Parameters...)>(dlsym(runtime, function.name));
-  if (function.unchecked == nullptr) {
-    throw driver::Error(TENON_UNAVAILABLE, std::string("The HIP runtime has no ") + function.name +
-                                               ". Tenon needs ROCm 6 or later.");
-  }
-}
-
-// The runtime is never closed, since it starts threads.
 Functions Load() {
-  void* runtime = OpenRuntime();
+  const driver::SharedLibrary runtime = OpenRuntime();
   Functions functions;
-#define TENON_RESOLVE(name, ...) Resolve(runtime, functions.name);
+#define TENON_RESOLVE(name, ...) runtime.Find(functions.name);
   TENON_HIP_FUNCTIONS(TENON_RESOLVE)
 #undef TENON_RESOLVE
   return functions;
@@ -90,10 +77,7 @@ std::string InstalledLibraries() {
 void Check(Result result, std::string_view function) {
   if (result == Result::kSuccess) return;
   ForgetFailure();
-  const Meaning meaning = MeaningOf(result);
-  throw driver::Error(meaning.status, std::string(meaning.text) + " (" + std::string(function) +
-                                          " returned " + std::to_string(static_cast<int>(result)) +
-                                          ").");
+  MeaningOf(result).Throw(function, std::to_string(static_cast<int>(result)));
 }
 
 const Functions& Api() {

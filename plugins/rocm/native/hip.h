@@ -8,6 +8,8 @@
 #include <string_view>
 #include <type_traits>
 
+#include "tenon/loader.h"
+
 namespace tenon::rocm::hip {
 
 using Stream = struct StreamObject*;
@@ -84,13 +86,7 @@ struct Properties {
 void Check(Result result, std::string_view function);
 
 template <typename... Parameters>
-struct Function {
-  // Throws on failure. Call `unchecked` to get the result instead.
-  void operator()(Parameters... arguments) const { Check(unchecked(arguments...), name); }
-
-  const char* name;
-  Result (*unchecked)(Parameters...) = nullptr;
-};
+using Function = driver::Function<Result, Parameters...>;
 
 struct Functions {
 #define TENON_DECLARE(name, ...) Function<__VA_ARGS__> name{"hip" #name};

@@ -1,9 +1,6 @@
 #include "rccl.h"
 
-#include <dlfcn.h>
-
 #include <cstdio>
-#include <cstdlib>
 #include <optional>
 #include <string>
 
@@ -12,47 +9,40 @@
 namespace tenon::rocm::rccl {
 namespace {
 
-std::string Setting(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
-  return value != nullptr ? value : "";
-}
+using driver::Setting;
 
 [[noreturn]] void Decline(const std::string& cause) {
   throw driver::Error(TENON_UNAVAILABLE, cause);
 }
 
-// Null if none is installed. It is never closed, since it starts threads.
-void* OpenLibrary(const std::string& chosen) {
+driver::Error Lacks(const std::string& function) {
+  return {TENON_UNAVAILABLE, "RCCL has no " + function + ". Tenon needs that of ROCm 6 or later."};
+}
+
+// Empty if none is installed.
+std::optional<driver::SharedLibrary> OpenLibrary(const std::string& chosen) {
   const std::string name = "librccl.so.1";
   for (const std::string& path :
        {chosen.empty() ? name : chosen, hip::InstalledLibraries() + name}) {
-    if (void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
-    const std::string failure = dlerror();  // NOLINT(concurrency-mt-unsafe)
-    if (!chosen.empty() || !failure.starts_with(path + ": cannot open")) {
-      Decline("RCCL does not load (" + failure + ").");
+    driver::SharedLibrary library(path, Lacks);
+    if (library.is_open()) return library;
+    if (!chosen.empty() || !library.is_absent()) {
+      Decline("RCCL does not load (" + library.failure() + ").");
     }
   }
-  return nullptr;
-}
-
-template <typename Pointer>
-void Resolve(void* library, const std::string& name, Pointer& function) {
-  function = reinterpret_cast<Pointer>(dlsym(library, name.c_str()));
-  if (function == nullptr)
-    Decline("RCCL has no " + name + ". Tenon needs that of ROCm 6 or later.");
+  return std::nullopt;
 }
 
 std::optional<Functions> Load() {
   const std::string chosen = Setting("TENON_RCCL");
-  void* library = chosen != "off" ? OpenLibrary(chosen) : nullptr;
-  if (library == nullptr) return std::nullopt;
+  const auto library = chosen != "off" ? OpenLibrary(chosen) : std::nullopt;
+  if (!library) return std::nullopt;
   Functions functions;
-#define TENON_RESOLVE_RCCL(entry, ...) \
-  Resolve(library, functions.entry.name, functions.entry.unchecked);
+#define TENON_RESOLVE_RCCL(name, ...) library->Find(functions.name);
   TENON_RCCL_FUNCTIONS(TENON_RESOLVE_RCCL)
 #undef TENON_RESOLVE_RCCL
-  Resolve(library, "ncclGetErrorString", functions.GetErrorString);
-  Resolve(library, "ncclGetLastError", functions.GetLastError);
+  library->Find("ncclGetErrorString", functions.GetErrorString);
+  library->Find("ncclGetLastError", functions.GetLastError);
   // Left to itself it listens on a public interface, even for the devices of one process.
   if (Setting("NCCL_SOCKET_IFNAME").empty()) {
     Decline(

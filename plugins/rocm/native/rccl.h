@@ -5,6 +5,7 @@
 
 #include "hip.h"
 #include "tenon/driver.h"
+#include "tenon/loader.h"
 
 namespace tenon::rocm::rccl {
 
@@ -44,12 +45,7 @@ struct Config {
 void Check(Result result, const char* function);
 
 template <typename... Parameters>
-struct Function {
-  void operator()(Parameters... arguments) const { Check(unchecked(arguments...), name); }
-
-  const char* name;
-  Result (*unchecked)(Parameters...) = nullptr;
-};
+using Function = driver::Function<Result, Parameters...>;
 
 struct Functions {
 #define TENON_DECLARE(name, ...) Function<__VA_ARGS__> name{"nccl" #name};

@@ -126,6 +126,7 @@ def test_without_a_gpu_jax_works_and_the_doctor_says_why(missing, tmp_path):
 def test_the_declarations_are_hips(tmp_path):
     packages = subprocess.check_output([PLUGIN / "tools/install-aiter", sys.executable], text=True).strip()
     flags = ["-std=c++20", "-D__HIP_PLATFORM_AMD__", "-isystem", f"{packages}/triton/backends/amd/include"]
+    flags += ["-I", PLUGIN / "native/include"]
     subprocess.run(["c++", *flags, PLUGIN / "tests/hip_abi_check.cc", "-o", tmp_path / "check"], check=True)
     assert subprocess.run([tmp_path / "check"]).returncode == 0
 
