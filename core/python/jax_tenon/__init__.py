@@ -8,8 +8,16 @@ from typing import TYPE_CHECKING
 
 from jax_tenon.backend import Backend
 from jax_tenon.errors import InvalidProgramError, TenonError, UnsupportedError
+from jax_tenon.target_string import target_fields
 
-__all__ = ["Backend", "InvalidProgramError", "TenonError", "UnsupportedError", "mxfp4_matmul"]
+__all__ = [
+    "Backend",
+    "InvalidProgramError",
+    "TenonError",
+    "UnsupportedError",
+    "mxfp4_matmul",
+    "target_fields",
+]
 
 if TYPE_CHECKING:
     from jax_tenon.mxfp4 import mxfp4_matmul

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import cache
 
+from jax_tenon import target_fields
 from jax_tenon.codegen import CpuCodeGenerator, CpuTarget, Machine
 
 # LLVM's name for each level, its vector width in bytes, and its number of vector registers.
@@ -17,7 +18,7 @@ _LEVELS = {
 
 @cache
 def parse_target(description: str) -> CpuTarget:
-    fields = dict(pair.split("=", 1) for pair in description.split(";"))
+    fields = target_fields(description)
     cpu, vector_bytes, registers = _LEVELS[fields["isa"]]
     features = frozenset(name.removeprefix("+") for name in fields["features"].split(",") if name)
     machine = Machine(f"{fields['arch']}-unknown-linux-gnu", cpu, features, vector_bytes, registers)

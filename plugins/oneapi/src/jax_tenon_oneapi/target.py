@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import cache, partial
 
+from jax_tenon import target_fields
 from jax_tenon.codegen import GpuTarget
 from jax_tenon_oneapi import dpas
 from jax_tenon_oneapi.translation import translate
@@ -25,7 +26,7 @@ declare i32 @tenon.shuffle(i32, i32) convergent
 
 @cache
 def parse_target(description: str) -> GpuTarget:
-    fields = dict(pair.split("=", 1) for pair in description.split(";"))
+    fields = target_fields(description)
     return GpuTarget(
         prelude=_PRELUDE + dpas.PRELUDE,
         convention="spir_kernel",

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from jax_tenon import target_fields
+
 WAVE = 64
 
 
@@ -23,5 +25,5 @@ MI355X = Chip("gfx950", 256, 160 << 10)
 
 
 def parse_chip(target: str) -> Chip:
-    fields = dict(pair.split("=", 1) for pair in target.split(";"))
+    fields = target_fields(target)
     return Chip(fields["chip"], int(fields["units"]), int(fields["shared"]))

@@ -20,10 +20,11 @@ def libraries(chip: Chip) -> tuple[KernelLibrary, ...]:
 
 
 def cache_key() -> str:
-    return repr((aiter.cache_key(), _flydsl_version()))
+    return repr((aiter.cache_key(), flydsl_version()))
 
 
-def _flydsl_version() -> str:
+def flydsl_version() -> str:
+    """Empty if it is not installed."""
     try:
         return metadata.version("flydsl")
     except metadata.PackageNotFoundError:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from jax_tenon import target_fields
+
 
 @dataclass(frozen=True)
 class Chip:
@@ -15,7 +17,7 @@ class Chip:
 
 
 def parse_chip(target: str) -> Chip:
-    fields = dict(pair.split("=", 1) for pair in target.split(";"))
+    fields = target_fields(target)
     units, threads, subgroup, shared = (
         int(fields[key]) for key in ("units", "threads", "subgroup", "shared")
     )

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
 import warnings
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from jax_tenon import TenonError
 from jax_tenon.codegen import Declined, KernelLibrary, LibraryKernel, MatrixProduct, Pattern
-from jax_tenon.tuning import Bench, Record, Worker, search_seconds
+from jax_tenon.tuning import Bench, Record, TritonCompiler, Worker, search_seconds
 from jax_tenon_oneapi import OneapiBackend
 from jax_tenon_oneapi.triton_gemm.candidates import (
     ELEMENT_BYTES,
@@ -32,7 +33,8 @@ class TritonGemm(KernelLibrary):
 
     def __init__(self, target: str, triton_version: str) -> None:
         self._target, self._chip = target, parse_chip(target)
-        sources = b"".join((Path(__file__).parent / name).read_bytes() for name in _SOURCES)
+        files = [*(Path(__file__).parent / name for name in _SOURCES), Path(inspect.getfile(TritonCompiler))]
+        sources = b"".join(file.read_bytes() for file in files)
         self._tuner = f"triton-xpu {triton_version} gemm {hashlib.sha256(sources).hexdigest()[:12]}"
 
     def claim(self, pattern: Pattern) -> LibraryKernel | Declined | None:
@@ -50,7 +52,7 @@ class TritonGemm(KernelLibrary):
                 return remembered or self._search(pattern, record, triton, bench, budget_seconds)
         except TenonError as error:
             warnings.warn(f"Triton has no kernel for {pattern}, so Tenon's is used: {error}", stacklevel=1)
-            return Declined(str(error))
+            return Declined(str(error), temporary=True)
 
     def _obstacle(self, product: MatrixProduct) -> str | None:
         if not self._chip.dpas or self._chip.subgroup != SUBGROUP:

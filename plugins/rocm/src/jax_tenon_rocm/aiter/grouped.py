@@ -11,7 +11,7 @@ from jax_tenon.codegen import Declined, GroupedProduct, LibraryKernel
 from jax_tenon.tuning import Worker
 from jax_tenon_rocm import code_object
 from jax_tenon_rocm.aiter.installation import Installation, find_triton
-from jax_tenon_rocm.aiter.offline import POINTER_TYPES, POINTERS, Plan, compile_grouped
+from jax_tenon_rocm.aiter.offline import POINTERS, Plan, compile_grouped
 from jax_tenon_rocm.arguments import with_arguments
 from jax_tenon_rocm.chips import WAVE, Chip
 
@@ -34,7 +34,7 @@ def claim_grouped(
             try:
                 code, shared_bytes = triton.call(compile_grouped, installation.package, product, plan, chip)
             except TenonError as error:
-                return Declined(f"Triton could not compile its kernel: {error}")
+                return Declined(f"Triton could not compile its kernel: {error}", temporary=True)
             answer = _launch(code, shared_bytes, product, plan, chip)
             if isinstance(answer, LibraryKernel):
                 break
@@ -44,7 +44,7 @@ def claim_grouped(
 def _obstacle(product: GroupedProduct, installation: Installation) -> str | None:
     if product.left_type != product.right_type or product.left_type not in ("float16", "bfloat16"):
         return "the factors are not both float16 or both bfloat16"
-    if product.result_type not in POINTER_TYPES:
+    if product.result_type not in ("float16", "bfloat16", "float32"):
         return f"the result is {product.result_type}"
     if (
         max(product.rows, product.columns, product.depth) > _LONGEST_SIDE

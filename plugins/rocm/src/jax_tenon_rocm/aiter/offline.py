@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import importlib
-import os
 import sys
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from jax_tenon import TenonError
 from jax_tenon.codegen import GroupedProduct
+from jax_tenon.tuning import TritonCompiler
 from jax_tenon_rocm.chips import WAVE, Chip
 
 POINTERS = ("left", "right", "bounds", "result", "scratch")
-POINTER_TYPES = {"float16": "*fp16", "bfloat16": "*bf16", "float32": "*fp32"}
 
 _ALIGNMENT = 16
 _KNOWN_PARAMETERS = (
@@ -36,13 +33,16 @@ class Plan:
 
 def compile_grouped(package: Path, product: GroupedProduct, plan: Plan, chip: Chip) -> tuple[bytes, int]:
     """The code object, and the LDS that its launch must bring."""
-    # Triton's own settings would change the code behind the back of the cache.
-    for name in [name for name in os.environ if name.startswith(("TRITON_", "AMDGCN_"))]:
-        del os.environ[name]
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ.update(TRITON_CACHE_DIR=cache, TRITON_DISABLE_LINE_INFO="1")
+    with TritonCompiler(ignored_settings=("AMDGCN_",)) as compiler:
         _mount(package)
-        compiled = _compile(product, plan, chip)
+        compiled = compiler.compile(
+            importlib.import_module("jax_tenon_rocm.aiter.grouped_kernel").aiter_grouped_product,
+            pointers=(product.left_type, product.right_type, "int32", product.result_type, "int32"),
+            constants=vars(product) | vars(plan),
+            alignment=_ALIGNMENT,
+            target=("hip", chip.name, WAVE),
+            options={"num_warps": plan.waves, "num_stages": 1},
+        )
         return compiled.asm["hsaco"], compiled.metadata.shared
 
 
@@ -55,23 +55,3 @@ def _mount(package: Path) -> None:
     kernel = importlib.import_module("aiter.ops.triton._triton_kernels.gmm").gmm_kernel
     if " ".join(kernel.arg_names) != _KNOWN_PARAMETERS:
         raise TenonError("gmm_kernel takes other arguments than in the AITER that Tenon knows")
-
-
-def _compile(product: GroupedProduct, plan: Plan, chip: Chip) -> Any:
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    kernel = importlib.import_module("jax_tenon_rocm.aiter.grouped_kernel").aiter_grouped_product
-    factor, result = POINTER_TYPES[product.left_type], POINTER_TYPES[product.result_type]
-    pointers = dict(zip(POINTERS, (factor, factor, "*i32", result, "*i32"), strict=True))
-    settings = vars(product) | vars(plan)
-    constants = {name: settings[name] for name in kernel.arg_names[len(pointers) :]}
-    source = triton.compiler.ASTSource(
-        kernel,
-        pointers | dict.fromkeys(constants, "constexpr"),
-        constants,
-        {(position,): [["tt.divisibility", _ALIGNMENT]] for position in range(len(pointers))},
-    )
-    return triton.compile(
-        source, GPUTarget("hip", chip.name, WAVE), {"num_warps": plan.waves, "num_stages": 1}
-    )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import hashlib
-import importlib.metadata
 import os
 import threading
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from jax_tenon.tuning import Worker
 from jax_tenon_rocm import code_object
 from jax_tenon_rocm.chips import Chip
 from jax_tenon_rocm.flydsl_kernels.offline import LINKER, compile_source
+from jax_tenon_rocm.libraries import flydsl_version
 from jax_tenon_rocm.link import link
 
 VERSION = "0.5.0"  # `offline` uses names that FlyDSL does not promise to keep
@@ -39,9 +39,8 @@ class Source:
 @cache
 def obstacle() -> str | None:
     """Why FlyDSL cannot be used."""
-    try:
-        version = importlib.metadata.version("flydsl")
-    except importlib.metadata.PackageNotFoundError:
+    version = flydsl_version()
+    if not version:
         return "FlyDSL is not installed"
     return None if version == VERSION else f"FlyDSL {VERSION} is needed, and {version} is installed"
 
