@@ -115,9 +115,9 @@ inline Bytes Quadruple(size_t count) {
 class EchoHost : public Host {
  public:
   std::string CompilerVersion(std::string_view) override { return version; }
-  std::string Compile(const CompileRequest& request) override {
+  Compiled Compile(const CompileRequest& request) override {
     ++compiles;
-    return std::string(request.source);
+    return {std::string(request.source)};
   }
   int InterruptsToStop() override { return 1; }
   ffi::Handler FindHandler(std::string_view name) override {

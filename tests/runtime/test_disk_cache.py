@@ -92,6 +92,33 @@ def test_both_keys_hit_without_llvm_and_names_stay_current(cache):
     assert {stat.S_IMODE(entry.stat().st_mode) for entry in cache.entries()} == {0o600}
 
 
+# A library that declines everything, and for now only if FAILING is set.
+FALLING_BACK = """
+import os, jax_tenon_cpu
+def code_generator(self, target, usual=jax_tenon_cpu.CpuBackend.code_generator):
+    from jax_tenon.codegen import Declined, KernelLibrary
+    class Library(KernelLibrary):
+        name = "library"
+        def claim(self, pattern):
+            return Declined("no luck", temporary="FAILING" in os.environ)
+    generator = usual(self, target)
+    generator.libraries = (Library(),)
+    return generator
+jax_tenon_cpu.CpuBackend.code_generator = code_generator
+jax.config.update("jax_compilation_cache_dir", {folder!r})
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+"""
+
+
+def test_a_fallback_after_a_failure_is_used_but_outlives_the_process_in_no_cache(cache):
+    jaxs_own = cache.root / "jax"
+    library = FALLING_BACK.format(folder=str(jaxs_own))
+    assert cache.run(library, FAILING="1", JAX_ENABLE_COMPILATION_CACHE="true") == "compiled"
+    assert not cache.entries() and any(jaxs_own.iterdir())
+    assert cache.run(library, JAX_ENABLE_COMPILATION_CACHE="true") == "compiled"
+    assert cache.run(library, JAX_ENABLE_COMPILATION_CACHE="true") == "first key"
+
+
 @pytest.mark.slow
 def test_the_keys_cover_the_target_and_the_backend(cache):
     backend = "import jax_tenon_cpu; jax_tenon_cpu.CpuBackend.cache_key = lambda self: {!r}"

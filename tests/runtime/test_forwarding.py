@@ -29,8 +29,8 @@ class Swapping(ForwardingBackend):
             raise ValueError("no sines")
         if "stablehlo.cosine" in text:
             raise KeyboardInterrupt
-        if "stablehlo.add" not in text:
-            return Rewritten(code)
+        if "stablehlo.add" not in text or "FAILING" in os.environ:
+            return Rewritten(code, temporary="FAILING" in os.environ)
         return Rewritten(text.replace("stablehlo.add", "stablehlo." + self.cache_key()).encode())
 
 registration.register(Swapping())
@@ -73,6 +73,12 @@ def test_the_cache_covers_the_rewrite(forward, tmp_path):
     assert (first[:2], other[:2]) == (["rewriting for cpu", "12.0"], ["rewriting for cpu", "-1.0"])
     assert again == first[1:]
     assert other[2] != first[2]  # which keys JAX's own cache
+
+
+def test_a_rewrite_that_failed_is_tried_again(forward, tmp_path):
+    caches = {"TENON_CACHE": "on", "TENON_CACHE_DIR": str(tmp_path / "cache")}
+    assert forward(ADD, FAILING="1", **caches).stdout == "rewriting for cpu\n7.0\n"
+    assert forward(ADD, **caches).stdout == "rewriting for cpu\n12.0\n"
 
 
 @pytest.mark.skipif(

@@ -54,6 +54,35 @@ def test_c_compiles_and_saves_and_then_needs_no_python(client, library, tmp_path
     assert "Run `tenon library cpu` again" in errors
 
 
+def test_c_uses_a_driver_in_an_extension_module(client):
+    library = run(sys.executable, "-m", "jax_tenon.cli.main", "library", "tenon_template").strip()
+    assert run(client, library, EXAMPLE / "program.mlir") == ANSWER
+
+
+FALLING_BACK = """#!{python}
+import sys
+from jax_tenon import compiler_process, disk_cache
+usual = disk_cache._compile
+disk_cache._compile = lambda *arguments: usual(*arguments)._replace(temporary=True)
+del sys.argv[1:4]
+compiler_process.main()
+"""
+
+
+def test_a_fallback_is_used_but_not_cached(client, library, tmp_path, monkeypatch):
+    python, cache = tmp_path / "python", tmp_path / "cache"
+    python.write_text(FALLING_BACK.format(python=sys.executable))
+    python.chmod(0o700)
+    monkeypatch.setenv("TENON_CACHE", "on")
+    monkeypatch.setenv("TENON_CACHE_DIR", str(cache))
+    for setting in ("TENON_VERIFY", "TENON_DUMP_DIR"):  # each turns the cache off
+        monkeypatch.delenv(setting, raising=False)
+    assert run(client, moved(library, tmp_path / "copy", python=python), EXAMPLE / "program.mlir") == ANSWER
+    assert not list(cache.glob("*.tenon"))
+    assert run(client, library, EXAMPLE / "program.mlir") == ANSWER
+    assert list(cache.glob("*.tenon"))
+
+
 def test_a_version_1_file_is_rebuilt(client, library):
     assert run(client, library, Path(__file__).parent / "data" / "version1.tenon") == ANSWER
 

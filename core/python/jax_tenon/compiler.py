@@ -32,9 +32,9 @@ class Decisions:
     launched: dict[int, Item] = field(default_factory=dict)  # by the step's identity
 
 
-def compile_program(backend: Backend, code: bytes, target: str) -> bytes:
+def compile_program(backend: Backend, code: bytes, target: str, decisions: Decisions | None = None) -> bytes:
     with _without_collection():
-        program = build_program(read_program(code), backend.code_generator(target))
+        program = build_program(read_program(code), backend.code_generator(target), decisions)
         for compiled in program.objects:
             dump("object.bin", partial(bytes, compiled))
         return encode(program)

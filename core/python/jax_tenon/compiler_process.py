@@ -5,15 +5,16 @@ from __future__ import annotations
 import sys
 
 from jax_tenon.compiler_version import compiler_version
-from jax_tenon.disk_cache import find_or_compile
+from jax_tenon.disk_cache import Compiled, find_or_compile
 from jax_tenon.errors import TenonError
 from jax_tenon.inspection import load_backend
 from jax_tenon.pjrt_status import describe_error
 
 _REPLY_DESCRIPTOR = 3
+_TEMPORARY = 100  # in place of a PJRT code
 
 
-def _compile(name: str, version: str, target: str, key: str) -> bytes:
+def _compile(name: str, version: str, target: str, key: str) -> Compiled:
     backend = load_backend(name)
     # The library files what it gets under the version that it was made with.
     if compiler_version(backend) != version:
@@ -23,7 +24,8 @@ def _compile(name: str, version: str, target: str, key: str) -> bytes:
 
 def main() -> None:
     try:
-        code, payload = 0, _compile(*sys.argv[1:])
+        payload, temporary = _compile(*sys.argv[1:])
+        code = _TEMPORARY if temporary else 0
     except (Exception, KeyboardInterrupt) as error:
         code, payload = describe_error(error)
     with open(_REPLY_DESCRIPTOR, "wb") as reply:

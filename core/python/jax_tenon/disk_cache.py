@@ -10,14 +10,20 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from jax_tenon import _core
 from jax_tenon.backend import Backend
 from jax_tenon.errors import TenonError
 
 
-def find_or_compile(backend: Backend, version: str, code: bytes, target: str, key: str) -> bytes:
-    """The core will store the result under `key`, which is empty if the cache is off."""
+class Compiled(NamedTuple):
+    program: bytes
+    temporary: bool = False  # it holds a fallback, and so must not outlive this process
+
+
+def find_or_compile(backend: Backend, version: str, code: bytes, target: str, key: str) -> Compiled:
+    """The core will store a lasting result under `key`, which is empty if the cache is off."""
     # Imported late, as the compiler is, so that each kind of hit loads only what it needs.
     from jax_tenon.frontend.identity import identify
     from jax_tenon.renaming import renamed
@@ -32,16 +38,18 @@ def find_or_compile(backend: Backend, version: str, code: bytes, target: str, ke
         earlier_key, earlier_names = json.loads(entry)
         if earlier := _core.find_in_cache(earlier_key.encode()):
             program = renamed(earlier, earlier_names, identity.names)
-    if program is None:
-        program = _compile(backend, code, target)
-    _core.store_in_cache(second_key, json.dumps([key, identity.names]).encode())
-    return program
+    compiled = _compile(backend, code, target) if program is None else Compiled(program)
+    if not compiled.temporary:
+        _core.store_in_cache(second_key, json.dumps([key, identity.names]).encode())
+    return compiled
 
 
-def _compile(backend: Backend, code: bytes, target: str) -> bytes:
+def _compile(backend: Backend, code: bytes, target: str) -> Compiled:
     from jax_tenon import compiler
 
-    return compiler.compile_program(backend, code, target)
+    decisions = compiler.Decisions()
+    program = compiler.compile_program(backend, code, target, decisions)
+    return Compiled(program, any(offer.temporary for offer in decisions.offers))
 
 
 @dataclass(frozen=True)

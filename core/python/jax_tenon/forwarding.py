@@ -27,6 +27,7 @@ class Finding:
 class Rewritten:
     code: bytes
     findings: tuple[Finding, ...] = ()
+    temporary: bool = False  # another try may do better, as after a failure, so it is not cached
 
 
 class ForwardingBackend(Backend):

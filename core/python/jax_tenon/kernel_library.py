@@ -199,6 +199,7 @@ class LibraryKernel:
 @dataclass(frozen=True)
 class Declined:
     reason: str
+    temporary: bool = False  # another try may succeed, as after a failed build, so the program is not cached
 
 
 class KernelLibrary:

@@ -175,12 +175,13 @@ class PythonHost final : public Host {
     });
   }
 
-  std::string Compile(const CompileRequest& request) override {
+  Compiled Compile(const CompileRequest& request) override {
     return WithPython([&](const nb::module_& host) {
-      const nb::object program =
-          Call(host, "compile_program", ToPython(request.backend), ToBytes(request.source),
+      const nb::object reply =
+          Call(host, "find_or_compile", ToPython(request.backend), ToBytes(request.source),
                ToPython(request.target), ToPython(request.cache_key));
-      return std::string(View(program));
+      const nb::object program = reply[0];
+      return Compiled{std::string(View(program)), nb::cast<bool>(reply[1])};
     });
   }
 

@@ -25,10 +25,13 @@ std::string Compiler::KeyOf(std::string_view source, std::string_view target) co
 }
 
 std::shared_ptr<const Executable> Compiler::Adopt(const std::string& key, std::string_view program,
-                                                  std::string_view source,
-                                                  std::string_view target) {
+                                                  std::string_view source, std::string_view target,
+                                                  bool temporary) {
+  // With no version, a saved copy is compiled again when it loads. JAX's own cache holds such
+  // copies.
+  const std::string version = temporary ? "" : version_;
   auto executable = std::make_shared<const Executable>(
-      key, program, Recipe{std::string(source), backend_, version_, std::string(target)});
+      key, program, Recipe{std::string(source), backend_, version, std::string(target)});
   memory_.Insert(executable);
   return executable;
 }
@@ -44,10 +47,10 @@ std::shared_ptr<const Executable> Compiler::Compile(std::string_view source,
     }
   }
   // Threads that miss together each compile. Waiting for another could deadlock with the GIL.
-  const std::string program =
+  const auto [program, temporary] =
       host_.Compile({backend_, source, target, disk_ != nullptr ? key : std::string_view()});
-  auto executable = Adopt(key, program, source, target);
-  if (disk_ != nullptr) disk_->Store(key, program);
+  auto executable = Adopt(key, program, source, target, temporary);
+  if (disk_ != nullptr && !temporary) disk_->Store(key, program);
   return executable;
 }
 
@@ -61,9 +64,9 @@ std::shared_ptr<const Executable> Compiler::Restore(const SavedExecutable& saved
     return Compile(saved.source, target);
   } catch (const Error& error) {
     if (error.code() == Code::kCancelled) throw;
-    const std::string cause = same_compiler
-                                  ? Concat("for the target ", saved.target, ", not ", target)
-                                  : "by another version of Tenon or its backend";
+    std::string cause = "by another version of Tenon or its backend";
+    if (same_compiler) cause = Concat("for the target ", saved.target, ", not ", target);
+    if (saved.compiler_version.empty()) cause = "after a library's kernel failed to build";
     Fail(error.code(), "The executable was saved ", cause,
          ", and compiling it again failed: ", error.what());
   }

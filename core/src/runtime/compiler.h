@@ -25,7 +25,8 @@ class Compiler {
  private:
   std::string KeyOf(std::string_view source, std::string_view target) const;
   std::shared_ptr<const Executable> Adopt(const std::string& key, std::string_view program,
-                                          std::string_view source, std::string_view target);
+                                          std::string_view source, std::string_view target,
+                                          bool temporary = false);
 
   std::string backend_;
   Host& host_;

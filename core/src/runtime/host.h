@@ -16,6 +16,12 @@ struct CompileRequest {
   std::string_view cache_key;
 };
 
+struct Compiled {
+  std::string program;  // encoded
+  // It holds a fallback for something that failed, and so must not outlive this process.
+  bool temporary = false;
+};
+
 // What the core asks of the process around it. Nothing else in the core knows about Python.
 // Any thread may call, with no lock held. Failures throw `Error`.
 class Host {
@@ -24,8 +30,7 @@ class Host {
 
   // Changes whenever the backend's compiler might give another program for the same request.
   virtual std::string CompilerVersion(std::string_view backend) = 0;
-  // Returns an encoded program.
-  virtual std::string Compile(const CompileRequest& request) = 0;
+  virtual Compiled Compile(const CompileRequest& request) = 0;
   virtual ffi::Handler FindHandler(std::string_view name) = 0;
   // How many times SIGINT must arrive to stop a run on the main thread, given the handler that the
   // process has now. With 0, Tenon leaves the signal alone.

@@ -154,7 +154,7 @@ def test_the_fastest_within_the_budget_wins(times, budget, fastest):
 def test_with_no_survivor_the_user_is_warned_and_nothing_is_stored(target, records, monkeypatch):
     monkeypatch.setattr(library, "generate_candidates", lambda *_: [replace(SMALL, warps=3)])
     with pytest.warns(UserWarning, match="every candidate was dropped"):
-        assert isinstance(libraries(target)[0].claim(RAGGED), Declined)
+        assert libraries(target)[0].claim(RAGGED).temporary
     assert not records.exists()
 
 

@@ -216,4 +216,5 @@ def test_kernels_with_other_arguments_are_declined(installed, tmp_path, monkeypa
     source = tmp_path / "aiter/ops/triton/_triton_kernels/gmm.py"
     source.parent.mkdir(parents=True)
     source.write_text("import triton\n@triton.jit\ndef gmm_kernel(lhs_ptr, bias_ptr):\n    pass\n")
-    assert "takes other arguments" in library.claim(GroupedProduct(2, 8, 8, 8, *["bfloat16"] * 3)).reason
+    failed = library.claim(GroupedProduct(2, 8, 8, 8, *["bfloat16"] * 3))
+    assert "takes other arguments" in failed.reason and failed.temporary

@@ -71,7 +71,7 @@ def test_a_failed_build_warns_and_declines(monkeypatch):
 
     monkeypatch.setattr(toolchain, "_compile", fail)
     with pytest.warns(UserWarning, match="no luck"):
-        assert FlyDslKernels(MI300X).claim(PRODUCT) == Declined("the build failed: no luck")
+        assert FlyDslKernels(MI300X).claim(PRODUCT) == Declined("the build failed: no luck", temporary=True)
 
 
 def test_a_linker_script_that_lost_its_permission_is_named(tmp_path, monkeypatch):

@@ -71,12 +71,13 @@ def check_fused(function, *arguments, count=1, tolerance=0.02):
     return result
 
 
-def check_refused(reason, function, *arguments):
+def check_refused(reason, function, *arguments, temporary=False):
     """The same bytes cannot give another answer."""
     code = artifact(function, *arguments)
     result = rewrite(code, IRONWOOD, interpret=True)
     assert result.code is code
     assert any(re.search(reason, x.reason) for x in result.findings), result.findings
+    assert result.temporary == temporary
 
 
 def for_the_chip(function, *arguments):
@@ -546,7 +547,7 @@ def test_a_kernel_that_cannot_be_lowered_does_not_stop_the_others():
 
 def test_a_failure_leaves_the_program_unchanged(monkeypatch):
     monkeypatch.setattr(fusing, "kernel_module", lambda *_: b"no module")
-    check_refused("the rewrite failed", swiglu, *layer())
+    check_refused("the rewrite failed", swiglu, *layer(), temporary=True)
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -90,7 +90,7 @@ class Summary:
             self._time(kernel)
         self.kernels = sorted(groups.values(), key=lambda kernel: -kernel.seconds)
         self.choices: dict[Pattern, Choice] = {}
-        for pattern, origin, verdicts in captured.offers:
+        for pattern, origin, verdicts, _ in captured.offers:
             self.choices.setdefault(pattern, Choice(verdicts, [])).ops.append(sources.describe(origin))
 
     def _kernel(self, step: Launch | Copy | CustomCall, contents: Contents, sources: Sources) -> Kernel:

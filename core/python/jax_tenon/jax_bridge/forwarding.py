@@ -45,5 +45,6 @@ def _find_or_rewrite(backend: ForwardingBackend, version: str, code: bytes, devi
         rewritten = b""
     else:
         dump("rewritten.mlirbc", lambda: rewritten)
-    _core.store_in_cache(key, rewritten)
+    if not result.temporary:
+        _core.store_in_cache(key, rewritten)
     return rewritten

@@ -24,11 +24,11 @@ from jax_tenon.pjrt_status import describe_error, format_traceback
 
 __all__ = [
     "BACKENDS",
-    "compile_program",
     "compiler_version",
     "describe_error",
     "find_callback",
     "find_handler",
+    "find_or_compile",
     "report_refusal",
     "rewrite_program",
     "run_callback",
@@ -56,11 +56,12 @@ def compiler_version(backend: str) -> bytes:
     return _version_of(BACKENDS[backend]).encode()
 
 
-def compile_program(backend: str, code: bytes, target: str, cache_key: str = "") -> bytes:
-    from jax_tenon.disk_cache import find_or_compile
+def find_or_compile(backend: str, code: bytes, target: str, cache_key: str) -> tuple[bytes, bool]:
+    from jax_tenon import disk_cache
 
+    version = _version_of(BACKENDS[backend])
     with compiling.cancellable():
-        return find_or_compile(BACKENDS[backend], _version_of(BACKENDS[backend]), code, target, cache_key)
+        return disk_cache.find_or_compile(BACKENDS[backend], version, code, target, cache_key)
 
 
 def rewrite_program(backend: str, code: bytes, device_kind: str) -> bytes | None:

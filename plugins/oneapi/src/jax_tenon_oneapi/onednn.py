@@ -46,7 +46,7 @@ class OneDnn(KernelLibrary):
         symbol = "onednn_" + hashlib.blake2b(repr(pattern).encode(), digest_size=12).hexdigest()
         plan = onednn_probe.plan(self._target, onednn_descriptor.encode(pattern, symbol, 0))
         if not plan.possible:
-            return Declined(plan.text)
+            return Declined(plan.text, plan.temporary)
         if "ref" in plan.text and not self._takes_all:
             return Declined(f"it has only a reference kernel, {plan.text}")
         return LibraryKernel(

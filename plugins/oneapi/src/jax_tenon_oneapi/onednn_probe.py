@@ -6,7 +6,7 @@ import ctypes
 from functools import cache
 from typing import NamedTuple
 
-_OK, _UNAVAILABLE = 0, 14
+_OK, _UNIMPLEMENTED, _UNAVAILABLE = 0, 12, 14
 _LONGEST_TEXT = 1024
 
 
@@ -20,6 +20,7 @@ class Plan(NamedTuple):
     possible: bool
     scratch_bytes: int
     text: str  # the name of oneDNN's kernel, or why there is none
+    temporary: bool  # whether the cause is the machine's state, such as a full or absent GPU
 
 
 @cache
@@ -45,4 +46,4 @@ def plan(target: str, descriptor: bytes) -> Plan:
     scratch_bytes = ctypes.c_uint64()
     size = ctypes.c_size_t(len(descriptor))
     status, text = _call("TenonOneDnnPlan", target.encode(), descriptor, size, ctypes.byref(scratch_bytes))
-    return Plan(status == _OK, scratch_bytes.value, text)
+    return Plan(status == _OK, scratch_bytes.value, text, status not in (_OK, _UNIMPLEMENTED))

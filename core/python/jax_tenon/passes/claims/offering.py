@@ -50,6 +50,7 @@ class Offer(NamedTuple):
     pattern: Pattern
     origin: Origin
     verdicts: tuple[Verdict, ...]
+    temporary: bool = False  # whether a library may answer otherwise next time
 
 
 class Claims:
@@ -82,7 +83,7 @@ class Claims:
     def _offer(self, forms: list[Described], value: Value, uses: Uses) -> dict[Value, Value]:
         """A library is asked about every form before the next library is asked at all."""
         asked: list[tuple[Pattern, Verdict]] = []
-        replacement, shown = {}, forms[-1].pattern
+        replacement, shown, temporary = {}, forms[-1].pattern, False
         for (number, library), form in itertools.product(enumerate(self._libraries), forms):
             if (answer := self._ask(number, form.pattern)) is None:
                 continue
@@ -96,8 +97,9 @@ class Claims:
                 replacement, shown = {replaced: _launch(call, form, replaced.type)}, form.pattern
                 uses.covered.update(form.covers)
                 break
+            temporary |= answer.temporary
         if asked:
-            self._offers.append(Offer(shown, value.origin, _verdicts(asked, shown)))
+            self._offers.append(Offer(shown, value.origin, _verdicts(asked, shown), temporary))
         return replacement
 
     def _ask(self, number: int, pattern: Pattern) -> LibraryKernel | Declined | None:

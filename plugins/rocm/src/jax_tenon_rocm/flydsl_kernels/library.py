@@ -49,7 +49,7 @@ class FlyDslKernels(KernelLibrary):
             return self._claim_product(pattern) if isinstance(pattern, Product) else None
         except TenonError as error:
             warnings.warn(f"FlyDSL failed on {pattern}, so Tenon's own code is used: {error}", stacklevel=1)
-            return Declined(f"the build failed: {error}")
+            return Declined(f"the build failed: {error}", temporary=True)
 
     def _claim_product(self, product: Product) -> LibraryKernel | Declined:
         problem = problem_of(product)

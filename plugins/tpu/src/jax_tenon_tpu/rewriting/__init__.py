@@ -22,4 +22,4 @@ def rewrite(code: bytes, chip: Chip, *, interpret: bool) -> Rewritten:
     except Exception as error:
         reason = f"the rewrite failed, so the program is unchanged: {type(error).__name__}: {error}"
         logging.getLogger("jax_tenon").warning("tenon_tpu: %s", reason)
-        return Rewritten(code, (Finding("the whole program", "", False, reason),))
+        return Rewritten(code, (Finding("the whole program", "", False, reason),), temporary=True)
