@@ -59,6 +59,15 @@ def test_faults_are_reported_and_the_run_goes_on(outcome):
     assert "1 of 3" in process.stdout
 
 
+def test_no_program_is_empty_however_small_its_size():
+    import jax
+    from programs import WORKLOADS
+
+    for name, make in WORKLOADS.items():
+        leaves = jax.tree.leaves(make(1e-6)[1], is_leaf=lambda x: isinstance(x, list) and not x)
+        assert all(np.size(leaf) for leaf in leaves), name
+
+
 def test_a_missing_pytorch_is_said_and_other_results_are_kept(outcome):
     _, process, results = outcome
     assert process.returncode == 1

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from programs.core import Workload, cross_entropy, indices, layer_norm, normal, rk4, weight, workload
+from programs.core import Workload, cross_entropy, extent, indices, layer_norm, normal, rk4, weight, workload
 
 
 @workload("loops")
@@ -14,7 +14,9 @@ def lorenz_ensemble(k: float) -> Workload:
         x, y, z = s[:, 0], s[:, 1], s[:, 2]
         return jnp.stack([10 * (y - x), x * (12 - z) - y, x * y - 8 / 3 * z], 1)
 
-    return lambda s: lax.fori_loop(0, int(500 * k), lambda _, s: rk4(field, s, 2e-3), s), (normal(1000, 3),)
+    return lambda s: lax.fori_loop(0, extent(500 * k), lambda _, s: rk4(field, s, 2e-3), s), (
+        normal(1000, 3),
+    )
 
 
 @workload("loops")
@@ -27,7 +29,7 @@ def viterbi(k: float) -> Workload:
         score, back = lax.scan(forward, emissions[0], emissions[1:])
         return lax.scan(lambda state, b: (b[state], state), score.argmax(), back, reverse=True)[1]
 
-    return decode, (normal(24, 24), normal(int(4000 * k), 24))
+    return decode, (normal(24, 24), normal(extent(4000 * k), 24))
 
 
 @workload("loops")
@@ -39,7 +41,7 @@ def hmm_gradient(k: float) -> Workload:
 
         return lax.scan(step, jnp.zeros(10), emissions)[1].mean()
 
-    return jax.value_and_grad(likelihood), (normal(10, 10), normal(int(3000 * k), 10))
+    return jax.value_and_grad(likelihood), (normal(10, 10), normal(extent(3000 * k), 10))
 
 
 @workload("loops")
@@ -50,7 +52,7 @@ def conjugate_gradient(k: float) -> Workload:
 
         return jax.scipy.sparse.linalg.cg(apply, b, tol=0, maxiter=60)[0]
 
-    return solve, (normal(int(200 * k), 200),)
+    return solve, (normal(extent(200 * k), 200),)
 
 
 @workload("loops")
@@ -64,7 +66,7 @@ def gru_inference(k: float) -> Workload:
 
         return lax.scan(step, jnp.zeros(64), inputs)[1]
 
-    return run, (weight(192, 20), weight(192, 64), normal(int(2000 * k), 20))
+    return run, (weight(192, 20), weight(192, 64), normal(extent(2000 * k), 20))
 
 
 @workload("loops")
@@ -75,7 +77,7 @@ def riccati(k: float) -> Workload:
             gain = jax.scipy.linalg.cho_solve(factor, b.T @ p @ a)
             return jnp.eye(5) + a.T @ p @ (a - b @ gain), gain
 
-        return lax.scan(step, jnp.eye(5), length=int(200 * k))[1]
+        return lax.scan(step, jnp.eye(5), length=extent(200 * k))[1]
 
     return jax.vmap(gains), (0.4 * weight(40, 5, 5), normal(40, 5, 2))
 
@@ -93,7 +95,7 @@ def edit_distance(k: float) -> Workload:
 
         return lax.scan(row, jnp.arange(b.size + 1), a)[0][-1]
 
-    return distance, (indices(4, int(600 * k)), indices(4, 700))
+    return distance, (indices(4, extent(600 * k)), indices(4, 700))
 
 
 @workload("loops")
@@ -107,7 +109,7 @@ def kepler_newton(k: float) -> Workload:
 
         return lax.while_loop(lambda e: abs(error(e)) > 1e-5, improve, mean)
 
-    count = int(100_000 * k)
+    count = extent(100_000 * k)
     return jax.vmap(solve), (normal(count), 0.7 * np.tanh(np.abs(normal(count))))
 
 
@@ -118,7 +120,7 @@ def kmeans_step(k: float) -> Workload:
         counts = jnp.bincount(nearest, length=len(centres))
         return jax.ops.segment_sum(points, nearest, len(centres)) / jnp.maximum(counts, 1)[:, None]
 
-    return step, (np.round(8 * normal(int(50_000 * k), 10)), np.round(8 * normal(50, 10)))
+    return step, (np.round(8 * normal(extent(50_000 * k), 10)), np.round(8 * normal(50, 10)))
 
 
 @workload("fusion")
@@ -127,12 +129,15 @@ def batch_norm_grad(k: float) -> Workload:
         mean, variance = x.mean((0, 2, 3), keepdims=True), x.var((0, 2, 3), keepdims=True)
         return jax.nn.silu((x - mean) * lax.rsqrt(variance + 1e-5) * gain).sum()
 
-    return jax.grad(loss, (0, 1)), (normal(int(32 * k), 48, 28, 28), normal(48, 1, 1))
+    return jax.grad(loss, (0, 1)), (normal(extent(32 * k), 48, 28, 28), normal(48, 1, 1))
 
 
 @workload("fusion")
 def vocabulary_loss(k: float) -> Workload:
-    return jax.value_and_grad(cross_entropy), (normal(int(300 * k), 10_001), indices(10_001, int(300 * k)))
+    return jax.value_and_grad(cross_entropy), (
+        normal(extent(300 * k), 10_001),
+        indices(10_001, extent(300 * k)),
+    )
 
 
 @workload("fusion")
@@ -142,7 +147,7 @@ def lennard_jones(k: float) -> Workload:
         squared = ((offset - 9 * jnp.round(offset / 9)) ** 2).sum(-1) + 1
         return (squared**-6 - squared**-3).sum()
 
-    return jax.value_and_grad(energy), (3 * normal(int(1000 * k**0.5), 3),)
+    return jax.value_and_grad(energy), (3 * normal(extent(1000 * k**0.5), 3),)
 
 
 @workload("fusion")
@@ -153,7 +158,7 @@ def wave_3d(k: float) -> Workload:
         around = p[2:, 1:-1, 1:-1] + p[:-2, 1:-1, 1:-1] + p[1:-1, 2:, 1:-1] + p[1:-1, :-2, 1:-1]
         return u, 2 * u - old + 0.1 * (around + p[1:-1, 1:-1, 2:] + p[1:-1, 1:-1, :-2] - 6 * u)
 
-    return lambda u: lax.fori_loop(0, 20, step, (u, u))[1], (normal(int(60 * k), 70, 90),)
+    return lambda u: lax.fori_loop(0, 20, step, (u, u))[1], (normal(extent(60 * k), 70, 90),)
 
 
 @workload("fusion")
@@ -162,7 +167,7 @@ def game_of_life(k: float) -> Workload:
         count = lax.reduce_window(board, np.int8(0), lax.add, (3, 3), (1, 1), "SAME")
         return ((count == 3) | (board == 1) & (count == 4)).astype(jnp.int8)
 
-    return lambda b: lax.fori_loop(0, 20, step, b), (indices(2, int(700 * k), 900).astype(np.int8),)
+    return lambda b: lax.fori_loop(0, 20, step, b), (indices(2, extent(700 * k), 900).astype(np.int8),)
 
 
 @workload("fusion")
@@ -172,7 +177,7 @@ def image_rotation(k: float) -> Workload:
         places = [0.875 * y + 0.25 * x, 0.875 * x - 0.25 * y]
         return jax.scipy.ndimage.map_coordinates(image, places, order=1, mode="nearest")
 
-    return rotate, (normal(int(900 * k), 1100),)
+    return rotate, (normal(extent(900 * k), 1100),)
 
 
 @workload("fusion")
@@ -180,7 +185,7 @@ def column_statistics(k: float) -> Workload:
     def describe(table):
         return table.mean(0), table.std(0), table.min(0), table.argmax(0), jnp.cumsum(table, 0)[::97]
 
-    return describe, (1 + normal(int(20_000 * k), 150),)
+    return describe, (1 + normal(extent(20_000 * k), 150),)
 
 
 @workload("fusion")
@@ -188,7 +193,7 @@ def transposes(k: float) -> Workload:
     def run(images, matrix):
         return images.transpose(0, 3, 1, 2) / 255, matrix.T + 1
 
-    return run, (normal(int(16 * k), 224, 224, 3), normal(int(1500 * k), 1024))
+    return run, (normal(extent(16 * k), 224, 224, 3), normal(extent(1500 * k), 1024))
 
 
 @workload("fusion")
@@ -196,12 +201,12 @@ def spectral_filter(k: float) -> Workload:
     def run(signals, response):
         return jnp.fft.irfft(jnp.fft.rfft(signals) * response)
 
-    return run, (normal(int(256 * k), 2048), normal(1025))
+    return run, (normal(extent(256 * k), 2048), normal(1025))
 
 
 @workload("fusion")
 def histogram(k: float) -> Workload:
-    return lambda x: jnp.histogram(x, 64, (-4, 4))[0], (normal(int(500_000 * k)),)
+    return lambda x: jnp.histogram(x, 64, (-4, 4))[0], (normal(extent(500_000 * k)),)
 
 
 @workload("dense")
@@ -212,7 +217,7 @@ def mlp_step(k: float) -> Workload:
         return cross_entropy(x, labels)
 
     params = [(weight(i, o).T.copy(), normal(o)) for i, o in [(784, 300), (300, 100), (100, 10)]]
-    return jax.value_and_grad(loss), (params, normal(int(250 * k), 784), indices(10, int(250 * k)))
+    return jax.value_and_grad(loss), (params, normal(extent(250 * k), 784), indices(10, extent(250 * k)))
 
 
 @workload("dense")
@@ -223,7 +228,7 @@ def channels_first_convnet(k: float) -> Workload:
         return (x**2).mean()
 
     kernels = [normal(o, i, n, n, scale=1 / n / i**0.5) for o, i, n in [(24, 3, 5), (48, 24, 3), (96, 48, 3)]]
-    return jax.value_and_grad(loss), (kernels, normal(int(8 * k), 3, 56, 56))
+    return jax.value_and_grad(loss), (kernels, normal(extent(8 * k), 3, 56, 56))
 
 
 @workload("dense")
@@ -235,7 +240,7 @@ def depthwise_block(k: float) -> Workload:
         return ((x + jax.nn.silu(mixed) @ params[2]) ** 2).mean()
 
     params = weight(24, 96), normal(3, 3, 1, 96, scale=1 / 3), weight(96, 24)
-    return jax.value_and_grad(loss), (params, normal(int(8 * k), 28, 28, 24))
+    return jax.value_and_grad(loss), (params, normal(extent(8 * k), 28, 28, 24))
 
 
 @workload("dense")
@@ -244,7 +249,7 @@ def attention_gradient(k: float) -> Workload:
         scores = jnp.einsum("bhqd,bhkd->bhqk", q, keys) / 48**0.5
         return (jnp.einsum("bhqk,bhkd->bhqd", jax.nn.softmax(scores), values) ** 2).sum()
 
-    return jax.grad(loss, (0, 1, 2)), tuple(normal(2, 6, int(400 * k**0.5), 48) for _ in range(3))
+    return jax.grad(loss, (0, 1, 2)), tuple(normal(2, 6, extent(400 * k**0.5), 48) for _ in range(3))
 
 
 @workload("dense")
@@ -254,7 +259,7 @@ def int8_batch_decode(k: float) -> Workload:
             x = layer_norm(x @ w.T.astype(jnp.float32) * scale, 1.0)
         return x
 
-    layers = [((30 * normal(1280, 1280)).astype(np.int8), normal(1280)) for _ in range(int(12 * k))]
+    layers = [((30 * normal(1280, 1280)).astype(np.int8), normal(1280)) for _ in range(extent(12 * k))]
     return run, (layers, normal(3, 1280))
 
 
@@ -263,7 +268,7 @@ def int8_matmul(k: float) -> Workload:
     def run(a, b):
         return jnp.matmul(a, b, preferred_element_type=jnp.int32)
 
-    return run, tuple((30 * normal(*s)).astype(np.int8) for s in [(int(512 * k), 768), (768, 640)])
+    return run, tuple((30 * normal(*s)).astype(np.int8) for s in [(extent(512 * k), 768), (768, 640)])
 
 
 @workload("dense")
@@ -271,7 +276,7 @@ def bf16_matmul(k: float) -> Workload:
     def run(a, b):
         return jnp.matmul(a.T, b, preferred_element_type=jnp.float32)
 
-    return run, tuple(normal(*s).astype(jnp.bfloat16) for s in [(900, int(700 * k)), (900, 500)])
+    return run, tuple(normal(*s).astype(jnp.bfloat16) for s in [(900, extent(700 * k)), (900, 500)])
 
 
 @workload("dense")
@@ -279,7 +284,7 @@ def gram_matrix(k: float) -> Workload:
     def run(x, y):
         return x.T @ x, x.T @ y
 
-    return run, (normal(int(100_000 * k), 40), normal(int(100_000 * k)))
+    return run, (normal(extent(100_000 * k), 40), normal(extent(100_000 * k)))
 
 
 @workload("dense")
@@ -288,4 +293,4 @@ def kernel_regression(k: float) -> Workload:
         squared = (test**2).sum(1)[:, None] + (train**2).sum(1) - 2 * test @ train.T
         return jnp.exp(-squared / 32) @ targets
 
-    return predict, (normal(3000, 16), normal(3000), normal(int(2000 * k), 16))
+    return predict, (normal(3000, 16), normal(3000), normal(extent(2000 * k), 16))
