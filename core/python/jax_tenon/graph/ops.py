@@ -125,7 +125,6 @@ _ALL = list(Op)
 ELEMENTWISE = frozenset(_ALL[: _ALL.index(Op.PARAMETER)])
 ELEMENTWISE_PRIMITIVES = frozenset(_ALL[: _ALL.index(Op.SIGN)])
 TRANSCENDENTAL = frozenset(_ALL[_ALL.index(Op.CBRT) : _ALL.index(Op.SIGN)])
-PRIMITIVES = ELEMENTWISE_PRIMITIVES | frozenset(_ALL[_ALL.index(Op.PARAMETER) : _ALL.index(Op.REINTERPRET)])
 COMPARISONS = frozenset({Op.EQ, Op.NE, Op.LT, Op.LE})
 # Associative and commutative, with an identity.
 MONOIDS = frozenset({Op.ADD, Op.MUL, Op.MAX, Op.MIN, Op.AND, Op.OR, Op.XOR})
