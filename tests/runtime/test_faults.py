@@ -28,9 +28,20 @@ ENDLESS = """
     import os, signal, threading, time
     def endless(step):
         return jax.jit(lambda x: jax.lax.while_loop(lambda x: x.sum() > -1, step, x))
+    asleep = threading.Event()
+    def wait_until_running(thread):
+        # By its own processor time, since a busy machine may keep it from starting for any length of time.
+        clock = time.pthread_getcpuclockid(thread.ident)
+        start = time.clock_gettime(clock)
+        while time.clock_gettime(clock) < start + 0.1 and not asleep.is_set():
+            time.sleep(0.01)
+    def run_behind(compiled, x):
+        thread = threading.Thread(target=compiled, args=[x], daemon=True)
+        thread.start()
+        wait_until_running(thread)
     def interrupt(times):
         for _ in range(times):
-            time.sleep(0.3)
+            wait_until_running(threading.main_thread())
             os.kill(os.getpid(), signal.SIGINT)
     def stops(compiled, x, times=1):
         try:
@@ -45,7 +56,7 @@ def test_ctrl_c_stops_endless_loops(run_python):
     script = """
     signal.signal(signal.SIGINT, signal.default_int_handler)
     def slowly(x):
-        return jax.pure_callback(lambda x: time.sleep(0.05) or x, x, x)
+        return jax.pure_callback(lambda x: asleep.set() or time.sleep(0.05) or x, x, x)
     for step, size in [(jnp.cos, 1), (jnp.cos, 2**20), (slowly, 1)]:
         x = np.ones(size, np.float32)
         assert stops(endless(step).lower(x).compile(), x)
@@ -53,6 +64,7 @@ def test_ctrl_c_stops_endless_loops(run_python):
 
     # A handler of the user's is given one signal without the program being stopped.
     seen = []
+    asleep.clear()
     signal.signal(signal.SIGINT, lambda *_: seen.append(1))
     def once(x):
         return jax.pure_callback(lambda x: signal.raise_signal(signal.SIGINT) or x, x, x)
@@ -74,7 +86,7 @@ def test_ctrl_c_stops_a_compile(run_python):
     from jax_tenon import compiler
     signal.signal(signal.SIGINT, signal.default_int_handler)
     def forever(*_):
-        interrupt(1)
+        os.kill(os.getpid(), signal.SIGINT)
         for _ in range(10_000):
             time.sleep(0.01)
         print("not stopped")
@@ -105,8 +117,7 @@ def test_exit_is_clean_with_work_in_flight(run_python):
         return jax.pure_callback(lambda x: x, x, x)
     for step, size in [(jnp.cos, 1), (jnp.cos, 2**20), (calling, 1)]:
         x = np.ones(size, np.float32)
-        threading.Thread(target=endless(step).lower(x).compile(), args=[x], daemon=True).start()
-    time.sleep(0.3)
+        run_behind(endless(step).lower(x).compile(), x)
     """
     assert run_python(ENDLESS + script).stderr == ""
 
@@ -120,8 +131,7 @@ def test_exit_is_clean_if_a_callback_comes_while_python_shuts_down(run_python):
         x = jax.lax.fori_loop(0, 2**21, lambda _, x: jnp.cos(x), x)
         return jax.pure_callback(lambda x: x, x, x)
     x = np.ones(1, np.float32)
-    threading.Thread(target=endless(step).lower(x).compile(), args=[x], daemon=True).start()
-    time.sleep(0.3)
+    run_behind(endless(step).lower(x).compile(), x)
     time.lingering = Lingering()
     """
     assert run_python(ENDLESS + script).stderr == ""

@@ -136,6 +136,9 @@ def threads():
 def across():
     """Sums whose groups hold a device of each process."""
     run = doubling([jax.devices()[i] for i in (0, 2, 1, 3)])
+    # A short TENON_PEER_TIMEOUT must not count compiling. With no trips, nothing is exchanged.
+    run(0, 0, 0, 0).block_until_ready()
+    jax._src.distributed.global_state.client.wait_at_barrier("compiled", 500_000)
     report(lambda: run(2, 2, 2, 2))
 
 

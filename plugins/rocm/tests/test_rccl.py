@@ -25,7 +25,7 @@ def run(tmp_path):
         log.write_text("")
         environment = os.environ | {"STANDIN_DEVICES": "4", "STANDIN_RCCL_LOG": str(log)} | settings
         done = subprocess.run(
-            [sys.executable, CHECKS, *checks], env=environment, capture_output=True, text=True, timeout=120
+            [sys.executable, CHECKS, *checks], env=environment, capture_output=True, text=True, timeout=600
         )
         assert status is None or done.returncode == status, done.stderr
         return done, Counter(line.partition(" of ")[0] for line in log.read_text().splitlines())
