@@ -20,7 +20,7 @@ INSTALLED := $(VENV)/core.stamp $(PLUGINS:%=$(VENV)/%.plugin)
 
 # What `test-all` adds to `test`. CI runs two targets at a time, so the longest come first.
 THOROUGH_TESTS := test-oneapi test-rocm test-slow test-oldest-python test-tpu test-address \
-	test-distributed test-thread test-aarch64 test-lower-isas
+	test-distributed test-thread test-aarch64 test-lower-isas test-own-compiler
 
 .PHONY: help install demo test test-all lint bench examples wheels clean
 .PHONY: test-native test-python test-sharding $(THOROUGH_TESTS)
@@ -68,6 +68,12 @@ test-rocm: $(INSTALLED) $(VENV)/test.tools
 
 test-tpu: $(INSTALLED) $(VENV)/test.tools
 	tools/emulate tpu python -m pytest -m standin plugins/tpu/tests
+
+# The template's device, with compilers that tests/portable/own_compilers.py names.
+OWN_KIT := PYTHONPATH=tests/portable:tests/portable/backend tenon conformance tenon_own
+test-own-compiler: $(INSTALLED)
+	OWN_COMPILER=sanitized $(OWN_KIT) --sample 0.01 --seed 1
+	OWN_COMPILER=llvm $(OWN_KIT) --sample 0.01 --seed 2
 
 test-slow: $(VENV)/build.tools
 	tools/test-install 3.12 $(PYTEST_WORKERS) -m slow

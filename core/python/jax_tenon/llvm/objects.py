@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from functools import cache
 
 import llvmlite.binding as llvm
 
 from jax_tenon.llvm.machine import ANY_GPU, Machine
+
+_INTRINSIC = re.compile(r"^(declare .*@llvm\..*\)) #\d+$", re.MULTILINE)
+_CAPTURES = re.compile(r" captures\([^)]*\)")
+_ATTRIBUTES = re.compile(r"^attributes (#\d+) = .*\n", re.MULTILINE)
 
 
 @cache
@@ -34,7 +39,15 @@ def simplified(text: str) -> str:
     """For a GPU's compiler, which may not be this LLVM."""
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         _simplify(module, text, _target_machine(ANY_GPU))
-        return str(module)
+        return _without_implied_attributes(str(module))
+
+
+def _without_implied_attributes(text: str) -> str:
+    """Every LLVM knows those of an intrinsic, and an older one refuses any that it has not heard of."""
+    text = _INTRINSIC.sub(lambda found: _CAPTURES.sub("", found[1]), text)
+    return _ATTRIBUTES.sub(
+        lambda found: found[0] if len(re.findall(rf"{found[1]}\b", text)) > 1 else "", text
+    )
 
 
 def compile_object(text: str, machine: Machine) -> bytes:
