@@ -16,7 +16,7 @@ def test_operation(tenon_operation_check):
     tenon_operation_check(PLATFORM, sample=0.01)  # tools/ci runs every case
 
 
-@pytest.mark.parametrize("shape", [(1, 2, 3, 5), (1, 37, 70, 19), (3, 8, 33, 64)])
+@pytest.mark.parametrize("shape", [(1, 2, 16, 5), (1, 37, 70, 19), (3, 8, 33, 64)])
 def test_the_library_multiplies(shape):
     batch, rows, columns, depth = shape
     random = np.random.default_rng(0)

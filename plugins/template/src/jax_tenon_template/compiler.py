@@ -14,21 +14,22 @@ from jax_tenon.codegen import (
     PortableTarget,
 )
 
-CC = CompilerCommand("cc", "-std=c11", "-O1", "-fPIC", "-shared", "{source}.c", "-o", "{object}", "-lm")
+_ARGUMENTS = ("-std=c11", "-fPIC", "-shared", "{source}.c", "-o", "{object}", "-lm")
+CC = CompilerCommand("cc", "-O1", *_ARGUMENTS)  # Tenon has already tiled and unrolled its own kernels
+LIBRARY_CC = CompilerCommand("cc", "-O3", *_ARGUMENTS)
 
+# Each core takes one matrix of the batch. The compiler can vectorise the innermost loop.
 PRODUCT = """
 #include <stdint.h>
 
 void {symbol}(void* const* arguments, uint32_t core, const volatile int32_t* stop) {{
-  const float (*left)[{p.rows}][{p.depth}] = arguments[0];
-  const float (*right)[{p.depth}][{p.columns}] = arguments[1];
-  float (*result)[{p.rows}][{p.columns}] = arguments[2];
+  const float (*restrict left)[{p.rows}][{p.depth}] = arguments[0];
+  const float (*restrict right)[{p.depth}][{p.columns}] = arguments[1];
+  float (*restrict result)[{p.rows}][{p.columns}] = arguments[2];
   for (int64_t i = 0; i < {p.rows}; ++i) {{
-    for (int64_t j = 0; j < {p.columns}; ++j) {{
-      float total = 0;
-      for (int64_t k = 0; k < {p.depth}; ++k) total += left[core][i][k] * right[core][k][j];
-      result[core][i][j] = total;
-    }}
+    for (int64_t j = 0; j < {p.columns}; ++j) result[core][i][j] = 0;
+    for (int64_t k = 0; k < {p.depth}; ++k)
+      for (int64_t j = 0; j < {p.columns}; ++j) result[core][i][j] += left[core][i][k] * right[core][k][j];
   }}
 }}
 """
@@ -44,13 +45,15 @@ class Products(KernelLibrary):
             return Declined("it is not all float32")
         if pattern.left_transposed or pattern.right_transposed:
             return Declined("a factor is transposed")
+        if pattern.columns < 16 or pattern.depth > 4096:
+            return Declined("its rows are too short for vectors, or its sums too long for one total")
         return _product_kernel(pattern)
 
 
 @functools.cache
 def _product_kernel(p: MatrixProduct) -> LibraryKernel:
     symbol = f"product_{p.batch}_{p.rows}_{p.columns}_{p.depth}"
-    return LibraryKernel(CC(PRODUCT.format(symbol=symbol, p=p)), symbol, grid=(p.batch, 1, 1))
+    return LibraryKernel(LIBRARY_CC(PRODUCT.format(symbol=symbol, p=p)), symbol, grid=(p.batch, 1, 1))
 
 
 def generator() -> CodeGenerator:
