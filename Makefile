@@ -19,7 +19,7 @@ plugin_sources = plugins/$(1)/pyproject.toml \
 INSTALLED := $(VENV)/core.stamp $(PLUGINS:%=$(VENV)/%.plugin)
 
 # What `test-all` adds to `test`. CI runs two targets at a time, so the longest come first.
-THOROUGH_TESTS := test-oneapi test-rocm test-slow test-oldest-python test-tpu test-address \
+THOROUGH_TESTS := test-oneapi test-rocm test-slow test-oldest-python test-tpu test-address test-guide \
 	test-distributed test-thread test-aarch64 test-lower-isas test-own-compiler
 
 .PHONY: help install demo test test-all lint bench examples wheels clean
@@ -74,6 +74,9 @@ OWN_KIT := PYTHONPATH=tests/portable:tests/portable/backend tenon conformance te
 test-own-compiler: $(INSTALLED)
 	OWN_COMPILER=sanitized $(OWN_KIT) --sample 0.01 --seed 1
 	OWN_COMPILER=llvm $(OWN_KIT) --sample 0.01 --seed 2
+
+test-guide: wheels
+	tools/test-guide
 
 test-slow: $(VENV)/build.tools
 	tools/test-install 3.12 $(PYTEST_WORKERS) -m slow

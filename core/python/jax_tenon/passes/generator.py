@@ -14,7 +14,10 @@ from jax_tenon.program import Launch, Step
 
 
 class CodeGenerator(abc.ABC):
-    """Makes the kernels of one program."""
+    """Makes the kernels of one program.
+
+    A backend constructs one of the kinds in `jax_tenon.codegen`. These members are not public.
+    """
 
     lanes: int  # float32 elements in a vector
     rules: Rules  # tried before the portable decompositions
