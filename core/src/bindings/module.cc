@@ -10,6 +10,7 @@
 
 #include "base/array_type.h"
 #include "base/error.h"
+#include "base/thread_id.h"
 #include "pjrt/api.h"
 #include "pjrt/forwarding.h"
 #include "runtime/driver_device.h"
@@ -197,7 +198,7 @@ class PythonHost final : public Host {
 
   // jaxlib would ask for the GIL, and crash when Python unwinds the thread.
   void SleepIfExiting() override {
-    if (Py_IsInitialized() != 0 || gettid() == getpid()) return;
+    if (Py_IsInitialized() != 0 || ThreadId() == getpid()) return;
     while (true) pause();
   }
 

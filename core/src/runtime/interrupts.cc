@@ -6,6 +6,8 @@
 #include <csignal>
 #include <optional>
 
+#include "base/thread_id.h"
+
 namespace tenon {
 namespace {
 
@@ -55,7 +57,7 @@ void WrapHandler(Host& host) {
 }
 
 bool OnMainThread() {
-  thread_local const bool on_main_thread = gettid() == getpid();
+  thread_local const bool on_main_thread = ThreadId() == getpid();
   return on_main_thread;
 }
 

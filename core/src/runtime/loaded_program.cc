@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/thread_id.h"
 #include "runtime/builtin_handlers.h"
 #include "runtime/library_collectives.h"
 #include "runtime/recorder.h"
@@ -53,7 +54,7 @@ class LoadedProgram::StepRunner {
     RunRecord record;
     record.executable = loaded_.executable_;
     record.device = loaded_.device_.ordinal();
-    record.thread = gettid();
+    record.thread = ThreadId();
     record.totals.resize(program.step_count);
     stream_.Synchronize();
     record.start = WallClock();
