@@ -79,9 +79,21 @@ def test_without_a_backend_a_core_or_a_working_jax(tenon, tmp_path):
     for entry in metadata.entry_points(group="jax_tenon.backends"):
         declare(site, entry.dist.name)  # hides the installed one
     found = problems(tenon(tmp_path, "doctor", PYTHONPATH=str(site)))
-    assert has(found, "no backend is installed", "pip install jax-tenon-cpu")
+    assert has(found, "no backend is installed", "./plugins/cpu")
     assert has(found, "JAX cannot be imported.*jaxlib is too old", "jax jaxlib")
-    assert has(found, "native core", "reinstall jax-tenon")
+    assert has(found, "native core", "pip install --force-reinstall --no-deps ")
+
+
+@pytest.mark.slow
+def test_extras_that_overwrite_each_other(tenon, tmp_path):
+    site = tmp_path / "site"
+    write_package(site, "triton", "")
+    for name in ("triton", "triton_xpu"):
+        declare(site, name)
+        (site / f"{name}-9.9.dist-info/RECORD").write_text(f"triton/__init__.py,sha256={name},0\n")
+    found = problems(tenon(tmp_path, "doctor", PYTHONPATH=str(site)))
+    assert has(found, "triton and triton-xpu cannot coexist", "pip uninstall triton triton-xpu")
+    assert len(found) == 1
 
 
 @pytest.mark.slow

@@ -20,6 +20,8 @@ from collections.abc import Callable
 from importlib import metadata
 from typing import Any
 
+from jax_tenon import distributions
+
 SETTINGS = (
     "TENON_AITER",
     "TENON_CACHE",
@@ -67,6 +69,7 @@ def _run(_: argparse.Namespace) -> int:
     checks = {
         "Versions": _versions,
         "Backends": _backends,
+        "Extras": _extras,
         "JAX": _jax,
         "Cache": _cache,
         "Settings": _settings,
@@ -129,6 +132,13 @@ def _reinstall(*packages: str) -> str:
     return f"pip install --force-reinstall {' '.join(packages)}"
 
 
+def _reinstall_own(package: str) -> str:
+    """Tenon is in no index, where its names may be a stranger's."""
+    if origin := distributions.origin(package):
+        return f"pip install --force-reinstall --no-deps {origin}"
+    return f"reinstall {package} from where it came"
+
+
 def _size(count: int) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
 
@@ -139,7 +149,8 @@ def _versions(report: _Report) -> None:
         try:
             report.line(f"{package:<10} {metadata.version(package)}")
         except metadata.PackageNotFoundError:
-            report.problem(f"{package} is not installed", f"pip install {package}")
+            fix = "pip install . in a clone of Tenon" if package == "jax-tenon" else f"pip install {package}"
+            report.problem(f"{package} is not installed", fix)
 
 
 def _probe_backend(name: str) -> dict[str, Any]:
@@ -151,7 +162,7 @@ def _probe_backend(name: str) -> dict[str, Any]:
 def _backends(report: _Report) -> None:
     entries = sorted(metadata.entry_points(group=_BACKEND_GROUP), key=lambda entry: entry.name)
     if not entries:
-        report.problem("no backend is installed", "install one, such as: pip install jax-tenon-cpu")
+        report.problem("no backend is installed", "install one, such as ./plugins/cpu in a clone of Tenon")
     for entry in entries:
         package, version = (entry.dist.name, entry.dist.version) if entry.dist else (entry.module, "")
         report.line(f"tenon_{entry.name} ({package} {version})")
@@ -173,9 +184,9 @@ def _backends(report: _Report) -> None:
 
 
 def _diagnosis(stage: str, problem: str, package: str) -> tuple[str, str]:
-    mend = f"{_reinstall(package)}, or pip uninstall {package} if you do not need it"
+    mend = f"{_reinstall_own(package)}, or pip uninstall {package} if you do not need it"
     if stage == "core":
-        return "Tenon's native core does not load", _reinstall("jax-tenon")
+        return "Tenon's native core does not load", _reinstall_own("jax-tenon")
     if stage == "forwarding":
         return "The library that it forwards to is missing", f"install that, or pip uninstall {package}"
     if stage != "driver":
@@ -184,10 +195,19 @@ def _diagnosis(stage: str, problem: str, package: str) -> tuple[str, str]:
     if blamed := [name for name in os.environ if name.startswith("TENON_") and f"{name} " in problem]:
         return "Its driver rejects a setting", f"correct or unset {', '.join(blamed)}"
     if "driver interface" in problem:
-        return "It does not match Tenon's core", f"pip install --upgrade jax-tenon {package}"
+        return "It does not match Tenon's core", f"upgrade the older of jax-tenon and {package}"
     if "cannot open shared object file" in problem:
         return "Its driver needs a library", "install that library, or add its folder to LD_LIBRARY_PATH"
     return "Its driver does not start", f"check the device and its system driver, then {mend}"
+
+
+def _extras(report: _Report) -> None:
+    backends = [entry.dist for entry in metadata.entry_points(group=_BACKEND_GROUP) if entry.dist]
+    damage = list(distributions.damaged_extras([*metadata.distributions(name="jax-tenon"), *backends]))
+    for each in damage:
+        report.problem(each.cause, each.fix)
+    if not damage:
+        report.line("None clashes with another package.")
 
 
 def _probe_jax() -> dict[str, Any]:
@@ -198,8 +218,14 @@ def _probe_jax() -> dict[str, Any]:
         import numpy as np
         from jax.extend import backend
 
+        from jax_tenon.jax_bridge import fit
+
         found["stage"] = "start"
-        client = backend.get_backend()
+        found["tested"] = fit.NEWEST_TESTED if fit.is_untested() else None
+        try:
+            client = backend.get_backend()
+        finally:
+            found["misfit"] = fit.refusal and (fit.refusal.cause, fit.refusal.fix)
         names = [name for name, other in backend.backends().items() if other is client]
         found["name"] = next((name for name in names if name.startswith("tenon_")), client.platform)
         found["is_tenon"] = "tenon" in client.platform_version
@@ -226,12 +252,16 @@ def _jax(report: _Report) -> None:
         return
     if found["stage"] == "import":
         report.problem(f"JAX cannot be imported: {found['error']}", _reinstall("jax", "jaxlib"))
+    elif found["misfit"]:
+        report.problem(*found["misfit"])
     elif "is_tenon" not in found:
         installed = "".join(f"tenon_{x.name}, " for x in metadata.entry_points(group=_BACKEND_GROUP))
         choose = f"unset JAX_PLATFORMS (now {requested!r}), or choose another of {installed}cpu"
         fix = choose if requested else "mend or uninstall the backend that it names"
         report.problem(f"JAX cannot start: {found['error']}", fix)
     else:
+        if found["tested"]:
+            report.line(f"This JAX is newer than {found['tested']}, the last that Tenon was tested with.")
         _choice(report, found, requested)
 
 
@@ -246,7 +276,9 @@ def _choice(report: _Report, found: dict[str, Any], requested: str) -> None:
             f"JAX picks {chosen} because JAX_PLATFORMS is not set and it ranks highest of those that start."
         )
     if "error" in found:
-        fix = _reinstall("jax-tenon", "llvmlite")
+        fix = f"{_reinstall_own('jax-tenon')}, and reinstall llvmlite"
+        if found["tested"]:
+            fix = f"pip install jax=={found['tested']} jaxlib=={found['tested']}, or else {fix}"
         if "TENON_DUMP_DIR" in os.environ:
             fix = f"check TENON_DUMP_DIR, or else {fix}"
         if named := [name for name in os.environ if name.startswith("TENON_") and name in found["error"]]:
@@ -259,7 +291,7 @@ def _choice(report: _Report, found: dict[str, Any], requested: str) -> None:
     elif found["others"]:
         report.line(f"To use Tenon, set JAX_PLATFORMS={found['others'][0]}.")
     else:
-        fix = f"mend the backends above, or else {_reinstall('jax-tenon')}"
+        fix = f"mend the backends above, or else {_reinstall_own('jax-tenon')}"
         report.problem("none of Tenon's platforms starts under JAX", fix)
 
 
@@ -273,7 +305,9 @@ def _cache(report: _Report) -> None:
     try:
         cache = _in_child(_probe_cache)
     except _ProbeError as error:
-        report.problem(f"Tenon's native core cannot report on the cache: {error}", _reinstall("jax-tenon"))
+        report.problem(
+            f"Tenon's native core cannot report on the cache: {error}", _reinstall_own("jax-tenon")
+        )
         return
     held = f"{cache['entries']:,} entries, {_size(cache['bytes'])} of {_size(cache['capacity'])}"
     report.line(f"{cache['folder']}: {held}")

@@ -15,7 +15,7 @@ from jaxlib import xla_client
 from jaxlib.mlir.dialects import stablehlo
 
 from jax_tenon.backend import Backend
-from jax_tenon.jax_bridge import compiling, dlpack, exiting, features, ffi, lowerings, processes
+from jax_tenon.jax_bridge import compiling, dlpack, exiting, features, ffi, fit, lowerings, processes
 
 
 def requested_platforms() -> list[str]:
@@ -46,6 +46,7 @@ class Platform:
         self._client: Callable[[], Any] = lambda: None
         self._generation: object = None
 
+    @fit.starting()
     def client(self) -> Any:
         """One client serves every name that the backend answers to, until JAX clears its backends."""
         client = self._client() if self._generation is xla_bridge._backends else None
@@ -59,6 +60,7 @@ class Platform:
                 xla_bridge._backends["cpu"] = xla_bridge._backends.get("cpu") or _make_cpu_client()
         return client
 
+    @fit.explained()
     def topology(self, name: str = "", **options: Any) -> Any:
         """Devices to compile for, which need not be here. With no name they are this machine's."""
         return driver_topology(self.backend, own_api(), name, **options)

@@ -14,7 +14,7 @@ from jaxlib import xla_client
 from jax_tenon.backend import Backend
 from jax_tenon.errors import TenonError
 from jax_tenon.forwarding import ForwardingBackend
-from jax_tenon.jax_bridge import clients, compiling, host
+from jax_tenon.jax_bridge import clients, compiling, fit, host
 
 _logger = logging.getLogger("jax_tenon")
 
@@ -55,6 +55,8 @@ class ForwardedPlatform(clients.Platform):
             return self._make_stock_client()
         try:
             client = xla_bridge._backends[self.backend.platform] = self.client()
+        except fit.MisfitError:
+            return self._make_stock_client()
         except Exception as error:
             _logger.warning("%s cannot start, so JAX uses its own: %s", self.backend.platform, error)
             return self._make_stock_client()

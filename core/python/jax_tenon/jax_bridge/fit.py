@@ -1,0 +1,123 @@
+"""Gives a JAX newer than any tested a try, and says once if the bridge does not fit it.
+
+This must load under any JAX, so it uses only public names.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+import re
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import metadata
+from typing import NoReturn
+
+import jax
+import jaxlib.version
+
+from jax_tenon.errors import TenonError
+
+NEWEST_TESTED = "0.12.1"
+
+# What a renamed function, or one with other arguments, raises, and where.
+_SIGNS_OF_CHANGE = (AttributeError, ImportError, KeyError, TypeError)
+_AT_THE_JOINT = re.compile(r"(jax|jaxlib|jax_tenon\.(jax_bridge|frontend))(\.|$)")
+_SAMPLE = """
+func.func @main(%x: tensor<4xf32>) -> tensor<f32> {
+  %0 = stablehlo.constant dense<2.0> : tensor<4xf32>
+  %1 = stablehlo.dot_general %x, %0, contracting_dims = [0] x [0]
+      : (tensor<4xf32>, tensor<4xf32>) -> tensor<f32>
+  return %1 : tensor<f32>
+}
+"""
+
+
+class MisfitError(TenonError):
+    def __init__(self, cause: Exception) -> None:
+        described = f"{type(cause).__name__}: {cause}".partition("\n")[0]
+        self.cause = (
+            f"jax-tenon {metadata.version('jax-tenon')} does not fit jax {jax.__version__} with jaxlib "
+            f"{jaxlib.version.__version__}: it was tested up to jax {NEWEST_TESTED} ({described})"
+        )
+        self.fix = f"upgrade Tenon, or run `pip install jax=={NEWEST_TESTED} jaxlib=={NEWEST_TESTED}`"
+        super().__init__(f"{self.cause}. Either {self.fix}. JAX_PLATFORMS=cpu runs JAX without Tenon.")
+
+
+refusal: MisfitError | None = None
+"""Why no more of Tenon's platforms will start in this process."""
+
+
+@functools.cache
+def is_untested() -> bool:
+    return max(_release(jax.__version__), _release(jaxlib.version.__version__)) > _release(NEWEST_TESTED)
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
+
+
+def try_if_untested() -> None:
+    """Looks for what would otherwise fail at first use, when JAX can no longer turn to its stock CPU."""
+    if not is_untested():
+        return
+    from jax_tenon.jax_bridge import used_names
+
+    try:
+        used_names.require_all()
+        _read_a_program()
+    except Exception as error:
+        raise MisfitError(error) from error
+
+
+def _read_a_program() -> None:
+    from jaxlib.mlir.dialects import stablehlo
+
+    from jax_tenon.frontend.module import read_program
+
+    read_program(stablehlo.serialize_portable_artifact_str(_SAMPLE, stablehlo.get_current_version()))
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Turns an error that an untested JAX has probably caused into the one message."""
+    try:
+        yield
+    except _SIGNS_OF_CHANGE as error:
+        *_, (frame, _line) = traceback.walk_tb(error.__traceback__)
+        if is_untested() and _AT_THE_JOINT.match(frame.f_globals.get("__name__", "")):
+            raise MisfitError(error) from error
+        raise
+
+
+@contextmanager
+def starting() -> Iterator[None]:
+    """For the steps up to making a client. After a misfit there, JAX carries on without Tenon."""
+    global refusal
+    if refusal is not None:
+        raise refusal
+    try:
+        with explained():
+            yield
+    except MisfitError as error:
+        if refusal is None:
+            refusal = error
+            requested = jax.config.values.get("jax_platforms") or ""
+            # Whoever names one of Tenon's platforms gets the message as JAX's error.
+            if requested != "cpu" and "tenon_" not in requested:
+                logging.getLogger("jax_tenon").warning("JAX carries on without Tenon. %s", error)
+        raise
+
+
+def refuse_platforms(error: MisfitError) -> None:
+    """Whoever asks for a platform by name then learns why it is missing."""
+
+    def fail() -> NoReturn:
+        raise error
+
+    with suppress(*_SIGNS_OF_CHANGE):
+        from jax.extend.backend import register_backend_factory
+
+        for entry in metadata.entry_points(group="jax_tenon.backends"):
+            register_backend_factory(f"tenon_{entry.name}", fail)
