@@ -22,7 +22,7 @@ if(TENON_SANITIZE)
 endif()
 
 find_package(Threads REQUIRED)
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 
 # Sets `variable` to a path inside an installed Python distribution, without importing it.
 function(locate_in_distribution variable distribution path)
@@ -59,7 +59,8 @@ if(TENON_BUILD_TESTS)
 else()
   locate_in_distribution(nanobind_ROOT nanobind nanobind/cmake)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_core NB_STATIC NB_DOMAIN tenon NB_SUPPRESS_WARNINGS core/src/bindings/module.cc)
+  nanobind_add_module(_core STABLE_ABI NB_STATIC NB_DOMAIN tenon NB_SUPPRESS_WARNINGS
+    core/src/bindings/module.cc)
   target_link_libraries(_core PRIVATE tenon_core)
 
   add_library(tenon_pjrt MODULE core/src/library/library.cc)

@@ -20,7 +20,7 @@ INSTALLED := $(VENV)/core.stamp $(PLUGINS:%=$(VENV)/%.plugin)
 
 # What `test-all` adds to `test`. CI runs two targets at a time, so the longest come first.
 THOROUGH_TESTS := test-oneapi test-rocm test-slow test-oldest-python test-tpu test-address test-guide \
-	test-distributed test-thread test-aarch64 test-lower-isas test-own-compiler
+	test-installs test-distributed test-thread test-aarch64 test-lower-isas test-own-compiler
 
 .PHONY: help install demo test test-all lint bench examples wheels clean
 .PHONY: test-native test-python test-sharding $(THOROUGH_TESTS)
@@ -78,11 +78,16 @@ test-own-compiler: $(INSTALLED)
 test-guide: wheels
 	tools/test-guide
 
-test-slow: $(VENV)/build.tools
+test-slow: wheels
 	tools/test-install 3.12 $(PYTEST_WORKERS) -m slow
 
-test-oldest-python: $(VENV)/build.tools
+test-oldest-python: wheels
 	tools/test-install 3.11 $(PYTEST_WORKERS) -m "not slow"
+
+# A sample. With no arguments tools/check-demo tries every route on every Python.
+test-installs: wheels
+	tools/check-demo wheels:3.13
+	tools/check-backends 3.13
 
 test-address: $(INSTALLED)
 	tools/test-native address
@@ -104,6 +109,7 @@ lint: $(INSTALLED) $(VENV)/lint.tools $(VENV)/training.tools $(VENV)/examples.st
 	$(VENV)/bin/mypy
 	$(VENV)/bin/mypy examples
 	$(VENV)/bin/lint-imports
+	prefix=$$(tools/conda-package actionlint=1.7.12) && "$$prefix/bin/actionlint"
 	tools/lint-native
 
 ifndef TORCH_PYTHON
@@ -123,8 +129,8 @@ examples: $(INSTALLED) $(VENV)/training.tools $(VENV)/examples.stamp ## Run ever
 	set -e; for script in $$(grep -l '^if __name__ == "__main__"' examples/*.py); do \
 		echo "== $$script"; $(VENV)/bin/python $$script; done
 
-wheels: $(VENV)/pyvenv.cfg ## Build the wheels into dist/
-	$(VENV)/bin/python -m pip wheel --no-deps --wheel-dir dist . $(PLUGINS:%=./plugins/%)
+wheels: $(VENV)/build.tools $(VENV)/wheels.tools ## Build each package's sdist and wheels into dist/
+	tools/build-wheels $(filter-out template,$(PLUGINS))
 
 clean: ## Remove .venv and all that was built
 	rm -rf $(VENV) build dist
