@@ -1,4 +1,7 @@
-"""Takes apart LLVM IR, printed by LLVM or the builder, for the few forms that the core's kernels use."""
+"""Takes apart LLVM IR, printed by LLVM or the builder, for the few forms that the core's kernels use.
+
+It is not public, so the oneAPI plugin carries a copy, which a test keeps equal.
+"""
 
 from __future__ import annotations
 

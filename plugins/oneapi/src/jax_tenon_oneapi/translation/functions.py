@@ -5,10 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from jax_tenon.llvm import text as llvm_text
-from jax_tenon.llvm.text import TYPE, VALUE, Function, Instruction, Operand, operands
-from jax_tenon_oneapi.translation import codes
+from jax_tenon_oneapi.translation import codes, llvm_text
 from jax_tenon_oneapi.translation.codes import Capability, Code, Mode, Scope, Semantics
+from jax_tenon_oneapi.translation.llvm_text import TYPE, VALUE, Function, Instruction, Operand, operands
 from jax_tenon_oneapi.translation.module import STORAGE_OF, Module, string
 
 _INCOMING = re.compile(rf"\[ ({VALUE}), (%[\w.]+) \]")
