@@ -57,15 +57,17 @@ def capture() -> Iterator[dict[bytes, Captured]]:
     programs: dict[bytes, Captured] = {}
     build_program = compiler.build_program
 
-    def build_and_watch(source: Source, generator: CodeGenerator) -> Program:
-        decisions = compiler.Decisions()
+    def build_and_watch(
+        source: Source, generator: CodeGenerator, decisions: compiler.Decisions | None = None
+    ) -> Program:
+        decisions = decisions or compiler.Decisions()
         program = build_program(source, generator, decisions)
         items = (decisions.launched.get(id(step)) for step in walk(program.steps))
         contents = {n: _contents(item) for n, item in enumerate(items) if item is not None}
         programs.setdefault(encode(program), Captured(contents, offers=decisions.offers))
         return program
 
-    compiler.build_program = build_and_watch  # type: ignore[assignment]
+    compiler.build_program = build_and_watch
     try:
         with inspection.record_runs() as runs:
             yield programs
