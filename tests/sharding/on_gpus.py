@@ -145,7 +145,7 @@ def across():
 def report(run):
     try:
         print([shard.data.tolist() for shard in run().addressable_shards])
-    except jax.errors.JaxRuntimeError as error:
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # the second from jaxlib's fast path
         print(str(error).splitlines()[0])
 
 

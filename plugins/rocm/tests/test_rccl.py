@@ -34,14 +34,17 @@ def run(tmp_path):
 
 
 @pytest.fixture
-def run_job(run):
-    def run_job(*checks, second=(), **settings):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            address = f"127.0.0.1:{probe.getsockname()[1]}"
+def address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
 
+
+@pytest.fixture
+def run_job(run, address):
+    def run_job(*checks, second=()):
         def member(index):
-            own = settings | dict(second if index else ())
+            own = dict(second if index else ())
             return run(*checks, JOB=f"{address} {index}", STANDIN_DEVICES="2", **own)
 
         with ThreadPoolExecutor(2) as pool:
@@ -105,8 +108,14 @@ def test_a_group_goes_through_the_host_unless_all_have_rccl(run_job):
         assert (done.stdout, calls) == ("[[4], [4]]\n", {})
 
 
-def test_a_collective_that_never_ends_names_the_other_process(run_job):
-    hang = {"STANDIN_RCCL_HANG_AT": "2", "STANDIN_RCCL_SILENT": "1"}
-    _, (done, calls) = run_job("across", status=None, second=hang, TENON_PEER_TIMEOUT="10")
+def test_a_collective_that_never_ends_names_the_other_process(run, address):
+    # Only one is impatient, since the first to give up tells the other.
+    hang = {"STANDIN_RCCL_HANG_AT": "2", "STANDIN_RCCL_SILENT": "1", "TENON_PEER_TIMEOUT": "10"}
+    patient = os.environ | {"JOB": f"{address} 0", "STANDIN_DEVICES": "2"}
+    with subprocess.Popen([sys.executable, CHECKS, "across"], env=patient) as first:
+        try:
+            done, calls = run("across", status=None, JOB=f"{address} 1", STANDIN_DEVICES="2", **hang)
+        finally:
+            first.kill()  # if its own part ended, it would wait minutes to hear that the other has gone
     assert "did not end within TENON_PEER_TIMEOUT. It was waiting for: Process 0" in done.stdout
     assert calls["abort"] == 2
