@@ -18,6 +18,7 @@ def rows(printed):
 def test_a_sample_of_every_operation_passes(tenon):
     status, printed = tenon("tenon_cpu", "--sample", 0.02)
     assert status == 0, printed
+    assert rows(printed)["launch.arguments"] == rows(printed)["stream.synchronous"] == "passed"
     assert all(set(rows(printed)[op]) == {"."} for op in known_ops().intersection(MAKERS))
 
 
@@ -65,6 +66,8 @@ def test_a_missing_platform_is_named(tenon, options):
         (("--fuzz", 1, "--op", "add"), "do not go with --fuzz"),
         (("--programs", 1), "needs --fuzz"),
         (("--save", os.devnull), "cannot save failures"),
+        (("--report", os.devnull), "cannot write a report"),
+        (("--only", "driver", "--sample", 0.5), "do not go with --only driver"),
     ],
 )
 def test_bad_options_are_explained(tenon, options, message):

@@ -39,6 +39,11 @@ class DriverError(TenonError):
         super().__init__(message)
         self.entry, self.status = entry, status
 
+    @property
+    def status_name(self) -> str:
+        known = {status.value: f"TENON_{status.name}" for status in Status}
+        return known.get(self.status, f"the unknown status {self.status}")
+
 
 class DeviceInfo(ctypes.Structure):
     _fields_ = (

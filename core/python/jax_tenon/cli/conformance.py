@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -13,14 +14,22 @@ from jax_tenon.errors import TenonError
 
 
 def add_parser(subparsers: Any) -> None:
-    summary = "check a platform against the StableHLO reference interpreter and NumPy"
+    summary = "check a backend's driver, and its answers against the StableHLO interpreter and NumPy"
     parser = subparsers.add_parser("conformance", help=summary, description=summary)
-    parser.add_argument("platform", metavar="PLATFORM", help="a JAX platform, such as tenon_cpu")
+    parser.add_argument(
+        "platform",
+        metavar="PLATFORM",
+        help="a JAX platform, such as tenon_cpu, or the path of a driver library",
+    )
     parser.add_argument(
         "--seed", type=_seed, default=0, metavar="N", help="of the kit's data, or of the first program"
     )
     parser.add_argument("--save", type=Path, metavar="DIR", help="write each failure to a file here")
     kit = parser.add_argument_group("the kit")
+    kit.add_argument("--only", choices=("driver", "operations"), help="run this half of the kit")
+    kit.add_argument(
+        "--report", type=Path, metavar="DIR", help="write conformance.md and conformance.json here"
+    )
     kit.add_argument("--op", type=_names, action="extend", default=[], help="only these, as in add,while")
     kit.add_argument("--type", type=_names, action="extend", default=[], help="only these, as in i4,bf16")
     kit.add_argument("--sample", type=_share, metavar="SHARE", help="only this share of the cases, as in 0.1")
@@ -51,16 +60,32 @@ def _names(text: str) -> list[str]:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    if arguments.fuzz and (arguments.op or arguments.type or arguments.sample):
-        raise TenonError("--op, --type and --sample choose the kit's cases, so they do not go with --fuzz")
+    narrowed = arguments.op or arguments.type or arguments.sample
+    if arguments.fuzz and (narrowed or arguments.only or arguments.report):
+        raise TenonError(
+            "--op, --type, --sample, --only and --report are the kit's, so they do not go with --fuzz"
+        )
     if arguments.programs and not arguments.fuzz:
         raise TenonError("--programs needs --fuzz")
-    if arguments.save is not None:
-        try:
-            arguments.save.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise TenonError(f"cannot save failures in {arguments.save}: {error.strerror}") from None
+    if _is_library(arguments.platform):
+        if not Path(arguments.platform).is_file():
+            raise TenonError(f"there is no driver library at {arguments.platform}")
+        if narrowed or arguments.fuzz or arguments.only == "operations":
+            raise TenonError("a driver library alone runs no operations. Name its backend's platform instead")
+    if narrowed and arguments.only == "driver":
+        raise TenonError("--op, --type and --sample choose operations, so they do not go with --only driver")
+    for folder, purpose in ((arguments.save, "save failures"), (arguments.report, "write a report")):
+        if folder is not None:
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=folder).close()
+            except OSError as error:
+                raise TenonError(f"cannot {purpose} in {folder}: {error.strerror}") from None
     return _run_fuzzer(arguments) if arguments.fuzz else _run_kit(arguments)
+
+
+def _is_library(subject: str) -> bool:
+    return "/" in subject or ".so" in subject
 
 
 def _run_fuzzer(arguments: argparse.Namespace) -> int:
@@ -71,15 +96,17 @@ def _run_fuzzer(arguments: argparse.Namespace) -> int:
 
 
 def _run_kit(arguments: argparse.Namespace) -> int:
-    from jax_tenon.conformance import kit, report
-    from jax_tenon.conformance.worker import describe_platform, worker_on
+    from jax_tenon.conformance import publication, report
+    from jax_tenon.conformance.session import Selection, Session
 
-    cases = kit.choose_cases(arguments.op, arguments.type, arguments.sample or 1, arguments.seed)
-    with worker_on(arguments.platform) as device:
-        platform = describe_platform(device, arguments.platform)
-        print(f"Checking {platform}, with seed {arguments.seed}", flush=True)
-        outcomes = list(report.with_progress(kit.run_cases(device, cases), len(cases)))
-    print(*report.table(outcomes), "", *report.failures(outcomes), report.summary(outcomes), sep="\n")
+    subject = Path(arguments.platform).resolve() if _is_library(arguments.platform) else arguments.platform
+    only = "driver" if isinstance(subject, Path) else arguments.only
+    session = Session(
+        subject, Selection(only, arguments.op, arguments.type, arguments.sample or 1, arguments.seed)
+    )
+    session.run()
     if arguments.save is not None:
-        report.save_failures(outcomes, arguments.save)
-    return 0 if all(x.verdict is kit.Verdict.PASSED for x in outcomes) else 1
+        report.save_failures(session.outcomes, arguments.save)
+    if arguments.report is not None:
+        print("Wrote", " and ".join(map(str, publication.write(session, arguments.report))))
+    return 0 if session.passed else 1

@@ -1,1 +1,1 @@
-"""Checks a JAX platform against the StableHLO reference interpreter and NumPy."""
+"""Checks a driver against its header, and a platform against the StableHLO interpreter and NumPy."""

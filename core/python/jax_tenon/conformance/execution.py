@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -32,6 +33,24 @@ def run_on_device(cases: Sequence[Case]) -> list[list[Array]]:
     executable = device.client.compile_and_load(text, xla_client.DeviceList((device,)), options)
     outputs = executable.execute([jax.device_put(x, device) for x in operands.values()])
     return by_case(cases, map(np.array, outputs))
+
+
+def claiming_libraries(case: Case) -> list[str]:
+    """The kernel libraries that take a part of the case, on a Tenon backend that has a driver."""
+    from jax_tenon.driver import Device, Driver
+    from jax_tenon.frontend.module import read_program
+    from jax_tenon.inspection import load_backend
+    from jax_tenon.passes.claims import Offer, claim_library_kernels
+
+    if not (platform := os.environ["JAX_PLATFORMS"]).startswith("tenon_"):
+        return []
+    backend = load_backend(platform)
+    with Device(Driver(backend.driver_library())) as device:
+        libraries = backend.code_generator(device.target).libraries
+    offers: list[Offer] = []
+    if libraries:
+        claim_library_kernels(read_program(case.function("main").encode()).graph, libraries, offers)
+    return sorted({verdict.library for offer in offers for verdict in offer.verdicts if verdict.chosen})
 
 
 def interpret(cases: Sequence[Case]) -> list[list[Array]]:

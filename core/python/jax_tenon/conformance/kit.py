@@ -6,6 +6,7 @@ import difflib
 import math
 import random
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from enum import Enum
 from typing import NamedTuple
 
@@ -13,8 +14,7 @@ from jax_tenon.conformance.case import Case
 from jax_tenon.conformance.cases import MAKERS, cases_of
 from jax_tenon.conformance.comparison import difference
 from jax_tenon.conformance.elements import ELEMENTS, Array
-from jax_tenon.conformance.execution import interpret, known_ops, run_on_device
-from jax_tenon.conformance.worker import ONE_BLAS_THREAD
+from jax_tenon.conformance.execution import claiming_libraries, interpret, known_ops, run_on_device
 from jax_tenon.errors import TenonError
 from jax_tenon.worker import Worker, WorkerError
 
@@ -37,11 +37,17 @@ class Outcome(NamedTuple):
     detail: str = ""
 
 
+def available_ops() -> list[str]:
+    return sorted(known_ops().intersection(MAKERS))
+
+
 def choose_cases(
     ops: Sequence[str] = (), types: Sequence[str] = (), share: float = 1, seed: int = 0
 ) -> list[Case]:
     """No ops, or no types, means all. A sample keeps at least one case of each operation."""
-    available = sorted(known_ops().intersection(MAKERS))
+    if not 0 < share <= 1:
+        raise TenonError(f"a sample is a share above 0 and up to 1, not {share}")
+    available = available_ops()
     ops = [op.removeprefix("stablehlo.") for op in ops]
     _require_known("operation", ops, available)
     _require_known("type", types, ELEMENTS)
@@ -62,14 +68,26 @@ def _require_known(what: str, names: Sequence[str], known: Collection[str]) -> N
             raise TenonError(f"the kit has no {what} {name!r}. The nearest are: {', '.join(nearest)}")
 
 
-def run_cases(device: Worker, cases: Sequence[Case]) -> Iterator[Outcome]:
+def run_cases(device: Worker, oracle: Worker, cases: Sequence[Case]) -> Iterator[Outcome]:
     """The interpreter has a process of its own, so that its crashes are not blamed on the platform."""
-    with Worker(ONE_BLAS_THREAD) as oracle:
-        for start in range(0, len(cases), _CASES_PER_PROGRAM):
-            batch = cases[start : start + _CASES_PER_PROGRAM]
-            interpreted = _each(oracle, interpret, [case for case in batch if case.expected is None])
-            for case, actual in zip(batch, _each(device, run_on_device, batch), strict=True):
-                yield _judge(case, actual, next(interpreted) if case.expected is None else case.expected)
+    for start in range(0, len(cases), _CASES_PER_PROGRAM):
+        batch = cases[start : start + _CASES_PER_PROGRAM]
+        interpreted = _each(oracle, interpret, [case for case in batch if case.expected is None])
+        for case, actual in zip(batch, _each(device, run_on_device, batch), strict=True):
+            outcome = _judge(case, actual, next(interpreted) if case.expected is None else case.expected)
+            yield _naming_libraries(device, outcome)
+
+
+def _naming_libraries(device: Worker, outcome: Outcome) -> Outcome:
+    """A library's kernel is the first suspect."""
+    if outcome.verdict is Verdict.WRONG:
+        with suppress(WorkerError):
+            if names := device.call(claiming_libraries, outcome.case):
+                suspects = ", ".join(map(repr, names))
+                return outcome._replace(
+                    detail=f"It ran a kernel of the library {suspects}.\n{outcome.detail}"
+                )
+    return outcome
 
 
 def _each(

@@ -1,32 +1,31 @@
-"""Prints the kit's progress and its table."""
+"""Prints the kit's results."""
 
 from __future__ import annotations
 
-import sys
+import textwrap
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
+from jax_tenon.conformance.driver_checks.runner import Result, Standing
 from jax_tenon.conformance.elements import ELEMENTS
 from jax_tenon.conformance.kit import Outcome, Verdict
 
 _DETAILS_PER_OP = 3
 
 
-def with_progress(outcomes: Iterable[Outcome], total: int) -> Iterator[Outcome]:
-    """A terminal gets one line that changes, and a log gets a line for each tenth."""
-    failed = 0
-    for done, outcome in enumerate(outcomes, 1):
-        failed += outcome.verdict is not Verdict.PASSED
-        line = f"{done} of {total} cases, {failed} failed"
-        if sys.stderr.isatty():
-            print(
-                f"\r\033[K{line}: {outcome.case.op}" if done < total else "\r\033[K", end="", file=sys.stderr
-            )
-        elif 10 * done // total > 10 * (done - 1) // total:
-            print(line, file=sys.stderr)
-        sys.stderr.flush()
-        yield outcome
+def driver_lines(results: Sequence[Result]) -> list[str]:
+    width = max(len(x.name) for x in results)
+    lines = [f"{x.name:{width}}  {x.standing:7}  {'' if x.failed else x.detail}".rstrip() for x in results]
+    for x in results:
+        if x.failed:
+            lines += ["", f"failed: {x.name}", textwrap.indent(x.explanation, "    ")]
+    return [*lines, "", driver_summary(results)]
+
+
+def driver_summary(results: Sequence[Result]) -> str:
+    counts = Counter(x.standing for x in results)
+    return f"{len(results)} driver checks: " + ", ".join(f"{counts[x]} {x}" for x in Standing if counts[x])
 
 
 def table(outcomes: Sequence[Outcome]) -> list[str]:

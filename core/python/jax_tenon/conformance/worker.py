@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from importlib import metadata
 
 from jax_tenon.errors import TenonError
 from jax_tenon.worker import Worker, WorkerError
@@ -17,16 +18,19 @@ def worker_on(platform: str, settings: Mapping[str, str] | None = None) -> Worke
 
 
 def describe_platform(worker: Worker, platform: str) -> str:
-    """One line about the worker's device. Raises `TenonError` if it has none."""
+    return f"{platform} ({device_kind(worker, platform)}), jax {metadata.version('jax')}"
+
+
+def device_kind(worker: Worker, platform: str) -> str:
+    """Raises `TenonError` if the worker has no device."""
     try:
-        return worker.call(_describe, platform)
+        return worker.call(_kind, platform)
     except WorkerError as error:
         cause = str(error).splitlines()[0]
         raise TenonError(f"the platform {platform!r} is not available: {cause}") from None
 
 
-def _describe(platform: str) -> str:
+def _kind(platform: str) -> str:
     import jax
 
-    device = jax.devices(platform)[0]
-    return f"{platform} ({device.device_kind}), jax {jax.__version__}"
+    return str(jax.devices(platform)[0].device_kind)
