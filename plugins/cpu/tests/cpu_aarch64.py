@@ -8,7 +8,8 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from cpu_driver import DriverError
+
+from jax_tenon.driver import DriverError, Status
 
 ROOT = Path(__file__).parents[3]
 
@@ -31,7 +32,9 @@ def run(objects, name, arrays, tasks=1, workers=1):
         command = [*runner_command(), name, str(tasks), str(workers), *object_files, "--", *array_files]
         result = subprocess.run(command, stderr=subprocess.PIPE, text=True, errors="replace")
         if result.returncode:
-            raise DriverError(result.stderr or f"the runner ended with {result.returncode}")
+            raise DriverError(
+                "launch", Status.INTERNAL, result.stderr or f"the runner ended with {result.returncode}"
+            )
         return [
             np.frombuffer(bytearray(path.read_bytes()), array.dtype).reshape(array.shape)
             for path, array in zip(array_files, arrays)

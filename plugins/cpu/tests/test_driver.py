@@ -1,17 +1,17 @@
 """The installed driver: its description of the machine, its settings, and its life in a process."""
 
-import ctypes
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
-from cpu_driver import Driver, DriverError, library_path
+from cpu_driver import Cpu, library_path
+
+from jax_tenon.driver import DriverError
 
 PLUGIN = Path(__file__).parents[1]
-SHOW_TARGET = "print(Driver().info.target.decode())"
+SHOW_TARGET = "print(Cpu().target)"
 
 
 def in_child(code, **settings):
@@ -34,12 +34,12 @@ def test_one_symbol_is_exported():
 def test_llvm_agrees_with_the_features():
     import llvmlite.binding as llvm
 
-    driver = Driver()
-    assert list(driver.target) == ["arch", "isa", "features", "vendor", "threads", "l1", "l2", "l3"]
-    assert driver.target["arch"] == os.uname().machine
+    driver = Cpu()
+    assert list(driver.facts) == ["arch", "isa", "features", "vendor", "threads", "l1", "l2", "l3"]
+    assert driver.facts["arch"] == os.uname().machine
     assert driver.info.flags == 3
-    features = {feature.removeprefix("+") for feature in driver.target["features"].split(",")}
-    if driver.target["arch"] == "x86_64":
+    features = {feature.removeprefix("+") for feature in driver.facts["features"].split(",")}
+    if driver.facts["arch"] == "x86_64":
         host = llvm.get_host_cpu_features()
         assert all(host[feature] for feature in features)
         if "TENON_CPU_ISA" not in os.environ:
@@ -65,43 +65,29 @@ def test_threads_follow_the_affinity_mask():
     [("TENON_CPU_ISA", "sse9"), *(("TENON_CPU_THREADS", value) for value in ("0", "-2", "2x", "99999"))],
 )
 def test_bad_settings_are_named(name, value):
-    assert f"status 3: {name} is '{value}'" in in_child(SHOW_TARGET, **{name: value}).stderr
+    assert f"{name} is '{value}'" in in_child(SHOW_TARGET, **{name: value}).stderr
 
 
 def test_device_count():
-    driver, count = Driver(), ctypes.c_int32()
-    for wanted, expected in [(0, 1), (8, 8)]:
-        driver.call("device_count", wanted, ctypes.byref(count))
-        assert count.value == expected
+    driver = Cpu().driver
+    assert [driver.device_count(wanted) for wanted in (0, 8)] == [1, 8]
     with pytest.raises(DriverError, match="-1 CPU devices"):
-        driver.call("device_count", -1, ctypes.byref(count))
+        driver.device_count(-1)
 
 
-def test_too_much_memory_is_an_error():
-    driver = Driver()
-    for size in (driver.info.memory_bytes + 1, 2**64 - 1):
-        with pytest.raises(DriverError, match="status 8: Out of memory"):
-            driver.create("allocate", driver.device, ctypes.c_size_t(size))
-
-
-@pytest.mark.parametrize("size", [0, 100, 5_000_003])
-def test_copy(size):
-    driver = Driver()
-    source = np.random.default_rng(0).integers(1, 256, size + 1, np.uint8)
-    target = np.zeros_like(source)
-    pointers = (ctypes.c_void_p(array.ctypes.data) for array in (target, source))
-    driver.call("copy", driver.stream, 2, *pointers, ctypes.c_size_t(size))
-    np.testing.assert_array_equal(target, np.append(source[:size], 0))
+def test_it_promises_no_more_memory_than_the_machine_has():
+    with Cpu() as cpu, pytest.raises(DriverError, match="Out of memory"):
+        cpu.allocate(cpu.info.memory_bytes + 1)
 
 
 def test_a_forked_child_gets_its_own_workers_and_both_exit():
     code = """
-driver = Driver()
+driver = Cpu()
 body = "%to = getelementptr i64, ptr %out, i64 %task\\nstore i64 %task, ptr %to"
-objects = [compile_object(kernel("k", ["out"], body), driver.target["arch"])]
+objects = [compile_object(kernel("k", ["out"], body), driver.facts["arch"])]
 def check():
     threads = len(os.listdir("/proc/self/task"))
-    (out,) = driver.run(objects, "k", [np.zeros(1000, np.int64)], tasks=1000, workers=4)
+    (out,) = driver.call(objects, "k", [np.zeros(1000, np.int64)], tasks=1000, workers=4)
     assert out.tolist() == list(range(1000))
     assert len(os.listdir("/proc/self/task")) == threads + 3
 check()

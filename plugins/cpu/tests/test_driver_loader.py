@@ -8,19 +8,21 @@ import cpu_aarch64
 import ml_dtypes
 import numpy as np
 import pytest
-from cpu_driver import Driver, DriverError, compile_object, kernel
+from cpu_driver import Cpu, compile_object, kernel
+
+from jax_tenon.driver import DriverError
 
 
 @pytest.fixture(scope="module")
 def driver():
-    return Driver()
+    return Cpu()
 
 
 @pytest.fixture(params=["host", pytest.param("aarch64", marks=pytest.mark.slow)])
 def cpu(request, driver):
     """Compiles for the baseline, where LLVM needs the most runtime calls."""
     arch, run = (
-        (driver.target["arch"], driver.run) if request.param == "host" else ("aarch64", cpu_aarch64.run)
+        (driver.facts["arch"], driver.call) if request.param == "host" else ("aarch64", cpu_aarch64.run)
     )
     return SimpleNamespace(
         run=lambda texts, *rest, **options: run(
@@ -183,15 +185,15 @@ def test_kernels_call_the_sorts(cpu, bits):
 
 
 def test_an_object_for_another_machine_is_refused(driver):
-    other = "aarch64" if driver.target["arch"] == "x86_64" else "x86_64"
+    other = "aarch64" if driver.facts["arch"] == "x86_64" else "x86_64"
     with pytest.raises(DriverError, match="another architecture"):
-        driver.load([compile_object(kernel("k", [], ""), other)])
+        driver.load(compile_object(kernel("k", [], ""), other))
     with pytest.raises(DriverError, match="not an ELF file"):
-        driver.load([b"hello"])
+        driver.load(b"hello")
 
 
 def test_damaged_objects_load_or_are_refused(driver):
-    whole, helper = (compile_object(text, driver.target["arch"]) for text in (CALLER, callee(2, 0)))
+    whole, helper = (compile_object(text, driver.facts["arch"]) for text in (CALLER, callee(2, 0)))
     rng = random.Random(0)
     refusals = []
     for _ in range(3000):
@@ -199,20 +201,20 @@ def test_damaged_objects_load_or_are_refused(driver):
         for _ in range(3):
             damaged[rng.randrange(len(damaged))] = rng.randrange(256)
         try:
-            driver.unload(driver.load([bytes(damaged), helper]))
+            driver.unload(driver.load(bytes(damaged), helper))
         except DriverError as error:
-            refusals.append(str(error))
+            refusals.append(f"{error.status_name}: {error}")
     assert len(refusals) > 500
-    assert all(message.startswith("status 3: Cannot load") for message in refusals)
+    assert all(message.startswith("TENON_INVALID_ARGUMENT: Cannot load") for message in refusals)
 
 
 def test_many_modules_take_few_mappings_and_none_is_writable_code(driver):
     def mappings():
         return [line.split()[1] for line in Path("/proc/self/maps").read_text().splitlines()]
 
-    objects = [compile_object(text, driver.target["arch"]) for text in (CALLER, callee(2, 4000))]
+    objects = [compile_object(text, driver.facts["arch"]) for text in (CALLER, callee(2, 4000))]
     before = mappings()
-    modules = [driver.load(objects) for _ in range(20_000)]
+    modules = [driver.load(*objects) for _ in range(20_000)]
     for module in modules[::2]:
         driver.unload(module)
     after = mappings()
@@ -220,6 +222,6 @@ def test_many_modules_take_few_mappings_and_none_is_writable_code(driver):
     assert after.count("rwxp") <= before.count("rwxp")
     for module in modules[1::2]:
         out = np.zeros(2, np.int64)
-        driver.launch(module, "k", [out, np.zeros(4, np.float32)], tasks=2)
+        driver.start(module, "k", [out, np.zeros(4, np.float32)], tasks=2)
         assert out.tolist() == [4321, 4323]
         driver.unload(module)
