@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from jax_tenon.choices import Chooser, current_chooser
 from jax_tenon.graph import ops
 from jax_tenon.graph.ir import Origin
 from jax_tenon.loops.expr import Array, Buffer
@@ -23,6 +24,7 @@ class Item:
     origin: Origin = field(default_factory=Origin)
     fused: list[Origin] = field(default_factory=list)  # the operations that it computes, for people
     blocks: list[Block] = field(default_factory=list)
+    chooser: Chooser | None = field(default_factory=current_chooser)  # if it is made for a tuned kernel
 
     @property
     def stages(self) -> list[Stage]:

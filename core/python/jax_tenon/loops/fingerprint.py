@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import struct
 from collections.abc import Hashable
 from typing import Any
@@ -13,7 +14,7 @@ from jax_tenon.loops.expr import Array, Expr, post_order
 from jax_tenon.loops.index import Axis, Compound, Index, Lookup
 
 # Fields that are derived from others, or that only describe.
-_IGNORED = frozenset({"origin", "fused", "nodes", "blocks", "updates"})
+_IGNORED = frozenset({"origin", "fused", "nodes", "blocks", "updates", "choices"})
 
 
 def fingerprint(kernel: Item) -> Hashable:
@@ -23,10 +24,18 @@ def fingerprint(kernel: Item) -> Hashable:
     return walk.describe(kernel), tuple(map(buffers.index, buffers)), tuple(walk.definitions)
 
 
+def lasting_name(value: object) -> str:
+    """The same in every process, whatever the constant arrays hold and however often the stages run."""
+    walk = _Walk(lasting=True)
+    text = repr((walk.describe(value), walk.definitions))
+    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+
+
 class _Walk:
     """Arrays, axes and expressions are numbered in the order in which they are met."""
 
-    def __init__(self) -> None:
+    def __init__(self, lasting: bool = False) -> None:
+        self._lasting, self._ignored = lasting, _IGNORED | {"repeats"} if lasting else _IGNORED
         self.definitions: list[Hashable] = []
         self._numbers: dict[Any, tuple[int]] = {}
 
@@ -48,7 +57,8 @@ class _Walk:
             return self._numbers.get(x) or self._define(x, (x.extent, x.is_lane))
         if kind is Array:
             # Loads from a constant may be folded, so its contents count.
-            return self._numbers.get(x) or self._define(x, (x.dtype, x.shape, x.strides, id(x.elements)))
+            contents = x.elements is not None if self._lasting else id(x.elements)
+            return self._numbers.get(x) or self._define(x, (x.dtype, x.shape, x.strides, contents))
         if isinstance(x, tuple | list):
             return tuple([self.describe(y) for y in x])
         if kind is float:
@@ -56,7 +66,7 @@ class _Walk:
         if kind is dict:
             return self.describe(list(x.items()))
         if kind is frozenset:
-            return frozenset(map(self.describe, sorted(x, key=lambda axis: axis.serial)))
+            return tuple(sorted(map(self.describe, sorted(x, key=lambda axis: axis.serial)), key=repr))
         if isinstance(x, Compound):
             return kind.__name__, self.describe(x.inner), x.number
         if kind is Lookup:
@@ -64,7 +74,7 @@ class _Walk:
         if kind is DType or callable(x):
             return x  # type: ignore[no-any-return]
         if dataclasses.is_dataclass(x):
-            names = [field.name for field in dataclasses.fields(x) if field.name not in _IGNORED]
+            names = [field.name for field in dataclasses.fields(x) if field.name not in self._ignored]
             return kind.__name__, self.describe([getattr(x, name) for name in names])
         assert x is None or isinstance(x, int | str), kind
         return x

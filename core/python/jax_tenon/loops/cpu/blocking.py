@@ -37,6 +37,15 @@ def block_size(extent: int, wanted: int, multiple: int = 1) -> int:
     return min(extent, -(-extent // (fewest * multiple)) * multiple)
 
 
+def size_options(extent: int, least: int = 1, most: int | None = None, multiple: int = 1) -> Iterator[int]:
+    """Block sizes for a tuner to try, each about half as large again as the one before."""
+    most = min(extent, most or extent)
+    for power in range(most.bit_length() + 1):
+        for wanted in (1 << power, 3 << power >> 1):
+            if min(least, extent) <= (size := block_size(extent, wanted * multiple, multiple)) <= most:
+                yield size
+
+
 def block_sizes(extents: Sequence[int], wanted: int, multiple: int = 1) -> list[int]:
     """A block of about `wanted` points: whole inner axes, then part of one, then single steps."""
     sizes: list[int] = []

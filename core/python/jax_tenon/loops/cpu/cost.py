@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from jax_tenon.choices import choose, current_chooser
 from jax_tenon.graph.ops import TRANSCENDENTAL, Op
 from jax_tenon.graph.types import BOOL
 from jax_tenon.loops.cpu.target import CpuTarget
@@ -15,6 +16,7 @@ from jax_tenon.loops.stage import Stage
 _WEIGHTS: dict[object, int] = dict.fromkeys(TRANSCENDENTAL, 20) | {Op.DIV: 4, Op.SQRT: 4, Op.REM: 8}
 _WEIGHTS |= {Form.CONSTANT: 0, Form.PICK: 0, Form.ARGUMENT: 0, Op.BITCAST: 0}
 _LANE_REDUCTION = 10
+_MOST_DOUBT = 3
 _CYCLES_PER_SORTED_KEY = 20
 _MOST_SCALARS = 3  # moving so few values between lanes takes longer than computing each alone
 
@@ -68,7 +70,12 @@ class CostModel:
                         [*([*chosen, axis] for axis in reversed(x.detail.axes)), chosen], key=self._cost
                     )
             options.append(chosen)
-        return min(options, key=self._cost)
+        options.sort(key=self._cost)
+        if len(options) == 1 or current_chooser() is None:
+            return options[0]
+        # The model is rough, but not so rough that a far dearer option could be the best.
+        likely = [x for x in options if self._cost(x) <= _MOST_DOUBT * self._cost(options[0])]
+        return options[choose("vector axis", 0, range(len(likely)))]
 
     def _vectors(self, axes: frozenset[Axis], chosen: Sequence[Axis]) -> tuple[float, Axis | None]:
         trips: float = self.stage.trips(axes)

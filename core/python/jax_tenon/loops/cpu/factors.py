@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from jax_tenon.choices import part
 from jax_tenon.loops import expr as e
 from jax_tenon.loops.cpu.blocking import Span, volume
 from jax_tenon.loops.cpu.context import Context
@@ -125,4 +126,5 @@ class Factors:
         return Matrix(array, ZERO, 1, width, width, panel_size)
 
     def _pack(self, x: Expr, place: Access, axes: Sequence[Axis], at: dict[Axis, Index]) -> None:
-        self.context.nest(nest_of(axes, [e.store(place, *Substitution(self.batch | at)([x]))]), True)
+        with part("packing left" if x is self.roles.left else "packing right"):
+            self.context.nest(nest_of(axes, [e.store(place, *Substitution(self.batch | at)([x]))]), True)

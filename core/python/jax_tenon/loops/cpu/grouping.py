@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
+from jax_tenon.choices import choose, part
 from jax_tenon.loops.block import Block, Item, Loop
+from jax_tenon.loops.cpu.blocking import size_options
 from jax_tenon.loops.cpu.cost import CostModel
 from jax_tenon.loops.cpu.group_tiles import Cut, choose_tile
 from jax_tenon.loops.cpu.kernel import Kernel, Member, Tiling
 from jax_tenon.loops.cpu.partials import row_bytes, split_totals, splittable_axes
 from jax_tenon.loops.cpu.target import CpuTarget
-from jax_tenon.loops.cpu.tiling import kernels_of, partial_count, task_count
+from jax_tenon.loops.cpu.tiling import kernels_of, partial_count, task_count, task_options
 from jax_tenon.loops.expr import Array, Expr, Form
 from jax_tenon.loops.index import Axis
 from jax_tenon.loops.normalise import normalise
 from jax_tenon.loops.stage import Stage
+from jax_tenon.loops.tunable import planned
 
 _LEAST_SHARED_BYTES = 192 << 10
 _MOST_STAGES = 16
@@ -47,9 +51,11 @@ def make_kernels(block: Block, target: CpuTarget, repeats: int = 1) -> None:
                     inner, target, repeats * (entry.trips or _GUESSED_TRIPS if isinstance(entry, Loop) else 1)
                 )
         elif len(entry.stages) == 1:
-            items += kernels_of(entry.stages[0], target)
+            items += planned(entry.stages, partial(kernels_of, entry.stages[0], target))
         else:
-            items += _kernels(entry, readers, target)
+            inside = Counter(array for stage in entry.stages for array in stage.reads)
+            private = {x for stage in entry.stages for x in stage.writes if inside[x] == readers[x]}
+            items += planned(entry.stages, partial(_kernels, entry, private, target), private)
     block.items = items
 
 
@@ -116,26 +122,46 @@ def _joined(group: _Group, stage: Stage, target: CpuTarget) -> _Group | None:
     return _Group(stages, cuts, tile) if tile else None
 
 
-def _kernels(group: _Group, readers: Counter[Array], target: CpuTarget) -> list[Kernel]:
+def _kernels(group: _Group, inner: set[Array], target: CpuTarget) -> list[Kernel]:
+    """Only the group reads the `inner` arrays."""
+    if not choose("fused", True, [False]):
+        kernels = []
+        for number, stage in enumerate(group.stages):
+            with part(f"stage {number}"):
+                kernels += kernels_of(stage, target)
+        return kernels
+    group = replace(group, tile=_tuned_tile(group))
     tilings = [Tiling(cut.extent, size) for cut, size in group.tile.items()]
     tiles = math.prod(tiling.count for tiling in tilings)
     cycles = sum(_cycles(stage, target) for stage in group.stages)
     summing = {stage for cut in group.tile for stage in cut.summing}
     tasks = partial_count(cycles, tiles, row_bytes(summing)) if summing else 2 * task_count(cycles, target)
-    task = Axis(min(tiles, tasks if summing or tasks > 2 else 1))
+    tasks = min(tiles, tasks if summing or tasks > 2 else 1)
+    fewest = tasks // 4 if summing else 1  # or a total's rounding error would grow
+    task = Axis(choose("tasks", tasks, (n for n in task_options(target, tiles) if n >= fewest)))
     members, finals = [], []
     partials: dict[Array, Expr] = {}
-    for stage in group.stages:
+    for number, stage in enumerate(group.stages):
         running = stage
         if stage in summing:
             running, starts, final = split_totals(stage, task)
             partials |= starts
-            finals += kernels_of(final, target)
+            with part(f"totals {number}"):
+                finals += kernels_of(final, target)
         members.append(Member(running, tuple(cut.axes[stage] for cut in group.tile)))
-    inside = Counter(array for stage in group.stages for array in stage.reads)
     whole = (array for stage in group.stages if stage not in summing for array in stage.writes)
-    transient = {x: tuple(cut.dimensions[x] for cut in group.tile) for x in whole if inside[x] == readers[x]}
+    transient = {x: tuple(cut.dimensions[x] for cut in group.tile) for x in whole if x in inner}
     return [Kernel(members, tilings, task, transient, partials), *finals]
+
+
+def _tuned_tile(group: _Group) -> dict[Cut, int]:
+    """Any cut may be used, as long as some cut is."""
+    cuts = [*group.tile, *(cut for cut in group.cuts if cut not in group.tile)]
+    sizes = {
+        cut: choose(f"tile {number}", group.tile.get(cut, cut.extent), size_options(cut.extent))
+        for number, cut in enumerate(cuts)
+    }
+    return {cut: size for cut, size in sizes.items() if size < cut.extent} or group.tile
 
 
 def _cycles(stage: Stage, target: CpuTarget) -> float:

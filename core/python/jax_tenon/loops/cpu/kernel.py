@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from jax_tenon.choices import choosing, part
 from jax_tenon.llvm.values import Value
 from jax_tenon.loops import expr as e
 from jax_tenon.loops.block import Item
@@ -94,6 +95,10 @@ class Kernel(Item):
         return not any(array in stage.writes for stage, array in loaded)
 
     def emit(self, context: Context, task: Value) -> None:
+        with choosing(self.chooser):
+            self._emit(context, task)
+
+    def _emit(self, context: Context, task: Value) -> None:
         evaluator, stage, may_repeat = context.evaluator, self.members[0].stage, self.may_repeat
         evaluator.lookahead = self.lookahead
         if self.schedule is not None:
@@ -103,7 +108,8 @@ class Kernel(Item):
             for array, neutral in self.partials.items():
                 column = Axis(array.size // self.task.extent)
                 place = Access(array, (self.task.index * column.extent + column.index,), ())
-                context.nest(Stage((column,) * (column.extent > 1), (e.store(place, neutral),)), True)
+                with choosing(None):
+                    context.nest(Stage((column,) * (column.extent > 1), (e.store(place, neutral),)), True)
             for counters in self._tiles(context, task):
                 for starts, sizes in self._variants(context, counters, may_repeat):
                     with context.frame():
@@ -172,7 +178,7 @@ class Kernel(Item):
         last_user = {
             array: member for member in self.members for array in (*member.stage.writes, *member.stage.reads)
         }
-        for member in self.members:
+        for number, member in enumerate(self.members):
             stage, axes = member
             for array in stage.writes:
                 if array in tiles:
@@ -187,7 +193,8 @@ class Kernel(Item):
                 indices, {old: (new,) for old, new, _ in changed}, relocate=relocate if tiles else None
             )
             tile.repeats *= math.prod(tiling.count for tiling in self.tilings)
-            with context.function.section(), context.evaluator.scope():
+            name = f"stage {number}" * (len(self.members) > 1)
+            with context.function.section(), context.evaluator.scope(), part(name):
                 _emit_stage(context, tile, overlaps, may_repeat)
             for array in tiles:
                 if last_user[array] is member:

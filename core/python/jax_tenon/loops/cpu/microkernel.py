@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import NamedTuple
 
+from jax_tenon.choices import choose
 from jax_tenon.graph.ops import Op
 from jax_tenon.graph.types import BOOL, I8, I16, I64, DType
 from jax_tenon.llvm import memory, shuffles
@@ -16,8 +17,6 @@ from jax_tenon.loops.cpu.target import CpuTarget
 
 _PAIR_INSTRUCTIONS = frozenset({"avxvnni", "avx512vnni"})
 
-_UNROLLED_STEPS = 4
-
 
 class Block(NamedTuple):
     dtype: DType
@@ -27,6 +26,7 @@ class Block(NamedTuple):
     # For a large product, the depth strides of the left and the right factor. Known strides let the
     # loop be unrolled with no address arithmetic, which matters when the core runs a second thread.
     strides: tuple[int, ...] = ()
+    unrolled_steps: int = 1
 
 
 def register_block(target: CpuTarget, dtype: DType, group: int = 1) -> tuple[int, int]:
@@ -36,7 +36,12 @@ def register_block(target: CpuTarget, dtype: DType, group: int = 1) -> tuple[int
         machine.has_fma if dtype.is_float else group > 1 and bool(_PAIR_INSTRUCTIONS & machine.features)
     )
     rows = 6 if is_fused or machine.vector_registers > 16 else 4
-    return rows, min(64, target.lanes(dtype) * (machine.vector_registers // 8))
+    lanes, registers = target.lanes(dtype), machine.vector_registers
+    usual = min(64 // lanes, registers // 8)
+    vectors = choose("register vectors", usual, (n for n in (1, 2, 3, 4, 6) if n * lanes <= 64))
+    most = min(14, (registers - 1) // vectors - 1)
+    rows = choose("register rows", rows if vectors == usual else most, range(max(1, most // 2), most + 1))
+    return rows, vectors * lanes
 
 
 def multiply_block(context: Context, block: Block, *arguments: Value) -> None:
@@ -44,7 +49,7 @@ def multiply_block(context: Context, block: Block, *arguments: Value) -> None:
     the depth; and whether to add to the result. Strides count elements.
     """
     name = f"tenon_product_{block.dtype}_{block.rows}x{block.columns}x{block.group}" + "".join(
-        f"_{n}" for n in block.strides
+        f"_{n}" for n in (*block.strides, block.unrolled_steps)
     ).replace("-", "m")
     context.library.share(name, partial(_define, name, block))
     context.function.call(name, *arguments)
@@ -76,7 +81,7 @@ def _dot_bytes(x: Value, row: Value, total: Value) -> Value:
 
 
 def _define(name: str, block: Block, module: Module) -> None:
-    dtype, rows, columns, group, strides = block
+    dtype, rows, columns, group, strides, unrolled_steps = block
     f = Function(module, name, [POINTER, I64, I64, POINTER, I64, POINTER, I64, I64, BOOL])
     left, left_row, left_depth, right, right_depth, result, result_row, depth, adds = f.parameters
     # Each total is one register, and the last of a row overlaps the one before. LLVM would carry a
@@ -109,10 +114,10 @@ def _define(name: str, block: Block, module: Module) -> None:
         for total, value in zip(totals, sums, strict=True):
             total.set(value)
 
-    unrolled = depth & -_UNROLLED_STEPS if strides else f.constant(0, I64)
+    unrolled = depth & -unrolled_steps if strides else f.constant(0, I64)
     if strides:
-        with f.when(unrolled > 0, likely=True), f.loop(0, unrolled, _UNROLLED_STEPS) as k:
-            advance(k, _UNROLLED_STEPS)
+        with f.when(unrolled > 0, likely=True), f.loop(0, unrolled, unrolled_steps) as k:
+            advance(k, unrolled_steps)
     with f.when(unrolled < depth), f.loop(unrolled, depth) as k:
         advance(k, 1)
     with f.when(adds):

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from jax_tenon import choices
 from jax_tenon.graph.ops import Op
 from jax_tenon.graph.types import BOOL, I64
 from jax_tenon.llvm import memory
@@ -16,7 +17,7 @@ from jax_tenon.loops import expr as e
 from jax_tenon.loops.cpu.blocking import Span, block_size, block_sizes, cover, volume, whole
 from jax_tenon.loops.cpu.context import Context
 from jax_tenon.loops.cpu.factors import Factors, Matrix, counters, flat, nest_of, starts, stride_over
-from jax_tenon.loops.cpu.microkernel import Block, multiply_block, register_block
+from jax_tenon.loops.cpu.microkernel import Block, multiply_block
 from jax_tenon.loops.cpu.roles import (
     ProductSchedule,
     Roles,
@@ -70,10 +71,11 @@ class _Product:
         assert stage.product is not None
         self._context, self._evaluator, self._stage, self._roles = context, context.evaluator, stage, roles
         self._product, self._dtype = stage.product, stage.product.dtype
-        self._rows, self._columns = register_block(context.target, self._dtype, roles.group)
         self._schedule: ProductSchedule = schedule_product(stage, roles, context.target)
+        self._rows, self._columns = self._schedule.register_rows, self._schedule.register_columns
         self._may_repeat = may_repeat
-        self._is_large = stage.flops * stage.repeats >= _LEAST_UNROLLED_FLOPS
+        is_large = stage.flops * stage.repeats >= _LEAST_UNROLLED_FLOPS
+        self._unrolled_steps = choices.choose("depth unrolling", 4 if is_large else 1, (1, 2, 4, 8))
         ragged = stage.ragged and stage.ragged.axis
         self._ragged_rows, self._ragged_depth = ragged in roles.rows, ragged in roles.depth
         self._depth_sizes = block_sizes([axis.extent for axis in roles.depth], self._schedule.depth)
@@ -216,10 +218,13 @@ class _Product:
         for first, count in self._register_steps(rows, left.panel_width or rows, balance=False):
             for row, height in self._register_steps(count, self._rows, balance=True):
                 for column, width in self._register_steps(columns, self._columns, balance=False):
-                    is_main = self._is_large and width == self._columns and height >= self._rows - 2
-                    strides = (left.inner, right.inner) if is_main else ()
+                    block = Block(dtype, height, width, self._roles.group)
+                    if self._unrolled_steps > 1 and width == self._columns and height >= self._rows - 2:
+                        block = block._replace(
+                            strides=(left.inner, right.inner), unrolled_steps=self._unrolled_steps
+                        )
                     multiply_block(
-                        self._context, Block(dtype, height, width, self._roles.group, strides),
+                        self._context, block,
                         at(left, left.line(first) + row * left.outer), number(left.outer), number(left.inner),
                         at(right, right.line(column)), number(right.inner),
                         at(result, (first + row) * result.outer + column), number(result.outer),
@@ -253,4 +258,5 @@ class _Product:
         stores = Substitution(replace={self._product: total})(self._stage.stores)
         place = Substitution(self._batch | starts([*rows, columns], [*row_axes, column]))
         keep = self._stage.keep and place([self._stage.keep])[0]
-        self._context.nest(nest_of([*row_axes, column], place(stores), keep), self._may_repeat)
+        with choices.part("epilogue"):
+            self._context.nest(nest_of([*row_axes, column], place(stores), keep), self._may_repeat)

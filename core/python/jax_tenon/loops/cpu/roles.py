@@ -7,15 +7,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from jax_tenon.choices import choose
 from jax_tenon.graph.ops import Op
 from jax_tenon.graph.types import I8, I16, I32, U8
-from jax_tenon.loops.cpu.blocking import block_size
+from jax_tenon.loops.cpu.blocking import block_size, size_options
 from jax_tenon.loops.cpu.microkernel import register_block
 from jax_tenon.loops.cpu.target import CpuTarget
 from jax_tenon.loops.expr import Expr, Form, apply, constant, post_order
 from jax_tenon.loops.index import Axis
 from jax_tenon.loops.stage import Stage
 from jax_tenon.loops.substitution import Substitution
+
+_MOST_PACKED_BYTES = 4 << 20
 
 
 class Roles(NamedTuple):
@@ -47,6 +50,8 @@ class ProductSchedule:
     packs_left: bool
     packs_right: bool
     left_panel: int  # rows in each panel of a packed left factor, or 0 for no panels
+    register_rows: int
+    register_columns: int
 
 
 def _stride(x: Expr, axis: Axis) -> int:
@@ -133,23 +138,30 @@ def schedule_product(stage: Stage, roles: Roles, target: CpuTarget) -> ProductSc
     """A block of the right factor fills half the second cache, and the left streams past it."""
     dtype = roles.left.dtype
     rows, columns, depth = roles.sizes
-    block_rows, block_columns = register_block(target, dtype)
+    block_rows, block_columns = register_block(target, dtype, roles.group)
     room = min(target.l2_bytes // 2, 384 << 10) // dtype.size
     by_columns = unit_stride_axis(roles.left, roles.rows) is not None
     is_load = roles.left.op is Form.LOAD and not roles.left.detail.checks and len(roles.depth) <= 1
     reach = sum(_stride(roles.left, axis) * axis.extent for axis in roles.depth) * dtype.size
     along_depth = unit_stride_axis(roles.left, roles.depth) is not None
     packs_left = not is_load or (not along_depth and reach > target.l1_bytes // 2)
+    if is_load:
+        packs_left = choose("packs left", packs_left, (False, True))
     # The left factor is packed again for each block of columns, so then the blocks must be wide.
     narrowest = min(columns, 64 if not packs_left else 256 if by_columns else 128)
     step = block_size(depth, max(256, room // narrowest))
     ragged = stage.ragged and stage.ragged.axis
     step = min(step, 64) if ragged in roles.depth else step
+    step = choose("depth", step, size_options(depth, 8, 4096))
     width = min(1024, max(block_columns, room // step // block_columns * block_columns))
+    if width < columns or columns > block_columns:
+        widths = size_options(columns, block_columns, 2048, block_columns)
+        width = choose("columns", width, (n for n in widths if n * step * dtype.size <= _MOST_PACKED_BYTES))
     row_bytes = max([_stride(roles.right, axis) for axis in roles.depth[-1:]], default=0) * dtype.size
     # Rows that are far apart compete for the same few places in the cache.
     reach = depth * row_bytes * (1 if rows < 4 * block_rows else 8)
     packs_right = row_bytes > 256 and reach > (target.l1_bytes if rows > 2 * block_rows else target.l2_bytes)
+    packs_right = choose("packs right", packs_right, (False, True))
     height = max(block_rows, min(48, 8192 // min(width, columns), 16384 // step if packs_left else 48))
     left_panel = 0
     if ragged in roles.rows:
@@ -157,5 +169,11 @@ def schedule_product(stage: Stage, roles: Roles, target: CpuTarget) -> ProductSc
     elif by_columns and packs_left:
         # Several cache lines of each row are read at once, but go to panels that fit the first cache.
         height, left_panel = (64, 16) if roles.rows[-1].extent >= 64 else (16, 0)
+        left_panel = left_panel and choose("left panel", left_panel, (block_rows, 2 * block_rows, 8, 32))
+    if ragged not in roles.rows or rows > block_rows:
+        heights = (block_rows * n for n in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32))
+        height = choose("rows", height, (n for n in heights if n < rows + block_rows))
     collected_rows = max(height, room // min(width, columns))
-    return ProductSchedule(height, width, step, collected_rows, packs_left, packs_right, left_panel)
+    return ProductSchedule(
+        height, width, step, collected_rows, packs_left, packs_right, left_panel, block_rows, block_columns
+    )

@@ -1,7 +1,10 @@
-"""Chooses the default schedule of a loop nest on one core."""
+"""Chooses the schedule of a loop nest on one core."""
 
 from __future__ import annotations
 
+import itertools
+
+from jax_tenon.choices import choose, current_chooser
 from jax_tenon.loops.cpu.cost import CostModel, weight
 from jax_tenon.loops.expr import Access, Expr, Form
 from jax_tenon.loops.index import ZERO, Axis
@@ -22,6 +25,9 @@ _ROWS_AHEAD = 12
 _STREAMS = 4
 _STREAMED_BYTES = 128 << 10
 MOST_STRAIGHT_POINTS = 64
+_TUNED_CODE = 2000
+_UNROLLINGS = (1, 2, 3, 4, 6, 8, 16)
+_PERMUTED_AXES = 3
 
 
 def choose_schedule(model: CostModel) -> Schedule:
@@ -50,6 +56,16 @@ def loop_order(model: CostModel) -> list[Axis]:
         return 1, axis is short, -sharing, axis in model.vector_axes and not reads_rows, -_stride(model, axis)
 
     return sorted(stage.axes, key=key)
+
+
+def _tuned_order(order: list[Axis], ordered: frozenset[Axis]) -> list[Axis]:
+    free = [axis for axis in order if axis not in ordered]
+    if len(free) < 2 or current_chooser() is None:
+        return order
+    inner = free[-_PERMUTED_AXES:]
+    orders = ("".join(digits) for digits in itertools.permutations("012"[: len(inner)]))
+    chosen = choose("loop order", "012"[: len(inner)], orders)
+    return [axis for axis in order if axis not in inner] + [inner[int(digit)] for digit in chosen]
 
 
 def _short_axis(model: CostModel) -> Axis | None:
@@ -86,7 +102,7 @@ class _Scheduler:
         self._splits: dict[Axis, Split] = {}
         self._vector = next((axis for axis in model.vector_axes if axis in model.stage.axes), None)
         guarded = self._stage.keep.axes if self._stage.keep else frozenset()
-        self._order = loop_order(model)
+        self._order = _tuned_order(loop_order(model), self._stage.ordered)
         barred = self._stage.ordered.union(guarded, [self._stage.scan[0]] if self._stage.scan else [])
         self._unrollable = [
             axis for axis in reversed(self._order) if axis not in barred and axis is not self._vector
@@ -114,7 +130,37 @@ class _Scheduler:
                 )
         self._add_totals([axis for axis in reduced if self._split(axis).unroll < axis.extent])
         self._peel_edges()
+        if current_chooser() is not None:
+            self._tune_splits(reduced)
         return Schedule(self._order + reduced, self._splits, self._rows_ahead())
+
+    def _tune_splits(self, reduced: list[Axis]) -> None:
+        model = self._model
+        names = {axis: f"axis {n}" for n, axis in enumerate(self._stage.axes)}
+        names |= {axis: f"reduction {n}" for n, axis in enumerate(reduced)}
+        for axis in [
+            *model.vector_axes,
+            *self._unrollable,
+            *(x for x in reduced if x not in model.vector_axes),
+        ]:
+            split = self._split(axis)
+            if axis in model.vector_axes:
+                widths = (model.lanes << n for n in range(4))
+                lanes = choose(
+                    f"{names[axis]} lanes", split.lanes, (n for n in widths if n <= min(64, axis.extent))
+                )
+                split = split._replace(lanes=lanes)
+            else:
+                counts = (n for n in _UNROLLINGS if n <= axis.extent)
+                unroll = choose(f"{names[axis]} unrolling", split.unroll, counts)
+                split = split._replace(unroll=unroll)
+                if 1 < unroll <= axis.extent // 2 and axis not in reduced:
+                    split = split._replace(
+                        spread=choose(f"{names[axis]} spread", split.spread, (False, True))
+                    )
+                elif 1 < unroll <= axis.extent // 2 and axis is reduced[-1]:
+                    split = split._replace(apart=choose("separate totals", split.apart, (False, True)))
+            self._try(axis, split, max(_TUNED_CODE, self._code_size()))
 
     def _rows_ahead(self) -> dict[Axis, list[Expr]]:
         """Rows of a large table that are picked by data, which no hardware prefetcher can foresee."""

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from jax_tenon.loops.cpu.blocking import block_size, block_sizes
+from jax_tenon.choices import choose, part
+from jax_tenon.loops.cpu.blocking import block_size, block_sizes, size_options
 from jax_tenon.loops.cpu.cost import CostModel
 from jax_tenon.loops.cpu.kernel import Kernel, Member, Tiling
-from jax_tenon.loops.cpu.microkernel import register_block
 from jax_tenon.loops.cpu.partials import row_bytes, split_totals, splittable_axes
 from jax_tenon.loops.cpu.roles import Roles, find_roles, schedule_product
 from jax_tenon.loops.cpu.scheduler import choose_schedule, loop_order
@@ -34,6 +34,15 @@ def task_count(cycles: float, target: CpuTarget) -> int:
     return 1 if target.threads == 1 or tasks < 2 else tasks - tasks % min(tasks, target.threads)
 
 
+def task_options(target: CpuTarget, most: int) -> Iterator[int]:
+    counts = (1, *(target.threads * share for share in (0.25, 0.5, 1, 2, 4, 8, 16, 32)))
+    return (min(int(count), most) for count in counts if count >= 1 and target.threads > 1)
+
+
+def _tasks(cycles: float, stage: Stage, target: CpuTarget) -> int:
+    return choose("tasks", task_count(cycles, target), task_options(target, stage.points))
+
+
 def partial_count(cycles: float, tiles: int, bytes_per_row: int) -> int:
     most = min(_MOST_PARTIALS, tiles, max(2, _PARTIAL_BYTES // bytes_per_row))
     return 1 << max(1, min(most, int(cycles // max(_CYCLES_PER_TASK, 2 * bytes_per_row)))).bit_length() - 1
@@ -49,7 +58,7 @@ def kernels_of(stage: Stage, target: CpuTarget) -> list[Kernel]:
     cuts = _reduction_cuts(model, target) if cycles > _CYCLES_PER_TASK / 2 else {}
     if cuts:
         return _with_partials(stage, cuts, cycles, target)
-    tasks = task_count(cycles, target)
+    tasks = _tasks(cycles, stage, target)
     # An axis that a reduction does not depend on is left whole, or each task would repeat it.
     axes = [
         x
@@ -70,7 +79,7 @@ def kernels_of(stage: Stage, target: CpuTarget) -> list[Kernel]:
         64 if axes[-1] in model.vector_axes else 4 if extents[-1] > 16 * tasks else 1,
     )
     kernel = _tiled(stage, dict(zip(axes, sizes, strict=True)), tasks)
-    kernel.lookahead = dict.fromkeys(_streamed(stage, target), _LOOKAHEAD_BYTES)
+    kernel.lookahead = _lookahead(dict.fromkeys(_streamed(stage, target), _LOOKAHEAD_BYTES))
     return [kernel]
 
 
@@ -80,6 +89,11 @@ def _streamed(stage: Stage, target: CpuTarget) -> list[Array]:
         x for x in stage.accesses if stage.reductions and x.op is Form.LOAD and x.axes >= stage.loop_axes
     )
     return [x.detail.array for x in loads if x.detail.array.bytes >= target.l2_bytes // 4]
+
+
+def _lookahead(distances: dict[Array, int]) -> dict[Array, int]:
+    scale = choose("prefetch distance", 1, (0, 0.25, 0.5, 2, 4)) if distances else 0
+    return {array: int(distance * scale) for array, distance in distances.items() if scale}
 
 
 def _tilings(cuts: dict[Axis, int]) -> list[Tiling]:
@@ -96,14 +110,20 @@ def _tiled(stage: Stage, cuts: dict[Axis, int], tasks: int) -> Kernel:
 
 
 def _with_partials(stage: Stage, cuts: dict[Axis, int], cycles: float, target: CpuTarget) -> list[Kernel]:
-    task = Axis(partial_count(cycles, _tile_count(cuts), row_bytes([stage])))
+    count = partial_count(cycles, _tile_count(cuts), row_bytes([stage]))
+    # Fewer would make each total's run longer, and its rounding error larger.
+    fewest = min(count, max(2, math.prod(axis.extent for axis in cuts) // 1024))
+    others = (n for n in (2, 4, 8, 16, 32, 64) if fewest <= n <= min(_tile_count(cuts), 4 * count))
+    task = Axis(choose("partial totals", count, others))
     partial, starts, final = split_totals(stage, task)
     kernel = Kernel([Member(partial, tuple(cuts))], _tilings(cuts), task, partials=starts)
     # Rows that are read side by side fetch the next tile's. Otherwise memory is read in order.
     rows, tile = math.prod(cuts.values()), stage.points * math.prod(cuts.values())
     for array in _streamed(stage, target) if stage.product is None else ():
         kernel.lookahead[array] = tile * array.dtype.size if rows <= _STREAMED_ROWS else _LOOKAHEAD_BYTES
-    return [kernel, *kernels_of(final, target)]
+    kernel.lookahead = _lookahead(kernel.lookahead)
+    with part("totals"):
+        return [kernel, *kernels_of(final, target)]
 
 
 def _reduction_cuts(model: CostModel, target: CpuTarget) -> dict[Axis, int]:
@@ -125,7 +145,7 @@ def _reduction_cuts(model: CostModel, target: CpuTarget) -> dict[Axis, int]:
         and reach > 2 * target.l1_bytes
     ):
         # Walking down columns would use a little of each row at a time. So take a few whole rows at once.
-        wanted = _STREAMED_ROWS
+        wanted = choose("streamed rows", _STREAMED_ROWS, (2, 4, 6, 12, 16, 32))
     elif (stage.points < 16 and length >= 1024) or length > (4096 if along_columns else 32 * _LONGEST_RUN):
         wanted = min(max(64, length // _MOST_PARTIALS), _LONGEST_RUN // (32 if along_columns else 1))
     else:
@@ -140,15 +160,16 @@ def _product_kernels(stage: Stage, roles: Roles, target: CpuTarget) -> list[Kern
     if stage.points <= 96 * 96 and depth >= 4096 and splittable_axes(stage):
         sizes = block_sizes([axis.extent for axis in roles.depth], 1024)
         return _with_partials(stage, dict(zip(roles.depth, sizes, strict=True)), cycles, target)
-    tasks = task_count(cycles, target)
+    tasks = _tasks(cycles, stage, target)
     cuts = _cut(roles.batch, tasks)
     # Tasks with different columns share nothing that is packed, so those are cut before rows.
-    panel, width = register_block(target, dtype)[1], schedule_product(stage, roles, target).columns
+    schedule = schedule_product(stage, roles, target)
+    panel, width = schedule.register_columns, schedule.columns
     if _tile_count(cuts) < tasks and columns > 1:
         wanted = -(-tasks // _tile_count(cuts))
         narrowest = max(panel, min(width, rows // 2, columns))
         size = block_size(columns, min(width, max(narrowest, -(-columns // wanted))), panel)
-        cuts[roles.column] = size
+        cuts[roles.column] = choose("task columns", size, size_options(columns, panel, multiple=panel))
     tiles = _tile_count(cuts)
     if (
         tasks > 1
