@@ -16,11 +16,12 @@ from jax_tenon import compiler_version as versions
 from jax_tenon.backend import Backend
 from jax_tenon.errors import TenonError
 from jax_tenon.forwarding import ForwardingBackend
-from jax_tenon.jax_bridge import compiling
+from jax_tenon.jax_bridge import compiling, fit
 from jax_tenon.jax_bridge.callbacks import find_callback
 from jax_tenon.jax_bridge.exiting import unless_exiting
 from jax_tenon.jax_bridge.ffi import find_handler
 from jax_tenon.pjrt_status import describe_error, format_traceback
+from jax_tenon.tuning.winners import tuned_version
 
 __all__ = [
     "BACKENDS",
@@ -44,8 +45,12 @@ class _CallbackError(TenonError):
     pass
 
 
-@functools.cache
 def _version_of(backend: Backend) -> str:
+    return tuned_version(backend, _untuned_version(backend))
+
+
+@functools.cache
+def _untuned_version(backend: Backend) -> str:
     """Taken once, before the compiler is imported, so that later edits to its files do not count."""
     return versions.compiler_version(backend)
 
@@ -56,6 +61,7 @@ def compiler_version(backend: str) -> bytes:
     return _version_of(BACKENDS[backend]).encode()
 
 
+@fit.explained()
 def find_or_compile(backend: str, code: bytes, target: str, cache_key: str) -> tuple[bytes, bool]:
     from jax_tenon import disk_cache
 
