@@ -9,6 +9,7 @@ import importlib
 import inspect
 import re
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -68,6 +69,8 @@ def described(name):
         bases = ", ".join(base.__name__ for base in value.__bases__ if base in PUBLIC.values())
         return "\n    ".join([f"class {name}" + f"({bases})" * bool(bases), *members(value)])
     if hasattr(value, "__args__"):
+        if not isinstance(value, types.UnionType):
+            return f"{name} = {value}"
         return f"{name} = {' | '.join(member.__name__ for member in value.__args__)}"
     return f"{name}{signature(value)}"
 

@@ -218,7 +218,7 @@ def test_mistakes_are_refused_before_anything_runs(words, message, tmp_path, mon
 def summarised(slots, steps, *runs):
     encoded = encode(Program("made", (), tuple(slots), (), (), tuple(steps)))
     times = [tuple(inspection.StepTime(*step) for step in run) for run in runs]
-    recorded = [inspection.Run(encoded, 0, sum(step.nanoseconds for step in x), x) for x in times]
+    recorded = [inspection.Run(encoded, None, 0, sum(step.nanoseconds for step in x), x) for x in times]
     return Summary(encoded, Captured(runs=recorded), Sources())
 
 

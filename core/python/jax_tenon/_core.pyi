@@ -13,6 +13,9 @@ def register_ffi_type(name: str, type_id: object, type_info: object | None) -> N
 def finish_devices_at_exit(release: bool) -> None:
     """Once Python has ended, waits for asynchronous devices, and may release all that they still hold."""
 
+def outdate_compilers() -> None:
+    """Makes each client ask for its compiler's version again."""
+
 def memory_plan(program: bytes, /) -> tuple[int, int, list[tuple[int, int, int, int, int]]]:
     """The arena, the peak of live bytes, and each temporary's slot, offset, size, first and last step."""
 
@@ -29,7 +32,7 @@ def leave_peers() -> list[int] | None:
     """None if all processes can be expected to exit in good order, and otherwise those that are lost."""
 
 class Recording:
-    def finish(self) -> list[tuple[bytes, int, int, list[tuple[int, int]]]]:
+    def finish(self) -> list[tuple[tuple[bytes, str, str, bytes], int, int, list[tuple[int, int]]]]:
         """Each run's program, device and nanoseconds, and each of its steps' count and nanoseconds."""
 
 def find_in_cache(key: bytes, /) -> bytes | None: ...

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from jax_tenon.backend import Backend
+from jax_tenon.choices import Tuning, tuned_by
 from jax_tenon.dump import dump
 from jax_tenon.frontend.module import Source, read_program
 from jax_tenon.graph.ops import TensorType
@@ -22,6 +23,7 @@ from jax_tenon.passes.pipeline import run_passes
 from jax_tenon.passes.steps import StepWriter, array_type
 from jax_tenon.program import Output, Parameter, Program
 from jax_tenon.program_format import encode
+from jax_tenon.tuning.winners import winners_for
 
 
 @dataclass
@@ -30,10 +32,12 @@ class Decisions:
 
     offers: list[Offer] = field(default_factory=list)
     launched: dict[int, Item] = field(default_factory=dict)  # by the step's identity
+    arguments: list[Buffer] = field(default_factory=list)
 
 
 def compile_program(backend: Backend, code: bytes, target: str, decisions: Decisions | None = None) -> bytes:
-    with _without_collection():
+    winners = winners_for(backend, target)
+    with _without_collection(), tuned_by(Tuning(winners) if winners else None):
         program = build_program(read_program(code), backend.code_generator(target), decisions)
         for compiled in program.objects:
             dump("object.bin", partial(bytes, compiled))
@@ -77,7 +81,7 @@ def build_program(source: Source, generator: CodeGenerator, decisions: Decisions
         for i, type in enumerate(result_types)
     )
     steps = writer.steps(block)
-    decisions.launched = writer.launched
+    decisions.launched, decisions.arguments = writer.launched, arguments
     return Program(source.name, writer.objects(), writer.slots(), parameters, outputs, steps, source.spread)
 
 

@@ -9,6 +9,7 @@ from jax_tenon.disk_cache import Compiled, find_or_compile
 from jax_tenon.errors import TenonError
 from jax_tenon.inspection import load_backend
 from jax_tenon.pjrt_status import describe_error
+from jax_tenon.tuning.winners import ignore_winners, tuned_version
 
 _REPLY_DESCRIPTOR = 3
 _TEMPORARY = 100  # in place of a PJRT code
@@ -17,8 +18,13 @@ _TEMPORARY = 100  # in place of a PJRT code
 def _compile(name: str, version: str, target: str, key: str) -> Compiled:
     backend = load_backend(name)
     # The library files what it gets under the version that it was made with.
-    if compiler_version(backend) != version:
-        raise TenonError(f"Tenon has changed since this library was made. Run `tenon library {name}` again.")
+    if (untuned := compiler_version(backend)) == version:
+        ignore_winners(backend)
+    elif tuned_version(backend, untuned) != version:
+        raise TenonError(
+            f"Tenon has changed since this library was made, or its tuning records have. "
+            f"Run `tenon library {name}` again."
+        )
     return find_or_compile(backend, version, sys.stdin.buffer.read(), target, key)
 
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
+from typing import NamedTuple
 
 from jax_tenon.backend import Backend
 from jax_tenon.errors import TenonError
@@ -47,9 +48,18 @@ class StepTime:
     nanoseconds: int  # in all; a loop's or branch's includes the steps inside it
 
 
+class Recipe(NamedTuple):
+    """All that is needed to compile a program again."""
+
+    backend: str
+    target: str
+    source: bytes
+
+
 @dataclass(frozen=True)
 class Run:
     encoded_program: bytes
+    recipe: Recipe
     device: int
     nanoseconds: int
     steps: tuple[StepTime, ...]  # in the order of `program.walk`
@@ -65,8 +75,9 @@ def record_runs() -> Iterator[list[Run]]:
     try:
         yield runs
     finally:
-        for program, device, nanoseconds, steps in recording.finish():
-            runs.append(Run(program, device, nanoseconds, tuple(StepTime(*step) for step in steps)))
+        for (program, backend, target, source), device, nanoseconds, steps in recording.finish():
+            times = tuple(StepTime(*step) for step in steps)
+            runs.append(Run(program, Recipe(backend, target, source), device, nanoseconds, times))
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 import traceback
 from collections.abc import Callable, Mapping
 from multiprocessing import Pipe
@@ -40,7 +42,7 @@ class Worker:
         self, settings: Mapping[str, str] | None = None, patience: float = _PATIENCE_SECONDS
     ) -> None:
         self._settings = settings or {}
-        self._patience = patience
+        self.patience = patience  # seconds for one call
         self._process: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:
@@ -49,16 +51,20 @@ class Worker:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None
+
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """The function must be importable by name. What it leaves in its process lasts until `stop`."""
         process = self._process or self._start()
         logged = os.fstat(self._log.fileno()).st_size
         try:
             self._connection.send((function, arguments))
-            if not self._connection.poll(self._patience):
+            if not self._connection.poll(self.patience):
                 process.send_signal(signal.SIGABRT)  # it then prints where it is
                 self._connection.poll(5)
-                raise self._lost("hung", f"no answer in {self._patience:g} seconds", logged)
+                raise self._lost("hung", f"no answer in {self.patience:g} seconds", logged)
             returned, result = self._connection.recv()
         except (EOFError, OSError):
             status = process.wait()
@@ -106,6 +112,9 @@ class Worker:
 def _serve(descriptor: int) -> None:
     connection = Connection(descriptor)
     faulthandler.enable()
+    # A terminal sends Ctrl-C here too, and the parent must not take that for a crash.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
     while True:
         try:
             function, arguments = connection.recv()
@@ -113,13 +122,20 @@ def _serve(descriptor: int) -> None:
             return
         try:
             connection.send((True, function(*arguments)))
-        except TenonError as error:
-            connection.send((False, str(error)))
         except Exception as error:
-            connection.send((False, _describe(error)))
+            connection.send((False, describe_error(error)))
 
 
-def _describe(error: BaseException) -> str:
+def _end_with_parent(parent: int) -> None:
+    """Otherwise a call that hangs would outlive a parent that was killed."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
+def describe_error(error: BaseException) -> str:
     """With its causes: a compiler may wrap the reason in errors that only say where."""
+    if isinstance(error, TenonError):
+        return str(error)
     text = "".join(traceback.format_exception_only(error)).strip()
-    return text if error.__cause__ is None else f"{text}\n{_describe(error.__cause__)}"
+    return text if error.__cause__ is None else f"{text}\n{describe_error(error.__cause__)}"

@@ -13,6 +13,7 @@
 #include "base/thread_id.h"
 #include "pjrt/api.h"
 #include "pjrt/forwarding.h"
+#include "runtime/compiler.h"
 #include "runtime/driver_device.h"
 #include "runtime/exit_hook.h"
 #include "runtime/ffi_host.h"
@@ -286,7 +287,11 @@ nb::list FinishRecording(Recording& recording) {
   nb::list runs;
   for (const auto& run : recording.Finish()) {
     nb::object& program = programs[run->executable.get()];
-    if (!program.is_valid()) program = ToBytes(run->executable->program.encoded);
+    if (!program.is_valid()) {
+      const Recipe& recipe = run->executable->recipe;
+      program = nb::make_tuple(ToBytes(run->executable->program.encoded), ToPython(recipe.backend),
+                               ToPython(recipe.target), ToBytes(recipe.source));
+    }
     nb::list totals;
     for (const StepTotal& total : run->totals) {
       totals.append(nb::make_tuple(total.count, total.nanoseconds));
@@ -364,6 +369,7 @@ NB_MODULE(_core, module) {
   module.def("clear_cache", [] { tenon::DiskCache::Shared().Clear(); });
   module.def("foreign_threads", [] { return tenon::GilScope::foreign_threads.load(); });
   module.def("finish_devices_at_exit", &tenon::FinishDevicesAtExit, nb::arg("release"));
+  module.def("outdate_compilers", &tenon::Compiler::OutdateAll);
   module.def("memory_plan", &tenon::MemoryPlan);
   module.def("missing_hardware", &tenon::MissingHardware);
   module.def("describe_devices", &tenon::DescribeDevices);

@@ -1,5 +1,7 @@
 #include "runtime/compiler.h"
 
+#include <algorithm>
+#include <atomic>
 #include <utility>
 
 #include "base/digest.h"
@@ -10,55 +12,77 @@ namespace {
 
 constexpr size_t kMemoryCacheBytes = size_t{256} << 20U;
 
+constinit std::atomic<uint64_t> current_generation = 0;
+
 }  // namespace
 
 Compiler::Compiler(std::string backend, Host& host, DiskCache* disk)
     : backend_(std::move(backend)),
       host_(host),
+      generation_(current_generation),
       version_(host.CompilerVersion(backend_)),
       disk_(disk != nullptr && disk->settings().enabled ? disk : nullptr),
       memory_(kMemoryCacheBytes) {}
 
+void Compiler::OutdateAll() { ++current_generation; }
+
+std::string Compiler::Version() {
+  const uint64_t generation = current_generation;
+  std::unique_lock lock(mutex_);
+  if (generation_ < generation) {
+    lock.unlock();  // the host may wait for the GIL
+    std::string version = host_.CompilerVersion(backend_);
+    lock.lock();
+    if (generation_ < generation) version_ = std::move(version);
+    generation_ = std::max(generation_, generation);
+  }
+  return version_;
+}
+
 // All that the compiler is given. The compile options only choose the device, and so the target.
-std::string Compiler::KeyOf(std::string_view source, std::string_view target) const {
-  return Digest(Concat(Digest(source), Digest(target), Digest(version_), backend_));
+std::string Compiler::KeyOf(std::string_view source, std::string_view target,
+                            std::string_view version) const {
+  return Digest(Concat(Digest(source), Digest(target), Digest(version), backend_));
 }
 
 std::shared_ptr<const Executable> Compiler::Adopt(const std::string& key, std::string_view program,
                                                   std::string_view source, std::string_view target,
-                                                  bool temporary) {
-  // With no version, a saved copy is compiled again when it loads. JAX's own cache holds such
-  // copies.
-  const std::string version = temporary ? "" : version_;
+                                                  std::string_view version) {
   auto executable = std::make_shared<const Executable>(
-      key, program, Recipe{std::string(source), backend_, version, std::string(target)});
+      key, program,
+      Recipe{std::string(source), backend_, std::string(version), std::string(target)});
   memory_.Insert(executable);
   return executable;
 }
 
 std::shared_ptr<const Executable> Compiler::Compile(std::string_view source,
                                                     std::string_view target) {
-  const std::string key = KeyOf(source, target);
+  const std::string version = Version();
+  const std::string key = KeyOf(source, target, version);
   if (auto cached = memory_.Find(key)) return cached;
   if (const auto stored = disk_ != nullptr ? disk_->Find(key) : std::nullopt) {
     try {
-      return Adopt(key, *stored, source, target);
+      return Adopt(key, *stored, source, target, version);
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it is compiled and stored again.
     }
   }
   // Threads that miss together each compile. Waiting for another could deadlock with the GIL.
   const auto [program, temporary] =
       host_.Compile({backend_, source, target, disk_ != nullptr ? key : std::string_view()});
-  auto executable = Adopt(key, program, source, target, temporary);
+  // With no version, a saved copy is compiled again when it loads. JAX's own cache holds such
+  // copies.
+  auto executable = Adopt(key, program, source, target, temporary ? std::string_view() : version);
   if (disk_ != nullptr && !temporary) disk_->Store(key, program);
   return executable;
 }
 
 std::shared_ptr<const Executable> Compiler::Restore(const SavedExecutable& saved,
                                                     std::string_view target) {
-  const bool same_compiler = saved.backend == backend_ && saved.compiler_version == version_;
+  const std::string version = Version();
+  const bool same_compiler = saved.backend == backend_ && saved.compiler_version == version;
   if (same_compiler && saved.target == target) {
-    return Adopt(KeyOf(saved.source, target), saved.program, saved.source, target);
+    return Adopt(KeyOf(saved.source, target, version), saved.program, saved.source, target,
+                 version);
   }
   try {
     return Compile(saved.source, target);

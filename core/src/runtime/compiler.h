@@ -1,7 +1,9 @@
 #ifndef TENON_RUNTIME_COMPILER_H_
 #define TENON_RUNTIME_COMPILER_H_
 
+#include <cstdint>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <string_view>
 
@@ -21,15 +23,21 @@ class Compiler {
   std::shared_ptr<const Executable> Compile(std::string_view source, std::string_view target);
   // Uses the saved program only if this compiler made it for this target.
   std::shared_ptr<const Executable> Restore(const SavedExecutable& saved, std::string_view target);
+  // Makes every compiler ask its host for the version again, as it must after tuning.
+  static void OutdateAll();
 
  private:
-  std::string KeyOf(std::string_view source, std::string_view target) const;
+  std::string Version();
+  std::string KeyOf(std::string_view source, std::string_view target,
+                    std::string_view version) const;
   std::shared_ptr<const Executable> Adopt(const std::string& key, std::string_view program,
                                           std::string_view source, std::string_view target,
-                                          bool temporary = false);
+                                          std::string_view version);
 
   std::string backend_;
   Host& host_;
+  std::mutex mutex_;  // for the next two
+  uint64_t generation_;
   std::string version_;
   DiskCache* disk_;
   ExecutableCache memory_;

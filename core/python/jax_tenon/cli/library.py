@@ -57,6 +57,7 @@ def _write_library(backend: Backend, folder: Path) -> Path:
     from jaxlib.mlir.dialects import stablehlo
 
     from jax_tenon.compiler_version import compiler_version
+    from jax_tenon.tuning.winners import tuned_version
 
     driver = backend.driver_library()
     # Two backends' extension modules may have one name.
@@ -65,7 +66,7 @@ def _write_library(backend: Backend, folder: Path) -> Path:
         "backend": backend.name,
         "platform_name": backend.reported_platform,
         "driver": driver_name,
-        "compiler": compiler_version(backend),
+        "compiler": tuned_version(backend, compiler_version(backend)),
         "stablehlo": stablehlo.get_current_version(),
         "python": sys.executable,
     }

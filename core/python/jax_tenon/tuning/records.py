@@ -1,4 +1,4 @@
-"""Remembers what searches have found, one small JSON file for each. docs/tuning.md gives the format."""
+"""Remembers what searches have found and tried. docs/tuning.md gives the format."""
 
 from __future__ import annotations
 
@@ -6,25 +6,34 @@ import hashlib
 import json
 import math
 import os
+import re
 import tempfile
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jax_tenon.choices import Candidate
 from jax_tenon.errors import TenonError
+from jax_tenon.tuning.trial import Trial, key_of
 
-_FORMAT = 1
+FORMAT = 1
+_DAMAGE = (OSError, ValueError, LookupError, TypeError, RecursionError, TenonError)
 _DEFAULT_SECONDS = 30.0
+
+
+def is_on() -> bool:
+    switch = os.environ.get("TENON_TUNING") or "on"
+    if switch not in ("on", "off"):
+        raise TenonError(f"TENON_TUNING must be 'on' or 'off', not {switch!r}.")
+    return switch == "on"
 
 
 def search_seconds() -> float | None:
     """How long one search may go on trying new candidates. None if tuning is off."""
-    switch = os.environ.get("TENON_TUNING") or "on"
-    if switch not in ("on", "off"):
-        raise TenonError(f"TENON_TUNING must be 'on' or 'off', not {switch!r}.")
-    if switch == "off":
+    if not is_on():
         return None
     text = os.environ.get("TENON_TUNING_SECONDS")
     try:
@@ -46,55 +55,177 @@ def records_folder() -> Path:
 
 @dataclass(frozen=True)
 class Record:
-    """The place of one search's winner. A change in any field makes it another place."""
+    """The place of one search's winner and trials. A change in any field makes it another place.
 
-    tuner: str  # its name, and the version of all that gives a choice its meaning
+    Under `TENON_TUNING=off` it is empty, and nothing is written.
+    """
+
+    tuner: str  # its name, and then the version of all that gives a choice its meaning
     problem: Mapping[str, Any]
     device: str  # the name too, since an emulator shares its target with the hardware
     target: str
 
     def read(self) -> dict[str, Any] | None:
-        """The stored choice, if there is one, it is undamaged, and tuning is on."""
-        if search_seconds() is None:
-            return None
+        """The winner, if there is one and it is undamaged."""
+        stored = stored_for(self) if is_on() else None
+        return stored.choice if stored is not None else None
+
+    def write(self, choice: Candidate, seconds: float) -> None:
+        """Names the winner."""
+        if is_on():
+            with _warning_of_failure():
+                write_stored(Stored(self, dict(choice), seconds))
+
+    def trials(self) -> list[Trial]:
+        """The oldest first. A damaged line, such as one that a kill cut short, is left out."""
+        return read_trials(self) if is_on() else []
+
+    def add(self, trial: Trial) -> None:
+        if is_on():
+            with _warning_of_failure():
+                append_trials(self, [trial])
+
+
+@dataclass(frozen=True)
+class Stored:
+    record: Record
+    choice: dict[str, Any] | None = None  # None while no search has come to its end
+    seconds: float | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "key": _key(self.record),
+            "choice": self.choice,
+            "checksum": digest(self.choice),
+            "seconds": self.seconds,
+        }
+
+    @classmethod
+    def from_json(cls, content: Any) -> Stored | None:
+        """None if it is damaged, or has another format."""
         try:
-            stored = json.loads(self._path().read_bytes())
-            choice = stored["choice"]
-            if stored["key"] == self._key() and stored["format"] == _FORMAT and isinstance(choice, dict):
-                return choice if stored["checksum"] == _digest(choice) else None
-        except (OSError, ValueError, LookupError, TypeError, RecursionError):
-            pass
+            record, choice, seconds = Record(**content["key"]), content["choice"], content["seconds"]
+            key_of({} if choice is None else choice)
+            is_whole = content["format"] == FORMAT and content["checksum"] == digest(choice)
+        except _DAMAGE:
+            return None
+        is_named = all(isinstance(x, str) for x in (record.tuner, record.device, record.target))
+        has_time = seconds is None if choice is None else _is_time(seconds)
+        is_sound = is_whole and is_named and has_time and isinstance(record.problem, dict)
+        return cls(record, choice, seconds) if is_sound else None
+
+
+def trial_to_json(trial: Trial) -> dict[str, Any]:
+    ending = (
+        {"failure": trial.failure, "detail": trial.detail} if trial.failure else {"seconds": trial.seconds}
+    )
+    return {"candidate": dict(trial.candidate), **ending}
+
+
+def trial_from_json(content: Any) -> Trial | None:
+    try:
+        key_of(candidate := content["candidate"])
+        if "failure" in content:
+            return Trial(candidate, None, str(content["failure"]), str(content["detail"]))
+        return Trial(candidate, content["seconds"]) if _is_time(content["seconds"]) else None
+    except _DAMAGE:
         return None
 
-    def write(self, choice: Mapping[str, Any], seconds: float) -> None:
-        """Replaces the file in one step, so that readers and other writers never see a part."""
-        if search_seconds() is None:
-            return
-        content = {
-            "format": _FORMAT,
-            "key": self._key(),
-            "choice": dict(choice),
-            "checksum": _digest(dict(choice)),
-            "seconds": seconds,
-        }
-        path = self._path()
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=path.parent) as staging:
-                draft = Path(staging, "draft")
-                draft.write_text(json.dumps(content, indent=2) + "\n")
-                draft.replace(path)
-        except OSError as error:
-            message = f"Cannot keep a tuning record in {path.parent}: {error.strerror}. Set TENON_TUNING_DIR."
-            warnings.warn(message, stacklevel=1)
 
-    def _key(self) -> Any:
-        """As it is after a trip through JSON, where tuples become lists."""
-        return json.loads(json.dumps(vars(self) | {"problem": dict(self.problem)}))
-
-    def _path(self) -> Path:
-        return records_folder() / f"{_digest([_FORMAT, self._key()])}.json"
+def check_writable() -> None:
+    if not is_on():
+        raise TenonError("TENON_TUNING is off, so nothing that a search finds would be kept.")
+    try:
+        records_folder().mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=records_folder()).close()
+    except OSError as error:
+        raise TenonError(_complaint(error)) from None
 
 
-def _digest(value: object) -> str:
+def record_files(tuner: str | None = None) -> list[Path]:
+    try:
+        return sorted(records_folder().glob(f"{'*' if tuner is None else _folder_name(tuner)}/*.json"))
+    except OSError:
+        return []
+
+
+def read_stored(path: Path) -> Stored | None:
+    stored = Stored.from_json(_parsed(_contents(path)))
+    return stored if stored is not None and _path(stored.record).name == path.name else None
+
+
+def stored_for(record: Record) -> Stored | None:
+    return read_stored(_path(record))
+
+
+def write_stored(stored: Stored) -> None:
+    """Replaces the file in one step, so that readers and other writers never see a part."""
+    path = _path(stored.record)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as staging:
+        draft = Path(staging, "draft")
+        draft.write_text(json.dumps(stored.to_json(), indent=2) + "\n")
+        if stored.choice is not None or not path.exists():
+            draft.replace(path)
+
+
+def read_trials(record: Record) -> list[Trial]:
+    lines = _contents(_path(record).with_suffix(".trials")).splitlines()
+    return [trial for line in lines if line and (trial := trial_from_json(_parsed(line))) is not None]
+
+
+def append_trials(record: Record, trials: list[Trial]) -> None:
+    if not _path(record).exists():
+        write_stored(Stored(record))
+    # Each begins its own line, whatever an earlier writer left unfinished.
+    lines = "".join("\n" + json.dumps(trial_to_json(trial)) for trial in trials)
+    with open(_path(record).with_suffix(".trials"), "ab", buffering=0) as file:
+        file.write(lines.encode())
+
+
+def digest(value: object) -> str:
     return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=16).hexdigest()
+
+
+@contextmanager
+def _warning_of_failure() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        warnings.warn(_complaint(error), stacklevel=1)
+
+
+def _complaint(error: OSError) -> str:
+    return f"Cannot keep a tuning record in {records_folder()}: {error.strerror}. Set TENON_TUNING_DIR."
+
+
+def _is_time(seconds: object) -> bool:
+    return isinstance(seconds, int | float) and 0 <= seconds < math.inf
+
+
+def _contents(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return b""
+
+
+def _parsed(text: bytes) -> Any:
+    try:
+        return json.loads(text)
+    except _DAMAGE:
+        return None
+
+
+def _key(record: Record) -> Any:
+    """As it is after a trip through JSON, where tuples become lists."""
+    return json.loads(json.dumps(vars(record) | {"problem": dict(record.problem)}))
+
+
+def _folder_name(tuner: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", tuner.partition(" ")[0])[:64] or "_"
+
+
+def _path(record: Record) -> Path:
+    return records_folder() / _folder_name(record.tuner) / f"{digest([FORMAT, _key(record)])}.json"

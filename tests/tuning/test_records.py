@@ -29,7 +29,7 @@ def test_a_record_answers_only_to_its_own_key(folder):
     RECORD.write({"tile": 64}, 2.0)
     RECORD.write(CHOICE, 1.0)
     assert RECORD.read() == CHOICE
-    (file,) = folder.iterdir()
+    (file,) = folder.glob("*/*.json")
     assert json.loads(file.read_text())["key"]["problem"] == {"shape": [3, 5]}
     others = {"tuner": "tuner 2", "problem": {"shape": (5, 3)}, "device": "Card stand-in", "target": ""}
     for field, value in others.items():
@@ -38,7 +38,7 @@ def test_a_record_answers_only_to_its_own_key(folder):
 
 def test_damage_never_changes_a_choice(folder):
     RECORD.write(CHOICE, 1.0)
-    (file,) = folder.iterdir()
+    (file,) = folder.glob("*/*.json")
     whole = file.read_bytes()
     for content in (b"", whole[:-9], b"[]", b"7", b"[" * 100_000, whole.replace(b"128", b"129")):
         file.write_bytes(content)
@@ -89,7 +89,7 @@ def test_a_worker_outlives_errors_and_is_replaced_after_a_crash():
 
 
 def test_the_table_mirrors_the_header():
-    header = (Path(__file__).parents[1] / "core/include/tenon/driver.h").read_text()
+    header = (Path(__file__).parents[2] / "core/include/tenon/driver.h").read_text()
     entries = re.findall(r"\(\*([a-z_]+)\)\(([^)]*)\)", header)
     declared = [
         (name, 0 if parameters == "void" else parameters.count(",") + 1) for name, parameters in entries

@@ -1,0 +1,1 @@
+"""Tunes the kernels of whole programs: finds the hottest, searches each alone, and rehearses the winners."""

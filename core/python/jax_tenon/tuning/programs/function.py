@@ -1,0 +1,38 @@
+"""Tunes from Python."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jax_tenon import _core
+from jax_tenon.errors import TenonError
+from jax_tenon.tuning.programs.campaign import check_ready, tune_watched
+from jax_tenon.tuning.programs.watching import watch
+from jax_tenon.tuning.report import Report
+from jax_tenon.tuning.winners import read_again
+
+
+def tune(function: Callable[..., Any], *arguments: Any, budget: float = 60, progress: bool = True) -> Report:
+    """Calls the function once, and spends `budget` seconds on the hottest kernels that it ran.
+
+    Winners are used from then on: here too, where JAX's caches are cleared if there are any.
+    """
+    check_ready(budget)
+    if not callable(function):
+        raise TenonError(f"tune needs a function to call, not {type(function).__name__}.")
+    _use_stored_winners()  # which the child processes will see
+    with watch() as watched:
+        jax.block_until_ready(function(*arguments))
+    try:
+        return tune_watched(watched, budget, progress)
+    finally:
+        _use_stored_winners()
+
+
+def _use_stored_winners() -> None:
+    if read_again():
+        _core.outdate_compilers()
+        jax.clear_caches()

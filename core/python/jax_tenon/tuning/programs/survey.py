@@ -1,0 +1,107 @@
+"""Compiles a program in the child process, to learn which of its launches belong to which tunable kernel."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jax_tenon import compiler
+from jax_tenon.choices import Candidate, Tuning, tuned_by
+from jax_tenon.frontend.module import read_program
+from jax_tenon.inspection import Recipe, load_backend
+from jax_tenon.loops.block import Item
+from jax_tenon.loops.expr import Array
+from jax_tenon.passes.generator import CodeGenerator
+from jax_tenon.program import walk
+from jax_tenon.tuning.programs.made_up import Use, index_uses
+from jax_tenon.tuning.programs.replay import open_device
+from jax_tenon.tuning.winners import winners_for
+
+
+@dataclass(frozen=True)
+class Job:
+    """A program to tune. Its StableHLO may be large, so it goes to each child by way of a file."""
+
+    recipe_file: Path
+
+    @property
+    def recipe(self) -> Recipe:
+        return _recipe(self.recipe_file)
+
+    def generator(self) -> CodeGenerator:
+        return load_backend(self.recipe.backend).code_generator(self.recipe.target)
+
+
+@functools.lru_cache(maxsize=1)
+def _recipe(file: Path) -> Recipe:
+    recipe: Recipe = pickle.loads(file.read_bytes())
+    return recipe
+
+
+class Compilation:
+    """With the stored winners, but for `changes`."""
+
+    def __init__(self, job: Job, changes: Mapping[str, Candidate]) -> None:
+        recipe, decisions = job.recipe, compiler.Decisions()
+        self.builders: dict[str, Any] = {}
+        winners = {**winners_for(load_backend(recipe.backend), recipe.target), **changes}
+        with tuned_by(Tuning(winners, self.builders)):
+            self.program = compiler.build_program(read_program(recipe.source), job.generator(), decisions)
+        self.launched = decisions.launched
+        stages = [stage for item in self.launched.values() for x in _parts(item) for stage in x.stages]
+        # Building a kernel alone gives its arrays other buffers, so what these tell is noted now.
+        numbers = {buffer: number for number, buffer in enumerate(decisions.arguments)}
+        self.arguments: dict[Array, int] = {
+            x: numbers[x.buffer.final]
+            for stage in stages
+            for x in stage.reads
+            if hasattr(x, "buffer") and x.buffer.final in numbers
+        }
+        self.argument_uses: dict[int, Use] = {
+            self.arguments[x]: use for x, use in index_uses(stages).items() if x in self.arguments
+        }
+
+    def shares(self, launch_identity: int) -> dict[str, float]:
+        """The tunable kernels in a launch. In a loop that is one launch, they share its time by work."""
+        parts = _parts(self.launched[launch_identity]) if launch_identity in self.launched else []
+        work: Counter[str | None] = Counter()
+        for x in parts:
+            work[x.chooser.kernel if x.chooser else None] += 1 + sum(
+                s.trips(s.loop_axes) * s.repeats for s in x.stages
+            )
+        return {name: amount / work.total() for name, amount in work.items() if name is not None}
+
+
+def _parts(item: Item) -> list[Item]:
+    return [x for x in (item, *item.inner_items()) if not x.blocks]
+
+
+@functools.lru_cache(maxsize=1)
+def as_it_ran(job: Job) -> Compilation:
+    return Compilation(job, {})
+
+
+class Found(NamedTuple):
+    label: str
+    steps: dict[int, float]  # by number, its share of the step's time
+
+
+class Survey(NamedTuple):
+    device: str
+    step_count: int
+    kernels: dict[str, Found]
+
+
+def survey(job: Job) -> Survey:
+    compilation, steps = as_it_ran(job), defaultdict[str, dict[int, float]](dict)
+    walked = list(walk(compilation.program.steps))
+    for number, step in enumerate(walked):
+        for name, share in compilation.shares(id(step)).items():
+            steps[name][number] = share
+    kernels = {name: Found(compilation.builders[name].label, shares) for name, shares in steps.items()}
+    return Survey(open_device(job.recipe.backend, job.recipe.target).name, len(walked), kernels)

@@ -1,0 +1,50 @@
+"""Shows how a search is going: on one line of a terminal, or now and then in a log."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+import time
+
+from jax_tenon.tuning.report import duration
+from jax_tenon.tuning.trial import Trial
+
+_SECONDS_BETWEEN_LOG_LINES = 10
+
+
+class Progress:
+    def __init__(self, is_shown: bool) -> None:
+        self._is_shown, self._on_terminal = is_shown, is_shown and sys.stderr.isatty()
+        self._title, self._trials = "", list[Trial]()
+        self._logged = 0.0
+
+    def begin(self, title: str) -> None:
+        self._title, self._trials, self._logged = title, [], 0.0
+        self._show(title)
+
+    def __call__(self, trial: Trial) -> None:
+        self._trials.append(trial)
+        times = [x.seconds for x in self._trials if x.seconds is not None]
+        failures = len(self._trials) - len(times)
+        best = f", {duration(times[0])} -> {duration(min(times))}" if times else ""
+        self._show(
+            f"{self._title}: {len(self._trials)} trials{best}" + f", {failures} failed" * bool(failures)
+        )
+
+    def end(self) -> None:
+        if self._on_terminal:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+    def _show(self, text: str) -> None:
+        if self._on_terminal:
+            print(
+                f"\r\x1b[K{text[: shutil.get_terminal_size().columns - 1]}",
+                end="",
+                file=sys.stderr,
+                flush=True,
+            )
+        elif self._is_shown and (
+            not self._logged or time.monotonic() - self._logged > _SECONDS_BETWEEN_LOG_LINES
+        ):
+            self._logged = time.monotonic()
+            print(text, file=sys.stderr, flush=True)
