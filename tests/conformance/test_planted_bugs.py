@@ -123,6 +123,13 @@ def test_a_bug_in_the_driver_is_named(bug, plant, tmp_path):
     assert words in (tmp_path / "conformance.md").read_text()
 
 
+def test_operations_are_not_blamed_for_a_broken_driver(plant, tmp_path):
+    plant(*DRIVER_BUGS["an event completes early"][:2])
+    report, printed = failing_report(tmp_path, "--sample", "0.01")
+    assert (report["operations"], report["whole"], report["simulated"]) == ({}, False, True)
+    assert "The operations were not run" in printed
+
+
 def test_a_wrong_library_kernel_is_named(plant, tmp_path):
     plant("k = 0; k <", "k = 1; k <")
     report, printed = failing_report(tmp_path, "--op", "dot_general,add,reduce", "--type", "f32,i32")
