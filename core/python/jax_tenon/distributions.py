@@ -32,7 +32,7 @@ def origin(package: str) -> str | None:
         url += f"#subdirectory={folder}"
     elif url.startswith("file:"):
         url = unquote(urlsplit(url).path)
-    return "-e " * record.get("dir_info", {}).get("editable", False) + shlex.quote(url)
+    return "-e " * bool(record.get("dir_info", {}).get("editable")) + shlex.quote(url)
 
 
 def damaged_extras(packages: Iterable[metadata.Distribution]) -> Iterator[Damage]:

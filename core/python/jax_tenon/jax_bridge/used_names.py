@@ -25,7 +25,7 @@ def require_all() -> None:
 
 def _names_in(tree: ast.Module) -> Iterator[str]:
     nodes = list(ast.walk(tree))
-    imported = {}
+    imported: dict[str, str] = {}
     for node in nodes:
         if isinstance(node, ast.ImportFrom) and str(node.module).partition(".")[0] in _PACKAGES:
             imported |= {alias.asname or alias.name: f"{node.module}.{alias.name}" for alias in node.names}
