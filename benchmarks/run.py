@@ -1,6 +1,6 @@
 """Times Tenon beside its peers, checks the answers, and publishes the figures in docs/.
 
-    python benchmarks/run.py                        every suite
+    python benchmarks/run.py                        every suite but the tuner's
     python benchmarks/run.py programs --size 0.37   one suite, at another size
     python benchmarks/run.py programs --only loops/ a look at a few rows, which is not published
 
@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 
 from sides import Failure
-from suites import common, decode, gemm, overhead, programs, pytorch, sharding, warm
+from suites import common, decode, gemm, overhead, programs, pytorch, search, sharding, tuning, warm
 from suites.common import Options, Result
 
 HERE = Path(__file__).resolve().parent
@@ -31,7 +31,10 @@ SUITES = {
     "overhead": overhead,
     "warm": warm,
     "sharding": sharding,
+    "tuning": tuning,
+    "search": search,
 }
+LONG = ("tuning", "search")  # half an hour in all, so they run only when named
 SIZED = ("programs", "torch", "warm")
 
 
@@ -94,7 +97,12 @@ def publish(results: dict[str, Result]) -> None:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
-    add("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default")
+    add(
+        "suites",
+        nargs="*",
+        metavar="SUITE",
+        help=f"any of {', '.join(SUITES)}; by default all but the last two",
+    )
     add("--size", type=float, default=1.0, help=f"scales the work in {', '.join(SIZED)}")
     add("--only", action="append", default=[], metavar="PREFIX", help="run only rows whose names start so")
     add("--workloads", type=Path, help="a module with WORKLOADS and reseed(), in place of programs/")
@@ -120,7 +128,7 @@ def main() -> int:
     path = RESULTS if official else arguments.results
     results = json.loads(path.read_text()) if path and path.exists() else {}
     failures = []
-    for suite in [] if arguments.redraw else arguments.suites or SUITES:
+    for suite in [] if arguments.redraw else arguments.suites or [x for x in SUITES if x not in LONG]:
         key = f"{suite} at size {options.size:g}" if suite in SIZED and options.size != 1 else suite
         print(f"== {key}", flush=True)
         result = results[key] = measure(suite, options)

@@ -117,10 +117,9 @@ def tenon(cache: str | None = None, backend: str = "cpu", **settings: str) -> Si
         JAX_ENABLE_COMPILATION_CACHE="false",
         TENON_CACHE=None if cache else "off",
         TENON_CACHE_DIR=cache,
-        TENON_TUNING=os.environ.get("TENON_TUNING", "off"),
         TENON_VERIFY=None,
         TENON_DUMP_DIR=None,
-        **settings,
+        **{"TENON_TUNING": os.environ.get("TENON_TUNING", "off"), **settings},
     )
 
 

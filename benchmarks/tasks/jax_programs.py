@@ -52,7 +52,7 @@ def _load(workloads: str) -> Any:
     return importlib.import_module(Path(workloads).stem)
 
 
-def _make(workloads: str, name: str, size: float) -> Any:
+def make(workloads: str, name: str, size: float) -> Any:
     _load(workloads).reseed()
     return _load(workloads).WORKLOADS[name](size)
 
@@ -62,12 +62,12 @@ def names(workloads: str) -> list[str]:
 
 
 def program(workloads: str, name: str, size: float) -> Prepared:
-    return compile_and_run(*_make(workloads, name, size))
+    return compile_and_run(*make(workloads, name, size))
 
 
 def arguments(workloads: str, name: str, size: float) -> Any:
     """A program's arguments for a process without JAX: bfloat16 travels as uint16."""
-    _, arrays = _make(workloads, name, size)
+    _, arrays = make(workloads, name, size)
     return jax.tree.map(lambda a: a.view(np.uint16) if a.dtype == jnp.bfloat16 else a, arrays)
 
 

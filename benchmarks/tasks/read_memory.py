@@ -1,9 +1,6 @@
 """Reads a buffer on every core with a plain C loop: the ceiling for decoding."""
 
 import ctypes
-import os
-import subprocess
-import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,13 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from tasks import native
+
 
 def _build(streams: int) -> Any:
-    with tempfile.TemporaryDirectory() as folder:
-        library, source = Path(folder, "read_memory.so"), Path(__file__).with_suffix(".c")
-        flags = ["-O3", "-march=native", "-shared", "-fPIC", f"-DSTREAMS={streams}"]
-        subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", library], check=True)
-        function = ctypes.CDLL(str(library)).sum_words
+    function = native.build(Path(__file__).with_suffix(".c"), f"-DSTREAMS={streams}").sum_words
     function.argtypes, function.restype = (ctypes.c_void_p, ctypes.c_size_t), ctypes.c_uint64
     return function
 
