@@ -26,11 +26,11 @@ CORE = pyproject(".")["project"]
 
 
 @pytest.mark.parametrize("plugin", PLUGINS)
-def test_a_plugin_takes_the_core_of_its_release_and_every_later_one(plugin):
+def test_a_plugin_takes_the_core_of_its_release_up_to_the_next_major_version(plugin):
     project = pyproject(f"plugins/{plugin}")["project"]
     assert project["name"] == f"jax-tenon-{plugin}"
     assert project["requires-python"] == CORE["requires-python"]
-    assert requirements(project)["jax-tenon"] == f">={CORE['version']}"
+    assert requirements(project)["jax-tenon"] == f">={CORE['version']},<{Version(CORE['version']).major + 1}"
     if plugin != "template":  # whose version is a vendor's first
         assert project["version"] == CORE["version"]
 
