@@ -12,7 +12,7 @@ from jax_tenon.loops.fingerprint import lasting_name
 from jax_tenon.loops.stage import Stage
 
 # A smaller kernel is over in about the time that a launch takes, and so cannot be timed alone.
-LEAST_TUNED_STEPS = 1 << 13
+LEAST_TUNED_STEPS = 1 << 16  # each is one operation on one element
 
 
 class Plan(NamedTuple):
@@ -44,4 +44,5 @@ def planned(
 
 
 def _steps(stage: Stage) -> int:
-    return stage.trips(stage.loop_axes) * (stage.sort.detail.along.extent if stage.sort else 1)
+    points = stage.trips(stage.loop_axes) * (stage.sort.detail.along.extent if stage.sort else 1)
+    return points * len(stage.nodes)

@@ -14,6 +14,7 @@ from jax_tenon.llvm.function import Function, Module, Variable
 from jax_tenon.llvm.values import POINTER, Value
 from jax_tenon.loops.cpu.context import Context
 from jax_tenon.loops.cpu.target import CpuTarget
+from jax_tenon.loops.values import CACHE_LINE
 
 _PAIR_INSTRUCTIONS = frozenset({"avxvnni", "avx512vnni"})
 
@@ -27,6 +28,7 @@ class Block(NamedTuple):
     # loop be unrolled with no address arithmetic, which matters when the core runs a second thread.
     strides: tuple[int, ...] = ()
     unrolled_steps: int = 1
+    lookahead: int = 0  # steps of the depth by which the right factor is prefetched
 
 
 def register_block(target: CpuTarget, dtype: DType, group: int = 1) -> tuple[int, int]:
@@ -49,7 +51,7 @@ def multiply_block(context: Context, block: Block, *arguments: Value) -> None:
     the depth; and whether to add to the result. Strides count elements.
     """
     name = f"tenon_product_{block.dtype}_{block.rows}x{block.columns}x{block.group}" + "".join(
-        f"_{n}" for n in (*block.strides, block.unrolled_steps)
+        f"_{n}" for n in (*block.strides, block.unrolled_steps, block.lookahead)
     ).replace("-", "m")
     context.library.share(name, partial(_define, name, block))
     context.function.call(name, *arguments)
@@ -81,7 +83,7 @@ def _dot_bytes(x: Value, row: Value, total: Value) -> Value:
 
 
 def _define(name: str, block: Block, module: Module) -> None:
-    dtype, rows, columns, group, strides, unrolled_steps = block
+    dtype, rows, columns, group, strides, unrolled_steps, lookahead = block
     f = Function(module, name, [POINTER, I64, I64, POINTER, I64, POINTER, I64, I64, BOOL])
     left, left_row, left_depth, right, right_depth, result, result_row, depth, adds = f.parameters
     # Each total is one register, and the last of a row overlaps the one before. LLVM would carry a
@@ -103,6 +105,8 @@ def _define(name: str, block: Block, module: Module) -> None:
         first_row, sums = memory.advance(right, k * right_step, dtype), [total.get() for total in totals]
         for step in range(count):
             offsets = [step * stride for stride in strides or (0, 0)]
+            for start in range(0, columns * bool(lookahead), CACHE_LINE // dtype.size):
+                memory.prefetch(memory.advance(first_row, (step + lookahead) * strides[1] + start, dtype))
             row = [
                 memory.load(memory.advance(first_row, offsets[1] + start, dtype), dtype, lanes)
                 for start in starts

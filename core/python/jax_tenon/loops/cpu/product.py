@@ -6,7 +6,7 @@ Whatever else the stage computes runs on each block of the result while that is 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from jax_tenon import choices
 from jax_tenon.graph.ops import Op
@@ -28,6 +28,8 @@ from jax_tenon.loops.expr import Array, Expr, Form
 from jax_tenon.loops.index import ZERO, Axis, Index, row_major
 from jax_tenon.loops.stage import Stage
 from jax_tenon.loops.substitution import Substitution
+
+_Step: TypeAlias = tuple[Index, int]  # where it starts, and its length
 
 _LEAST_UNROLLED_FLOPS = 24 << 20  # below this, unrolling takes longer to compile than it saves
 
@@ -76,6 +78,9 @@ class _Product:
         self._may_repeat = may_repeat
         is_large = stage.flops * stage.repeats >= _LEAST_UNROLLED_FLOPS
         self._unrolled_steps = choices.choose("depth unrolling", 4 if is_large else 1, (1, 2, 4, 8))
+        distances = (4, 8, 16, 32) if self._unrolled_steps > 1 else ()
+        self._lookahead = choices.choose("depth prefetching", 0, distances)
+        self._columns_first = choices.choose("columns outermost", False, (True,))
         ragged = stage.ragged and stage.ragged.axis
         self._ragged_rows, self._ragged_depth = ragged in roles.rows, ragged in roles.depth
         self._depth_sizes = block_sizes([axis.extent for axis in roles.depth], self._schedule.depth)
@@ -216,22 +221,32 @@ class _Product:
             )
 
         for first, count in self._register_steps(rows, left.panel_width or rows, balance=False):
-            for row, height in self._register_steps(count, self._rows, balance=True):
-                for column, width in self._register_steps(columns, self._columns, balance=False):
-                    block = Block(dtype, height, width, self._roles.group)
-                    if self._unrolled_steps > 1 and width == self._columns and height >= self._rows - 2:
-                        block = block._replace(
-                            strides=(left.inner, right.inner), unrolled_steps=self._unrolled_steps
-                        )
-                    multiply_block(
-                        self._context, block,
-                        at(left, left.line(first) + row * left.outer), number(left.outer), number(left.inner),
-                        at(right, right.line(column)), number(right.inner),
-                        at(result, (first + row) * result.outer + column), number(result.outer),
-                        number(depth), adds,
-                    )  # fmt: skip
+            for (row, height), (column, width) in self._register_blocks(count, columns):
+                block = Block(dtype, height, width, self._roles.group)
+                if self._unrolled_steps > 1 and width == self._columns and height >= self._rows - 2:
+                    block = block._replace(
+                        strides=(left.inner, right.inner),
+                        unrolled_steps=self._unrolled_steps,
+                        lookahead=self._lookahead,
+                    )
+                multiply_block(
+                    self._context, block,
+                    at(left, left.line(first) + row * left.outer), number(left.outer), number(left.inner),
+                    at(right, right.line(column)), number(right.inner),
+                    at(result, (first + row) * result.outer + column), number(result.outer),
+                    number(depth), adds,
+                )  # fmt: skip
 
-    def _register_steps(self, extent: int, size: int, balance: bool) -> Iterator[tuple[Index, int]]:
+    def _register_blocks(self, rows: int, columns: int) -> Iterator[tuple[_Step, _Step]]:
+        """The factor along the outer loop stays in the first cache, and the other streams past it."""
+        if self._columns_first:
+            for column in self._register_steps(columns, self._columns, balance=False):
+                yield from ((row, column) for row in self._register_steps(rows, self._rows, balance=True))
+        else:
+            for row in self._register_steps(rows, self._rows, balance=True):
+                yield from ((row, x) for x in self._register_steps(columns, self._columns, balance=False))
+
+    def _register_steps(self, extent: int, size: int, balance: bool) -> Iterator[_Step]:
         count, rest = divmod(extent, size)
         pieces = [(count, size), (1, rest)]
         if balance and count and 0 < rest <= size // 3:  # too few rows to keep the multipliers busy
