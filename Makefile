@@ -20,7 +20,7 @@ INSTALLED := $(VENV)/core.stamp $(PLUGINS:%=$(VENV)/%.plugin)
 
 # What `test-all` adds to `test`. CI runs two targets at a time, so the longest come first.
 THOROUGH_TESTS := test-oneapi test-rocm test-slow test-oldest-python test-tpu test-address test-guide \
-	test-installs test-distributed test-thread test-aarch64 test-lower-isas test-own-compiler
+	test-installs test-distributed test-thread test-aarch64 test-lower-isas test-own-compiler test-choices
 
 .PHONY: help install demo test test-all lint bench examples wheels clean
 .PHONY: test-native test-python test-sharding $(THOROUGH_TESTS)
@@ -102,6 +102,11 @@ KERNEL_TESTS := -m "not slow" plugins/cpu/tests tests/compiler tests/conformance
 test-lower-isas: $(INSTALLED) $(VENV)/test.tools
 	TENON_CPU_ISA=baseline $(PYTEST) $(KERNEL_TESTS)
 	if grep -qw avx512vl /proc/cpuinfo; then TENON_CPU_ISA=avx2 $(PYTEST) $(KERNEL_TESTS); fi
+
+# The compiler takes the tuner's options at random. Another seed: make test-choices SEED=2
+test-choices: $(INSTALLED) $(VENV)/test.tools
+	RANDOM_CHOICES=$(or $(SEED),1) $(PYTEST) -m "not slow" tests/compiler/test_schedules.py \
+		tests/compiler/test_fusion_corners.py $(patsubst %,tests/ops/test_%.py,windows ragged indexing sorting)
 
 lint: $(INSTALLED) $(VENV)/lint.tools $(VENV)/training.tools $(VENV)/examples.stamp ## Check format, types, imports and C++
 	$(VENV)/bin/ruff check .
