@@ -223,8 +223,8 @@ class Device:
                 call("stream_destroy", stream)
             for module in self._modules:
                 call("module_unload", module)
-            for block in self._blocks:
-                call("release", self.handle, *block)
+            while self._blocks:
+                call("release", self.handle, *self._blocks.pop(0))
             call("device_close", self.handle)
 
     def allocate(self, size: int) -> Handle:
@@ -244,7 +244,8 @@ class Device:
             self.wait()
             yield memory
         finally:
-            self.release(memory, array.nbytes)
+            if (memory, array.nbytes) in self._blocks:  # at a process's end, the device may close first
+                self.release(memory, array.nbytes)
 
     def copy(self, kind: int, to: Handle, source: Handle, size: int, stream: Handle | None = None) -> None:
         self.driver.call("copy", stream or self.stream, kind, to, source, size)

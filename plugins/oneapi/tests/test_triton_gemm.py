@@ -7,24 +7,24 @@ import json
 import shlex
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import gpu_compiler
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from mistaken_bench import MistakenBench
 from oneapi_driver import Gpu
 
 from jax_tenon import TenonError
 from jax_tenon.codegen import Declined, MatrixProduct
-from jax_tenon.tuning import Bench, Worker
-from jax_tenon_oneapi import OneapiBackend
+from jax_tenon.tuning import Record, Worker, search
 from jax_tenon_oneapi.libraries import cache_key, libraries
 from jax_tenon_oneapi.triton_gemm import library, selection
 from jax_tenon_oneapi.triton_gemm.candidates import Candidate, allows_block_loads, generate_candidates
 from jax_tenon_oneapi.triton_gemm.chip import parse_chip
-from jax_tenon_oneapi.triton_gemm.compilation import Compiled, compile_candidates
+from jax_tenon_oneapi.triton_gemm.compilation import TritonBench
 from jax_tenon_oneapi.triton_gemm.offline import compile_with_triton
 
 pytestmark = pytest.mark.standin
@@ -62,12 +62,6 @@ def target():
         return driver.target
 
 
-@pytest.fixture
-def bench(target):
-    with Bench(OneapiBackend().driver_library(), target) as bench:
-        yield bench
-
-
 def runs_triton_and_is_right(multiply, dtype, *shapes):
     random = np.random.default_rng(0)
     a, b = (random.standard_normal(shape).astype(dtype) for shape in shapes)
@@ -83,7 +77,7 @@ def runs_triton_and_is_right(multiply, dtype, *shapes):
 def test_a_plain_dot_is_searched_for_once_and_remembered(records, monkeypatch):
     dot = (lambda xp, a, b: xp.dot(a, b)), jnp.bfloat16, (45, 51), (51, 70)
     assert runs_triton_and_is_right(*dot)
-    (record,) = records.iterdir()
+    (record,) = records.glob("*/*.json")
     assert "stand-in" in json.loads(record.read_text())["key"]["device"]
 
     monkeypatch.setattr(library, "select_fastest", lambda *_: pytest.fail("It searched again."))
@@ -112,50 +106,35 @@ def test_the_first_candidates_hold_dpas_and_do_not_spill(triton, target, tmp_pat
     assert [(k["has_dpas"], k["spill_bytes"], k["registers"]) for k in kernels] == [(True, 0, 256)] * 3
 
 
-def test_candidates_that_spill_or_do_not_compile_are_dropped(triton, bench, target, monkeypatch):
+def test_candidates_that_spill_or_do_not_compile_are_dropped(target, monkeypatch):
     monkeypatch.setenv("STANDIN_SPILL_COMMAND", shlex.join([sys.executable, gpu_compiler.__file__]))
     candidates = [replace(SMALL, tile_rows=32, warps=1), replace(SMALL, tile_rows=24), SMALL]
-    spilling, invalid, sound = compile_candidates(candidates, RAGGED, parse_chip(target), triton, bench)
-    assert spilling.reason.startswith("it spills")
-    assert "power of 2" in invalid.reason
-    assert isinstance(sound, Compiled)
+    record = Record("test", {}, "a device", target)
+    winner, how = selection.select_fastest(candidates, TritonBench(RAGGED, target), record, 0)
+    spilling, invalid, _ = record.trials()
+    assert spilling.detail.startswith("it spills")
+    assert "power of 2" in invalid.detail
+    assert winner == record.read() == asdict(SMALL)
+    assert how == "the fastest of 1 on a device, with 2 dropped"
 
 
-def test_wrong_candidates_are_dropped(triton, bench):
+def test_wrong_candidates_are_dropped(target):
     product = replace(RAGGED, batch=1, result_type="float32")
-    entrants = [
-        Compiled(SMALL, triton.call(compile_with_triton, compiled_for, SMALL))
-        for compiled_for in (replace(product, left_transposed=True), replace(product, rows=46), product)
-    ]
-    chosen = selection.select_fastest(entrants, product, bench, budget_seconds=0)
-    assert chosen.winner == entrants[-1]
-    assert "elements are wrong" in chosen.dropped[0].reason
-    assert "writes past the end" in chosen.dropped[1].reason
+    changes = [{"left_transposed": True}, {"rows": 46}, {}]
+    outcome = search(MistakenBench(product, target), {}, budget=0, first=changes)
+    assert outcome.best == {}
+    assert "elements are wrong" in outcome.trials[0].detail
+    assert "writes past the end" in outcome.trials[1].detail
 
 
-class ScriptedBench:
-    """Each kernel is its own time, or None if it is wrong."""
-
-    def check_and_time(self, kernel, product):
-        if kernel is None:
-            raise TenonError("wrong")
-        return kernel
-
-
-@pytest.mark.parametrize(
-    ("times", "budget", "fastest"),
-    [([3, None, 1, 2], float("inf"), 1), ([None, 3, 1], 0, 3), ([None] * 50 + [1], 0, float("inf"))],
-)
-def test_the_fastest_within_the_budget_wins(times, budget, fastest):
-    entrants = [Compiled(SMALL, time) for time in times]
-    assert selection.select_fastest(entrants, RAGGED, ScriptedBench(), budget).seconds == fastest
-
-
-def test_with_no_survivor_the_user_is_warned_and_nothing_is_stored(target, records, monkeypatch):
+def test_with_no_survivor_the_user_is_warned_and_the_failure_is_not_repeated(target, records, monkeypatch):
     monkeypatch.setattr(library, "generate_candidates", lambda *_: [replace(SMALL, warps=3)])
-    with pytest.warns(UserWarning, match="every candidate was dropped"):
-        assert libraries(target)[0].claim(RAGGED).temporary
-    assert not records.exists()
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="every candidate was dropped.*power of 2"):
+            assert libraries(target)[0].claim(RAGGED).temporary
+    (record,) = records.glob("*/*.json")
+    assert json.loads(record.read_text())["choice"] is None
+    assert len(record.with_suffix(".trials").read_text().strip().splitlines()) == 1
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from jax_tenon.kernel_library import KernelLibrary
 from jax_tenon.loops.block import Block, Item, Loop
 from jax_tenon.loops.expr import Buffer
 from jax_tenon.loops.fingerprint import fingerprint
-from jax_tenon.loops.gpu.kernel import Kernel, emit_groups
+from jax_tenon.loops.gpu.kernel import Kernel, emit_groups, with_threads
 from jax_tenon.loops.gpu.modules import Modules
 from jax_tenon.loops.gpu.planning import make_kernels
 from jax_tenon.loops.gpu.resident import Resident, resident
@@ -27,7 +27,8 @@ class GpuCodeGenerator(CodeGenerator):
 
     def __init__(self, target: GpuTarget, libraries: Sequence[KernelLibrary] = ()) -> None:
         self.lanes, self.libraries = target.subgroup, libraries
-        self._target, self._modules = target, Modules(target)
+        self._target = target
+        self._modules = {x.threads: Modules(x) for x in (*target.other_sizes, target)}
         self._symbols: dict[Hashable, str] = {}  # by fingerprint, since layers repeat
         self._in_counted_loops: set[Item] = set()
 
@@ -43,25 +44,24 @@ class GpuCodeGenerator(CodeGenerator):
         return None if plan is None else self._launch_resident(item, plan, slot_of)
 
     def objects(self) -> tuple[bytes, ...]:
-        return self._modules.objects()
+        return tuple(x for modules in self._modules.values() for x in modules.objects())
 
     def _launch_kernel(self, kernel: Kernel, slot_of: Callable[[Buffer], int]) -> Launch:
-        buffers, groups = kernel.buffers(), min(kernel.groups(self._target), _MOST_GROUPS)
+        target = with_threads(self._target, kernel.threads)
+        buffers, groups = kernel.buffers(), min(kernel.groups(target), _MOST_GROUPS)
         key = fingerprint(kernel)
         if key not in self._symbols:
-            self._symbols[key] = self._modules.define(
+            self._symbols[key] = self._modules[target.threads].define(
                 len(buffers),
                 lambda group, pointers: emit_groups(kernel, group, pointers, group.number, groups),
             )
-        return launch_of(
-            kernel, self._symbols[key], list(map(slot_of, buffers)), groups, self._target.threads
-        )
+        return launch_of(kernel, self._symbols[key], list(map(slot_of, buffers)), groups, target.threads)
 
     def _launch_resident(self, item: Item, plan: Resident, slot_of: Callable[[Buffer], int]) -> Step:
         slots = list(map(slot_of, plan.arguments))
 
         def launch(turns: int | None, *more: int) -> Launch:
-            symbol = self._modules.define(
+            symbol = self._modules[self._target.threads].define(
                 len(slots) + len(more),
                 lambda group, at: plan.emit(group, at[: len(slots)], turns, at[-1] if more else None),
             )

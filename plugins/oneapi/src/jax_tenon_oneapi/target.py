@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cache, partial
 
 from jax_tenon import target_fields
@@ -10,7 +11,7 @@ from jax_tenon_oneapi import dpas
 from jax_tenon_oneapi.translation import translate
 
 _SUBGROUP = 16
-_THREADS = 256
+_THREADS, _OTHER_THREADS = 256, (32, 64, 128)
 _HIDDEN_ARGUMENTS = 16  # room for what the driver adds
 _MOST_SHARED_BYTES = 64 << 10  # a group that takes more leaves no room for a second on its core
 
@@ -26,15 +27,20 @@ declare i32 @tenon.shuffle(i32, i32) convergent
 
 @cache
 def parse_target(description: str) -> GpuTarget:
+    others = tuple(_target(description, threads) for threads in _OTHER_THREADS)
+    return replace(_target(description, _THREADS), other_sizes=others)
+
+
+def _target(description: str, threads: int) -> GpuTarget:
     fields = target_fields(description)
     return GpuTarget(
         prelude=_PRELUDE + dpas.PRELUDE,
         convention="spir_kernel",
-        compile=partial(translate, threads=_THREADS, subgroup=_SUBGROUP),
+        compile=partial(translate, threads=threads, subgroup=_SUBGROUP),
         subgroup=_SUBGROUP,
         shared_bytes=min(int(fields["shared"]), _MOST_SHARED_BYTES),
         units=int(fields["units"]),
-        threads=_THREADS,
+        threads=threads,
         most_arguments=int(fields["argument_bytes"]) // 8 - _HIDDEN_ARGUMENTS,
         matrix_instructions=dpas.INSTRUCTIONS if fields["dpas"] == "1" else (),
     )

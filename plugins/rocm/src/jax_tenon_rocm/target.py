@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cache, partial
 
 from jax_tenon.codegen import GpuTarget, Machine, compile_object
@@ -9,7 +10,7 @@ from jax_tenon_rocm import mfma
 from jax_tenon_rocm.chips import WAVE, Chip
 from jax_tenon_rocm.link import link
 
-_THREADS = 256
+_THREADS, _OTHER_THREADS = 256, (64, 128, 512)
 _MOST_SHARED_BYTES = 64 << 10  # on gfx950 a group that takes more leaves little room for others
 # With these instructions LLVM 22 rounds a product to float16 as a * b + 0, which turns -0 into 0.
 _FEATURES = frozenset({"-fma-mix-insts"})
@@ -53,7 +54,6 @@ _UNUSED_INPUTS = (
 )
 _ATTRIBUTES = " ".join(
     [
-        f'"amdgpu-flat-work-group-size"="{_THREADS},{_THREADS}"',
         '"uniform-work-group-size"="true"',
         *(f'"amdgpu-no-{name}"' for name in _UNUSED_INPUTS),
     ]
@@ -66,6 +66,11 @@ def compile_kernels(chip: Chip, text: str) -> bytes:
 
 @cache
 def target_of(chip: Chip) -> GpuTarget:
+    others = tuple(_target(chip, threads) for threads in _OTHER_THREADS)
+    return replace(_target(chip, _THREADS), other_sizes=others)
+
+
+def _target(chip: Chip, threads: int) -> GpuTarget:
     return GpuTarget(
         prelude=_PRELUDE + mfma.prelude(chip),
         convention="amdgpu_kernel",
@@ -73,10 +78,10 @@ def target_of(chip: Chip) -> GpuTarget:
         subgroup=WAVE,
         shared_bytes=min(chip.shared_bytes, _MOST_SHARED_BYTES),
         units=chip.units,
-        threads=_THREADS,
+        threads=threads,
         most_totals=64,
         matrix_instructions=mfma.instructions(chip),
-        attributes=_ATTRIBUTES,
+        attributes=f'"amdgpu-flat-work-group-size"="{threads},{threads}" {_ATTRIBUTES}',
         atomic_scope="agent",
         inlines_all=True,
     )

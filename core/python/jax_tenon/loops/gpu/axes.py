@@ -11,6 +11,7 @@ from jax_tenon.loops.index import Axis, Index
 from jax_tenon.loops.substitution import Substitution
 
 _FAR = 1 << 62
+RUNS = (1, 2, 4, 8, 16)  # the lengths that `run_length` may give
 
 
 def volume(axes: Iterable[Axis]) -> int:

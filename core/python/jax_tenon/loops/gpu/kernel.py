@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from jax_tenon.llvm.values import Value
@@ -16,6 +16,7 @@ from jax_tenon.loops.stage import Stage
 @dataclass(eq=False)
 class Kernel(Item):
     uses_atomics: ClassVar[bool] = False
+    threads: int | None = field(default=None, kw_only=True)  # in a group, if not the target's own number
 
     def groups(self, target: GpuTarget) -> int:
         raise NotImplementedError
@@ -44,6 +45,10 @@ class StageKernel(Kernel):
 
     def may_overwrite(self, written: Array, read: Array) -> bool:
         return self.stage.may_overwrite(written, read)
+
+
+def with_threads(target: GpuTarget, threads: int | None) -> GpuTarget:
+    return next((other for other in target.other_sizes if other.threads == threads), target)
 
 
 def groups_for(teams: int, size: int, target: GpuTarget) -> int:

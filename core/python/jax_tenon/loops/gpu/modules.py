@@ -38,7 +38,7 @@ class Modules:
         if group.shared_bytes:
             memory = f"[{group.shared_bytes // 4} x i32] undef, align {WIDEST_ACCESS_BYTES}"
             text = f"{group.shared_symbol} = internal addrspace(3) global {memory}\n{text}"
-        symbol = "tenon_" + hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
+        symbol = "tenon_" + hashlib.blake2b(f"{target.threads} {text}".encode(), digest_size=12).hexdigest()
         if symbol not in self._symbols:
             self._symbols.add(symbol)
             self._add(symbol, text.replace(_UNNAMED, symbol), function.module)

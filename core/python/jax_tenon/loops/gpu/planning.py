@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
+from jax_tenon.choices import choose, part
 from jax_tenon.loops.block import Block, Item
 from jax_tenon.loops.expr import Expr
 from jax_tenon.loops.gpu import scatter, splitting
-from jax_tenon.loops.gpu.axes import busiest, far_to_near, nearest_axis, power_of_two_from, volume
+from jax_tenon.loops.gpu.axes import RUNS, busiest, far_to_near, nearest_axis, power_of_two_from, volume
+from jax_tenon.loops.gpu.kernel import Kernel, with_threads
 from jax_tenon.loops.gpu.pointwise import pointwise
 from jax_tenon.loops.gpu.product_plan import plan_product
 from jax_tenon.loops.gpu.reduction import Rows, is_long, is_monoid, length
@@ -17,6 +20,7 @@ from jax_tenon.loops.gpu.target import GpuTarget
 from jax_tenon.loops.gpu.transpose import transpose
 from jax_tenon.loops.normalise import normalise
 from jax_tenon.loops.stage import Stage
+from jax_tenon.loops.tunable import planned
 
 _LITTLE_WORK = 1 << 15  # elements that cost less than one more launch
 _MOST_POINTS_FOR_EACH_ELEMENT = 8  # that a row's team may have to write, for each that it reduces
@@ -25,21 +29,44 @@ _LONGEST_WALK = 4096  # past which they are shared in any case, which bounds a s
 _LEAST_PART_WALK = 16
 _LEAST_PART_DEPTH = 512
 _LEAST_SPLIT_FOLD = 1 << 16
+_LEAST_TUNED_PART_DEPTH = 64
+_POWERS = tuple(1 << i for i in range(13))
 
 
 def make_kernels(block: Block, target: GpuTarget) -> None:
     """Replaces the stages of the block, and of those inside it, with kernels."""
     items: list[Item] = []
-    pending = block.items[::-1]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, Stage):
-            pending += reversed(_plan(item, target))
-            continue
-        items.append(item)
-        for inner in item.blocks:
-            make_kernels(inner, target)
+    for item in block.items:
+        if not isinstance(item, Stage):
+            items.append(item)
+            for inner in item.blocks:
+                make_kernels(inner, target)
+        elif item.sort or item.ordered or item.scan:  # these have no choices
+            items += _kernels(item, target)
+        else:
+            items += planned([item], partial(_kernels, item, target))
     block.items = items
+
+
+def _kernels(stage: Stage, target: GpuTarget) -> list[Item]:
+    """The stages that one is split into are numbered, so that each has choices of its own."""
+    sizes = (other.threads for other in target.other_sizes)
+    sized = with_threads(target, choose("group size", target.threads, sizes))
+    kernels: list[Item] = []
+    pending: list[tuple[Item, str]] = [(stage, "")]
+    while pending:
+        item, name = pending.pop()
+        if not isinstance(item, Stage):
+            if isinstance(item, Kernel) and sized is not target:
+                item.threads = sized.threads
+            kernels.append(item)
+            continue
+        with part(name):
+            steps = _plan(item, sized)
+        stem = f"{name}." if name else "step "
+        named = [(x, f"{stem}{n}" if len(steps) > 1 else name) for n, x in enumerate(steps, 1)]
+        pending += reversed(named)
+    return kernels
 
 
 def _plan(stage: Stage, target: GpuTarget) -> Sequence[Item]:
@@ -113,8 +140,11 @@ def _plan_product(stage: Stage, product: Expr, target: GpuTarget) -> Sequence[It
         undense = Expr(product.op, product.dtype, product.operands, product.detail._replace(dense=False))
         return [stage.substituted(replace={product: undense})]
     parts = min(2 * target.units // kernel.groups(target), length(product) // _LEAST_PART_DEPTH)
-    split = splitting.split_reduction(stage, product, parts) if parts > 2 and not stage.ragged else None
-    return split or [kernel]
+    if stage.ragged:
+        return [kernel]
+    options = (n for n in _POWERS[:7] if n == 1 or n * _LEAST_TUNED_PART_DEPTH <= length(product))
+    parts = choose("parts of the depth", parts if parts > 2 else 1, options)
+    return (splitting.split_reduction(stage, product, parts) if parts > 1 else None) or [kernel]
 
 
 def _plan_reduction(stage: Stage, x: Expr, target: GpuTarget) -> Sequence[Item]:
@@ -123,13 +153,15 @@ def _plan_reduction(stage: Stage, x: Expr, target: GpuTarget) -> Sequence[Item]:
     team = _team_size(stage, x, target)
     walk = size // team
     if is_whole and walk > _LONG_WALK and (is_monoid(x) or size >= _LEAST_SPLIT_FOLD):
-        parts = min(target.busy_threads // (rows * team), walk // _LEAST_PART_WALK)
-        parts = max(parts, -(-walk // _LONGEST_WALK))
+        fewest, most = -(-walk // _LONGEST_WALK), walk // _LEAST_PART_WALK
+        parts = max(fewest, min(target.busy_threads // (rows * team), most))
+        parts = choose("partial totals", parts, (n for n in _POWERS if fewest <= n <= most))
         if parts > 1 and (split := splitting.split_reduction(stage, x, parts)):
             return split
     if team == 1:
         return [pointwise(stage, target)]
-    return [Rows(stage, far_to_near((y for y in stage.axes if y in x.axes), busiest(x.operands)), team)]
+    axes = far_to_near((y for y in stage.axes if y in x.axes), busiest(x.operands))
+    return [Rows(stage, axes, team, choose("longest load", RUNS[-1], RUNS))]
 
 
 def _team_size(stage: Stage, x: Expr, target: GpuTarget) -> int:
@@ -143,5 +175,8 @@ def _team_size(stage: Stage, x: Expr, target: GpuTarget) -> int:
         wanted = max(target.subgroup, target.busy_threads // rows, size // _LONG_WALK)
     # The team shares every long fold of the stage, and each member needs an element of it.
     folds = (length(y) for y in stage.reductions if is_long(y) and not is_monoid(y))
-    most = min([target.threads, *(power_of_two_from(n + 1) // 2 for n in folds)])
-    return min(most, power_of_two_from(size // 4), power_of_two_from(wanted))
+    most = min(target.threads, power_of_two_from(size // 4), *(power_of_two_from(n + 1) // 2 for n in folds))
+    # A row that is not whole cannot be split, and one thread would sum it again for each of its points.
+    fewest = 1 if is_whole else max(2, size // _LONGEST_WALK)
+    options = (n for n in _POWERS if fewest <= n <= most)
+    return choose("threads for each row", min(most, power_of_two_from(wanted)), options)

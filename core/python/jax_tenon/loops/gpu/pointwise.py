@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from jax_tenon.choices import choose
 from jax_tenon.llvm.values import Value
-from jax_tenon.loops.gpu.axes import busiest, far_to_near, in_runs, run_length, volume
+from jax_tenon.loops.gpu.axes import RUNS, busiest, far_to_near, in_runs, run_length, volume
 from jax_tenon.loops.gpu.group import Group
 from jax_tenon.loops.gpu.kernel import StageKernel, groups_for
 from jax_tenon.loops.gpu.target import GpuTarget
@@ -40,5 +41,7 @@ def pointwise(stage: Stage, target: GpuTarget) -> Pointwise:
     parallel = far_to_near((x for x in stage.axes if x not in stage.serial), busiest(stage.stores))
     if stage.serial or stage.keep is not None:
         return Pointwise(stage, parallel)
-    most = min(stage.points // target.busy_threads, _MOST_RUN_NODES // len(stage.nodes))
-    return Pointwise(stage, parallel, run_length(parallel, stage.stores, most))
+    longest = run_length(parallel, stage.stores, _MOST_RUN_NODES // len(stage.nodes))
+    runs = [run for run in RUNS if run <= longest]
+    busy = max(run for run in runs if run == 1 or run * target.busy_threads <= stage.points)
+    return Pointwise(stage, parallel, choose("points for each thread", busy, runs))

@@ -6,6 +6,7 @@ import itertools
 
 import numpy as np
 
+from jax_tenon.choices import choose
 from jax_tenon.graph.ops import Op
 from jax_tenon.graph.types import BY_NAME, F32, DType
 from jax_tenon.loops import expr as e
@@ -18,6 +19,8 @@ from jax_tenon.loops.index import Axis
 from jax_tenon.loops.stage import Stage
 
 _DEPTH_BYTES = 64  # of each row of a tile, which is one cache line
+_TALL, _WIDE = (1, 2, 4, 8), (1, 2, 4)  # in the products that a sub-group makes at once
+_DEEPEST_BYTES = 256
 # What fetching one element of a tile costs, in multiplications.
 _FETCH_COST = 24
 _FETCH_COST_BESIDE_MATRIX_INSTRUCTIONS = 128
@@ -86,9 +89,13 @@ def _choose_tiles(
     registers = unit_rows * unit_columns // target.subgroup * multiplier.total_type.size // 4
     fetch_cost = _FETCH_COST_BESIDE_MATRIX_INSTRUCTIONS if multiplier.instruction else _FETCH_COST
     powers = [1 << i for i in range(subgroups.bit_length())]
+
+    def tiles_of(down: int, tall: int, wide: int, step: int = step) -> Tiles:
+        return Tiles(down * tall * unit_rows, subgroups // down * wide * unit_columns, step, down)
+
     candidates = [
-        Tiles(down * tall * unit_rows, subgroups // down * wide * unit_columns, step, down)
-        for down, tall, wide in itertools.product(powers, (1, 2, 4, 8), (1, 2, 4))
+        (down, tall, wide)
+        for down, tall, wide in itertools.product(powers, _TALL, _WIDE)
         if tall * wide == 1 or tall * wide * registers <= target.most_totals
     ]
 
@@ -98,4 +105,14 @@ def _choose_tiles(
         overflows = tiles.shared_bytes(multiplier, target) > target.shared_bytes // 2
         return overflows, -(-groups // target.units) * each
 
-    return min(candidates, key=cost)
+    down, tall, wide = best = min(candidates, key=lambda candidate: cost(tiles_of(*candidate)))
+    down = choose("sub-groups down", down, powers)
+    tall, wide = choose("blocks down", tall, _TALL), choose("blocks across", wide, _WIDE)
+    deepest = min(_DEEPEST_BYTES // multiplier.dtype.size, power_of_two_from(volume(depth)))
+    steps = (unit_depth << i for i in range((deepest // unit_depth).bit_length()))
+    chosen = tiles_of(down, tall, wide, choose("tile depth", step, steps))
+    # A tuner may try more registers than the guess allows, since a kernel that spills only loses.
+    fits = tall * wide * registers <= max(registers, 4 * target.most_totals)
+    return (
+        chosen if fits and chosen.shared_bytes(multiplier, target) <= target.shared_bytes else tiles_of(*best)
+    )

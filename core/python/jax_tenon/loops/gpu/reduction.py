@@ -45,6 +45,7 @@ def is_long(reduction: Expr) -> bool:
 class Rows(StageKernel):
     rows: tuple[Axis, ...]
     team: int
+    longest_run: int  # of neighbours that a thread loads at once
 
     def groups(self, target: GpuTarget) -> int:
         return groups_for(volume(self.rows), self.team, target)
@@ -97,7 +98,9 @@ class Rows(StageKernel):
         self._settle(group, members)
         f, elements = group.function, [x.operands[1] for x in members]
         order = far_to_near(members[0].detail.axes, busiest(elements))
-        most = min(length(members[0]) // self.team, _MOST_RUN_NODES // len(self.stage.nodes))
+        most = min(
+            length(members[0]) // self.team, _MOST_RUN_NODES // len(self.stage.nodes), self.longest_run
+        )
         axes, copies = in_runs(order, run_length(order, elements, most))
         totals = [Variable(f.constant(identity(x.detail.combiner, x.dtype), x.dtype)) for x in members]
         with group.share_out(volume(axes), member, self.team) as step, group.at(axes, step):

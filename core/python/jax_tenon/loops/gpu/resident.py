@@ -34,7 +34,7 @@ def resident(item: Item, target: GpuTarget) -> Resident | None:
 def _is_small(item: Item, target: GpuTarget) -> bool:
     if isinstance(item, Kernel):
         work = sum(stage.trips(x.axes) for stage in item.stages for x in stage.accesses)
-        return item.groups(target) <= _MOST_GROUPS and work <= _MOST_WORK
+        return item.threads is None and item.groups(target) <= _MOST_GROUPS and work <= _MOST_WORK
     return (
         item.target.size <= _MOST_MOVED_BYTES if isinstance(item, Move) else isinstance(item, Loop | Branch)
     )

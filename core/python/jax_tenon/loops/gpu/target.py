@@ -59,6 +59,7 @@ class GpuTarget:
     attributes: str = ""  # of a kernel
     atomic_scope: str = ""  # LLVM's name for all the threads of one device
     inlines_all: bool = False  # for chips on which a call needs a stack
+    other_sizes: tuple[GpuTarget, ...] = ()  # the same chip with other `threads`, for tuning to try
 
     @property
     def busy_threads(self) -> int:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jax_tenon.choices import Chooser, choose, choosing, current_chooser, current_tuning, part
 from jax_tenon.errors import TenonError
 from jax_tenon.graph import array as a
 from jax_tenon.graph.builder import Builder, emit_tuple
@@ -22,9 +23,13 @@ from jax_tenon.kernel_library import (
     MatrixProduct,
     Pattern,
 )
+from jax_tenon.loops import tunable
 from jax_tenon.passes.claims.describing import Described, Describer, Uses, source
 from jax_tenon.passes.claims.shapes import operand_shapes, result_shape
+from jax_tenon.passes.claims.sites import PatternSite
 from jax_tenon.passes.simplify import empty, views
+
+_GENERATED = "Tenon"  # as an option beside the libraries' names
 
 
 def _reshape_of_source(value: Value) -> Value | None:
@@ -56,7 +61,8 @@ class Offer(NamedTuple):
 class Claims:
     def __init__(self, libraries: Sequence[KernelLibrary], offers: list[Offer]) -> None:
         self._libraries, self._offers = libraries, offers
-        self._answers: dict[tuple[int, str], LibraryKernel | Declined | None] = {}
+        self._answers: dict[tuple[int, str, str], LibraryKernel | Declined | None] = {}
+        self._sites: dict[str, PatternSite] = {}  # the first with each name
 
     def rewrite(self, graph: Graph, op: Op, describer: Describer) -> Graph:
         """Leaves out the regions of reductions and their kin, which run inside kernels."""
@@ -77,14 +83,40 @@ class Claims:
                 if value.op is op and all(x.size for x in value.operands):
                     builder.origin = value.origin
                     if forms := list(describer(value, uses)):
-                        replacements.update(self._offer(forms, value, uses))
+                        replacements.update(self._decide(PatternSite(forms, value, uses)))
         return _replaced(graph, replacements) if replacements else graph
 
-    def _offer(self, forms: list[Described], value: Value, uses: Uses) -> dict[Value, Value]:
+    def _decide(self, site: PatternSite) -> dict[Value, Value]:
+        """Tuning may have another library asked first, or none at all."""
+        names = [library.name for library in self._libraries]
+        with choosing(chooser := self._chooser(site)):
+            first = choose("library", names[0], [*names, _GENERATED])
+            if first == _GENERATED:
+                verdicts = (Verdict(name, False, "tuning found Tenon's own code faster") for name in names)
+                self._offers.append(Offer(site.forms[-1].pattern, site.value.origin, tuple(verdicts)))
+                replacement = {}
+            else:
+                order = sorted(range(len(names)), key=lambda number: names[number] != first)
+                replacement = self._offer(order, site.forms, site.value, site.uses)
+        # What every library declines leaves nothing to choose.
+        if chooser is not None and (replacement or chooser.choices.applied):
+            self._sites[site.name].origins.update(site.own_origins())
+        return replacement
+
+    def _chooser(self, site: PatternSite) -> Chooser | None:
+        tuning = current_tuning()
+        if tuning is None or site.forms[0].flops < 2 * tunable.LEAST_TUNED_STEPS:
+            return None
+        return tuning.chooser(site.name, self._sites.setdefault(site.name, site))
+
+    def _offer(
+        self, order: list[int], forms: list[Described], value: Value, uses: Uses
+    ) -> dict[Value, Value]:
         """A library is asked about every form before the next library is asked at all."""
         asked: list[tuple[Pattern, Verdict]] = []
         replacement, shown, temporary = {}, forms[-1].pattern, False
-        for (number, library), form in itertools.product(enumerate(self._libraries), forms):
+        for number, form in itertools.product(order, forms):
+            library = self._libraries[number]
             if (answer := self._ask(number, form.pattern)) is None:
                 continue
             chosen = isinstance(answer, LibraryKernel)
@@ -104,11 +136,14 @@ class Claims:
 
     def _ask(self, number: int, pattern: Pattern) -> LibraryKernel | Declined | None:
         library = self._libraries[number]
-        if isinstance(pattern, MatrixProduct) and pattern.epilogue and not library.fuses_epilogues:
-            return None
-        key = number, repr(pattern)  # as text, since 0.0 equals -0.0 and a NaN equals nothing
-        if key not in self._answers:
-            self._answers[key] = library.claim(pattern)
+        # The pattern is text here, since 0.0 equals -0.0 and a NaN equals nothing.
+        key = number, repr(pattern), chooser.kernel if (chooser := current_chooser()) else ""
+        with part(library.name):
+            has_epilogue = isinstance(pattern, MatrixProduct) and pattern.epilogue
+            if has_epilogue and not (library.fuses_epilogues and choose("epilogue", True, [False])):
+                return None
+            if key not in self._answers:
+                self._answers[key] = library.claim(pattern)
         return self._answers[key]
 
 

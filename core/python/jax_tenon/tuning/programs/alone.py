@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,10 +18,13 @@ from jax_tenon.errors import TenonError
 from jax_tenon.loops.block import Block
 from jax_tenon.loops.expr import Array, Buffer
 from jax_tenon.loops.tunable import Plan
+from jax_tenon.passes.claims.sites import PatternSite
 from jax_tenon.passes.generator import CodeGenerator
 from jax_tenon.passes.steps import StepWriter
 from jax_tenon.program import Program
+from jax_tenon.tuning.programs.excerpt import Excerpt, Operand
 from jax_tenon.tuning.programs.made_up import KINDS, index_uses, is_telling, made_up
+from jax_tenon.tuning.programs.patterns import PatternExcerpt
 from jax_tenon.tuning.programs.replay import Module, Replay, open_device
 from jax_tenon.tuning.programs.survey import Compilation, Job, as_it_ran
 from jax_tenon.tuning.subject import Contender, Subject
@@ -33,23 +36,7 @@ _MOST_COPIED_BYTES = 128 << 20
 _MOST_COPIES = 128
 
 
-class Operand(NamedTuple):
-    contents: NDArray[Any]
-    is_result: bool = False
-    is_argument: bool = False  # of the whole program
-
-
-class Excerpt(Protocol):
-    """What the tuner needs of a kind of kernel."""
-
-    def operands(self, kind: int) -> list[Operand]:
-        """Filled with made-up values of one of `KINDS`."""
-
-    def program(self, generator: CodeGenerator, chooser: Chooser) -> tuple[Program, list[int]]:
-        """And the slot of each operand."""
-
-
-class _Stages:
+class _Stages(Excerpt):
     def __init__(self, plan: Plan, compilation: Compilation) -> None:
         self._plan, self._arguments = plan, compilation.arguments
         written = {array for stage in plan.stages for array in stage.writes}
@@ -81,6 +68,8 @@ class _Stages:
 
 
 def _excerpt(builder: object, compilation: Compilation) -> Excerpt:
+    if isinstance(builder, PatternSite):
+        return PatternExcerpt(builder, compilation.winners)
     assert isinstance(builder, Plan)
     return _Stages(builder, compilation)
 
@@ -118,10 +107,16 @@ class _Memory:
 
 class _Built(Contender):
     def __init__(
-        self, device: Device, memory: _Memory, program: Program, slots: list[int], choices: Choices
+        self,
+        device: Device,
+        memory: _Memory,
+        program: Program,
+        slots: list[int],
+        choices: Choices,
+        code: Hashable,
     ) -> None:
         self._device, self._memory, self._choices, self._held = device, memory, choices, ExitStack()
-        self.code = repr(program.steps)  # a kernel's name stands for its code
+        self.code = code
         module = Module(device, program.objects)
         self._held.callback(module.close)
         own = {
@@ -186,7 +181,10 @@ class KernelAlone(Subject):
         assert self._memory is not None
         choices = Choices(candidate)
         program, slots = self._excerpt.program(self.job.generator(), Chooser(self.name, choices))
-        return _Built(self._device, self._memory, program, slots, choices)
+        return _Built(self._device, self._memory, program, slots, choices, self._excerpt.code(program))
+
+    def fault(self, actual: Sequence[NDArray[Any]], expected: Sequence[NDArray[Any]]) -> str | None:
+        return self._excerpt.fault(actual, expected)
 
     def close(self) -> None:
         if self._memory is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import pickle
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,7 @@ from jax_tenon.frontend.module import read_program
 from jax_tenon.inspection import Recipe, load_backend
 from jax_tenon.loops.block import Item
 from jax_tenon.loops.expr import Array
+from jax_tenon.passes.claims.sites import PatternSite
 from jax_tenon.passes.generator import CodeGenerator
 from jax_tenon.program import walk
 from jax_tenon.tuning.programs.made_up import Use, index_uses
@@ -49,10 +50,12 @@ class Compilation:
     def __init__(self, job: Job, changes: Mapping[str, Candidate]) -> None:
         recipe, decisions = job.recipe, compiler.Decisions()
         self.builders: dict[str, Any] = {}
-        winners = {**winners_for(load_backend(recipe.backend), recipe.target), **changes}
-        with tuned_by(Tuning(winners, self.builders)):
+        self.winners = {**winners_for(load_backend(recipe.backend), recipe.target), **changes}
+        with tuned_by(Tuning(self.winners, self.builders)):
             self.program = compiler.build_program(read_program(recipe.source), job.generator(), decisions)
         self.launched = decisions.launched
+        sites = (x for x in self.builders.values() if isinstance(x, PatternSite))
+        self._patterns = {origin: site.name for site in sites for origin in site.origins}
         stages = [stage for item in self.launched.values() for x in _parts(item) for stage in x.stages]
         # Building a kernel alone gives its arrays other buffers, so what these tell is noted now.
         numbers = {buffer: number for number, buffer in enumerate(decisions.arguments)}
@@ -67,14 +70,18 @@ class Compilation:
         }
 
     def shares(self, launch_identity: int) -> dict[str, float]:
-        """The tunable kernels in a launch. In a loop that is one launch, they share its time by work."""
+        """The tunable kernels in a launch. In a loop that is one launch, they share its time by work.
+
+        A generated kernel that does a pattern's work counts in full for both.
+        """
         parts = _parts(self.launched[launch_identity]) if launch_identity in self.launched else []
-        work: Counter[str | None] = Counter()
-        for x in parts:
-            work[x.chooser.kernel if x.chooser else None] += 1 + sum(
-                s.trips(s.loop_axes) * s.repeats for s in x.stages
-            )
-        return {name: amount / work.total() for name, amount in work.items() if name is not None}
+        works = [1 + sum(s.trips(s.loop_axes) * s.repeats for s in x.stages) for x in parts]
+        shares = defaultdict[str, float](float)
+        for x, work in zip(parts, works, strict=True):
+            names = {self._patterns[y] for y in (x.origin, *x.fused) if y in self._patterns}
+            for name in sorted(names) + ([x.chooser.kernel] if x.chooser else []):
+                shares[name] += work / sum(works)
+        return shares
 
 
 def _parts(item: Item) -> list[Item]:
@@ -101,7 +108,8 @@ def survey(job: Job) -> Survey:
     compilation, steps = as_it_ran(job), defaultdict[str, dict[int, float]](dict)
     walked = list(walk(compilation.program.steps))
     for number, step in enumerate(walked):
-        for name, share in compilation.shares(id(step)).items():
-            steps[name][number] = share
+        in_step = compilation.shares(id(step))
+        for name, share in in_step.items():
+            steps[name][number] = share / max(1, sum(in_step.values()))
     kernels = {name: Found(compilation.builders[name].label, shares) for name, shares in steps.items()}
     return Survey(open_device(job.recipe.backend, job.recipe.target).name, len(walked), kernels)

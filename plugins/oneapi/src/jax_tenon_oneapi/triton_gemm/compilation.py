@@ -1,44 +1,37 @@
-"""The second stage: compiles candidates for the device, and drops those that fail or spill."""
+"""The second stage: compiles a candidate. The bench then drops it if it spills, or is wrong."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from jax_tenon import TenonError
+from numpy.typing import NDArray
+
+from jax_tenon import TenonError, tuning
 from jax_tenon.codegen import LibraryKernel, MatrixProduct
-from jax_tenon.tuning import Bench, Worker
+from jax_tenon_oneapi import OneapiBackend
 from jax_tenon_oneapi.triton_gemm.candidates import Candidate
-from jax_tenon_oneapi.triton_gemm.chip import Chip
+from jax_tenon_oneapi.triton_gemm.chip import parse_chip
 from jax_tenon_oneapi.triton_gemm.offline import compile_with_triton
 
-
-class Compiled(NamedTuple):
-    candidate: Candidate
-    kernel: LibraryKernel
-
-
-class Dropped(NamedTuple):
-    candidate: Candidate
-    reason: str
+_SIMPLEST = (
+    MatrixProduct(1, 16, 16, 16, "float16", "float16", "float32"),
+    Candidate(16, 16, 16, warps=1, stages=1, block_loads=False, large_registers=False),
+)
 
 
-def compile_candidates(
-    candidates: Iterable[Candidate],
-    product: MatrixProduct,
-    chip: Chip,
-    triton: Worker,
-    bench: Bench,
-) -> Iterator[Compiled | Dropped]:
-    """One at a time and on demand, so that a search which stops early has wasted nothing."""
-    for candidate in candidates:
-        try:
-            kernel = triton.call(compile_with_triton, product, candidate)
-            if kernel.shared_bytes > chip.shared_bytes:
-                yield Dropped(candidate, f"it needs {kernel.shared_bytes} bytes of local memory")
-            elif spilled := bench.spill_bytes(kernel):
-                yield Dropped(candidate, f"it spills {spilled} bytes")
-            else:
-                yield Compiled(candidate, kernel)
-        except TenonError as error:
-            yield Dropped(candidate, f"it does not compile: {error}")
+class TritonBench(tuning.Bench):
+    def __init__(self, product: MatrixProduct, target: str) -> None:
+        super().__init__(OneapiBackend().driver_library(), target, product)
+        self._product, self._chip = product, parse_chip(target)
+
+    def expected(self) -> Sequence[NDArray[Any]]:
+        # Failures are remembered, so no candidate may be blamed for a Triton that can compile nothing.
+        compile_with_triton(*_SIMPLEST)
+        return super().expected()
+
+    def kernel(self, candidate: Mapping[str, Any]) -> LibraryKernel:
+        kernel = compile_with_triton(self._product, Candidate(**candidate))
+        if kernel.shared_bytes > self._chip.shared_bytes:
+            raise TenonError(f"it needs {kernel.shared_bytes} bytes of local memory")
+        return kernel

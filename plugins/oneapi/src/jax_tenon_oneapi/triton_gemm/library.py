@@ -5,21 +5,23 @@ from __future__ import annotations
 import hashlib
 import inspect
 import warnings
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from jax_tenon import TenonError
 from jax_tenon.codegen import Declined, KernelLibrary, LibraryKernel, MatrixProduct, Pattern
-from jax_tenon.tuning import Bench, Record, TritonCompiler, Worker, search_seconds
-from jax_tenon_oneapi import OneapiBackend
+from jax_tenon.tuning import Record, TritonCompiler, Worker, search_seconds
 from jax_tenon_oneapi.triton_gemm.candidates import (
     ELEMENT_BYTES,
     SMALLEST_TILE,
     SUBGROUP,
+    Candidate,
     generate_candidates,
 )
 from jax_tenon_oneapi.triton_gemm.chip import parse_chip
-from jax_tenon_oneapi.triton_gemm.compilation import compile_candidates
+from jax_tenon_oneapi.triton_gemm.compilation import TritonBench
 from jax_tenon_oneapi.triton_gemm.offline import compile_with_triton
 from jax_tenon_oneapi.triton_gemm.selection import select_fastest
 
@@ -46,10 +48,7 @@ class TritonGemm(KernelLibrary):
         if budget_seconds is None:
             return Declined("TENON_TUNING is off")
         try:
-            with Worker() as triton, Bench(OneapiBackend().driver_library(), self._target) as bench:
-                record = Record(self._tuner, asdict(pattern), bench.device_name(), self._target)
-                remembered = self._recall(pattern, record, triton)
-                return remembered or self._search(pattern, record, triton, bench, budget_seconds)
+            return self._winner(pattern, budget_seconds)
         except TenonError as error:
             warnings.warn(f"Triton has no kernel for {pattern}, so Tenon's is used: {error}", stacklevel=1)
             return Declined(str(error), temporary=True)
@@ -68,24 +67,14 @@ class TritonGemm(KernelLibrary):
             return "a matrix is too large for 32-bit offsets"
         return None
 
-    def _recall(self, product: MatrixProduct, record: Record, triton: Worker) -> LibraryKernel | None:
-        choice = record.read()
-        for candidate in generate_candidates(product, self._chip):
-            if asdict(candidate) == choice:
-                kernel = triton.call(compile_with_triton, product, candidate)
-                return replace(kernel, reason=f"{candidate}: remembered for {record.device}")
-        return None
-
-    def _search(
-        self, product: MatrixProduct, record: Record, triton: Worker, bench: Bench, budget_seconds: float
-    ) -> LibraryKernel:
-        candidates = generate_candidates(product, self._chip)
-        compiled = compile_candidates(candidates, product, self._chip, triton, bench)
-        selection = select_fastest(compiled, product, bench, budget_seconds)
-        if selection.winner is None:
-            reasons = dict.fromkeys(dropped.reason for dropped in selection.dropped)
-            raise TenonError(f"every candidate was dropped ({'; '.join(reasons)})")
-        candidate, kernel = selection.winner
-        record.write(asdict(candidate), selection.seconds)
-        how = f"the fastest of {selection.timed} on {record.device}, with {len(selection.dropped)} dropped"
-        return replace(kernel, reason=f"{candidate}: {how}")
+    def _winner(self, product: MatrixProduct, budget_seconds: float) -> LibraryKernel:
+        bench, candidates = TritonBench(product, self._target), generate_candidates(product, self._chip)
+        record = Record(self._tuner, asdict(product), bench.device_name(), self._target)
+        choice: Mapping[str, Any] | None = record.read()
+        how = f"remembered for {record.device}"
+        # A record may come from anywhere, so only a candidate of the first stage is taken unchecked.
+        if choice is None or choice not in map(asdict, candidates):
+            choice, how = select_fastest(candidates, bench, record, budget_seconds)
+        winner = Candidate(**choice)
+        with Worker() as triton:
+            return replace(triton.call(compile_with_triton, product, winner), reason=f"{winner}: {how}")

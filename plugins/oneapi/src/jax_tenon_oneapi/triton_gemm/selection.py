@@ -2,49 +2,36 @@
 
 from __future__ import annotations
 
-import math
-import time
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict
 
-from jax_tenon import TenonError
-from jax_tenon.codegen import MatrixProduct
-from jax_tenon.tuning import Bench
-from jax_tenon_oneapi.triton_gemm.compilation import Compiled, Dropped
-
-# A search with nothing to show may overrun its time, but only until it has dropped this many.
-_MOST_FAILURES = 6
+from jax_tenon import TenonError, tuning
+from jax_tenon_oneapi.triton_gemm.candidates import Candidate
 
 
-@dataclass
-class Selection:
-    winner: Compiled | None = None
-    seconds: float = math.inf
-    timed: int = 0
-    dropped: list[Dropped] = field(default_factory=list)
+class _InOrder(tuning.Proposer):
+    """Few mixtures of the settings are valid, so only the first stage's are tried."""
+
+    def __init__(self, candidates: Sequence[Candidate]) -> None:
+        self._candidates = [asdict(candidate) for candidate in candidates]
+
+    def propose(self, space: tuning.Space, trials: Sequence[tuning.Trial]) -> tuning.Candidate | None:
+        tried = [trial.candidate for trial in trials]
+        return next((candidate for candidate in self._candidates if candidate not in tried), None)
 
 
 def select_fastest(
-    entrants: Iterable[Compiled | Dropped], product: MatrixProduct, bench: Bench, budget_seconds: float
-) -> Selection:
-    deadline = time.monotonic() + budget_seconds
-    selection = Selection()
-    for entrant in entrants:
-        if isinstance(entrant, Dropped):
-            selection.dropped.append(entrant)
-        else:
-            _measure(entrant, product, bench, selection)
-        if time.monotonic() >= deadline and (selection.winner or len(selection.dropped) >= _MOST_FAILURES):
-            break
-    return selection
-
-
-def _measure(entrant: Compiled, product: MatrixProduct, bench: Bench, selection: Selection) -> None:
-    try:
-        seconds = bench.check_and_time(entrant.kernel, product)
-    except TenonError as error:
-        selection.dropped.append(Dropped(entrant.candidate, f"it fails on the device: {error}"))
-        return
-    selection.timed += 1
-    if seconds < selection.seconds:
-        selection.winner, selection.seconds = entrant, seconds
+    candidates: Sequence[Candidate], bench: tuning.Bench, record: tuning.Record, budget_seconds: float
+) -> tuple[tuning.Candidate, str]:
+    """The winner, which the record now has too, and how it won."""
+    outcome = tuning.search(
+        bench, {}, budget=budget_seconds, first=(), proposer=_InOrder(candidates), record=record
+    )
+    if outcome.interrupted:
+        raise KeyboardInterrupt  # the user wants the program to end, and not only the search
+    dropped = [trial for trial in outcome.trials if trial.failure]
+    if outcome.best is None:
+        reasons = dict.fromkeys(trial.detail for trial in dropped or record.trials())
+        raise TenonError(f"every candidate was dropped ({'; '.join(reasons)})")
+    timed = len(outcome.trials) - len(dropped)
+    return outcome.best, f"the fastest of {timed} on {record.device}, with {len(dropped)} dropped"

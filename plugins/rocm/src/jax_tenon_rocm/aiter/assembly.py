@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jax_tenon.codegen import Declined, LibraryKernel
+from jax_tenon.tuning import choose
 from jax_tenon_rocm import code_object
 from jax_tenon_rocm.arguments import with_arguments
 from jax_tenon_rocm.chips import Chip
@@ -73,7 +74,8 @@ def assembled_kernel(
         rounds = math.ceil(math.prod(binary.grid(rows, columns)) / chip.units)
         return rounds * (binary.rows * binary.columns + _LOAD_COST * (binary.rows + binary.columns))
 
-    best = min(fitting, key=cost)
+    tiles = {f"{binary.rows}x{binary.columns}": binary for binary in sorted(fitting, key=cost)}
+    best = tiles[choose("tile", next(iter(tiles)), tiles)]
     return _launch(best.path, family, best.grid(rows, columns), chip)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from jax_tenon import TenonError
 from jax_tenon.codegen import Declined, GroupedProduct, LibraryKernel
-from jax_tenon.tuning import Worker
+from jax_tenon.tuning import Worker, choose
 from jax_tenon_rocm import code_object
 from jax_tenon_rocm.aiter.installation import Installation, find_triton
 from jax_tenon_rocm.aiter.offline import POINTERS, Plan, compile_grouped
@@ -64,7 +64,8 @@ def _plans(product: GroupedProduct, chip: Chip) -> Iterator[Plan]:
     def side(extent: int, longest: int) -> int:
         return min(longest, max(_SMALLEST_SIDE, 1 << (extent - 1).bit_length()))
 
-    for longest in _TILE_SIDES:
+    first = choose("longest side", _TILE_SIDES[0], _TILE_SIDES)
+    for longest in _TILE_SIDES[_TILE_SIDES.index(first) :]:
         rows = side(math.ceil(product.rows / product.groups), longest)
         columns = side(product.columns, longest)
         waves = min(_MOST_WAVES, rows * columns // _SMALLEST_SIDE**2)

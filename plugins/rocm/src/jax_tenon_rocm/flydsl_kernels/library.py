@@ -19,6 +19,7 @@ from jax_tenon.codegen import (
     Pattern,
     ScaledProduct,
 )
+from jax_tenon.tuning import choose
 from jax_tenon_rocm.chips import Chip
 from jax_tenon_rocm.flydsl_kernels import plan, toolchain
 from jax_tenon_rocm.flydsl_kernels.attention import claim_attention
@@ -56,11 +57,18 @@ class FlyDslKernels(KernelLibrary):
         if reason := toolchain.obstacle() or _obstacle(problem, self._chip):
             return Declined(reason)
         outcome: LibraryKernel | Declined = Declined("it is too large for a tile's 32-bit offsets")
-        for tile in plan.candidates(problem, self._chip):
+        for tile in _chosen_first(plan.candidates(problem, self._chip)):
             outcome = build_product(problem, tile, self._chip)
             if isinstance(outcome, LibraryKernel):
                 break
         return outcome
+
+
+def _chosen_first(tiles: list[Tile]) -> list[Tile]:
+    """The others stay, since a tile that spills gives way to the next."""
+    names = [str(tile) for tile in tiles]
+    chosen = choose("tile", names[0], names) if names else None
+    return sorted(tiles, key=lambda tile: str(tile) != chosen)
 
 
 def problem_of(product: Product) -> Problem:

@@ -18,13 +18,13 @@ _LARGEST_INPUT = 15
 _FLOATS = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, "float32": np.float32}
 
 
-class Trial(NamedTuple):
+class Case(NamedTuple):
     operands: tuple[NDArray[Any], ...]
     expected: NDArray[Any]
 
 
 @functools.lru_cache(maxsize=1)
-def trial_for(pattern: Pattern) -> Trial:
+def exact_case(pattern: Pattern) -> Case:
     if not isinstance(pattern, MatrixProduct) or not _FLOATS.keys() >= {
         pattern.left_type,
         pattern.right_type,
@@ -46,4 +46,4 @@ def trial_for(pattern: Pattern) -> Trial:
         stored(left, pattern.left_type, pattern.left_transposed),
         stored(right, pattern.right_type, pattern.right_transposed),
     )
-    return Trial(operands, stored(left @ right, pattern.result_type))
+    return Case(operands, stored(left @ right, pattern.result_type))
