@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import abc
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from jax_tenon.backend import Backend
 from jax_tenon.errors import TenonError
+
+if TYPE_CHECKING:
+    from jax_tenon.tuning import Subject
 
 __all__ = ["Finding", "ForwardingBackend", "Rewritten", "parse_module"]
 
@@ -47,6 +51,15 @@ class ForwardingBackend(Backend):
     @abc.abstractmethod
     def rewrite(self, code: bytes, device_kind: str) -> Rewritten:
         """The result is cached. If this raises or the library refuses it, Tenon warns and forwards `code`."""
+
+    def tunable(self, subject: Subject, device: str) -> AbstractContextManager[None]:
+        """Offers a kernel to `tenon tune`. Inside, `choose` gives its winner on the device of that name.
+
+        The subject's `build` makes the same calls of `choose`. Its `repr` identifies it, and `str` labels it.
+        """
+        from jax_tenon.tuning.forwarded import tunable
+
+        return tunable(self, subject, device)
 
     def driver_library(self) -> NoReturn:
         raise TenonError(f"{self.platform} forwards to another PJRT library, and has no driver of its own.")

@@ -8,6 +8,7 @@ import os
 from importlib import metadata
 from typing import Any
 
+import jax
 from jax._src import cloud_tpu_init, distributed, lib, xla_bridge
 from jaxlib import xla_client
 
@@ -15,6 +16,7 @@ from jax_tenon.backend import Backend
 from jax_tenon.errors import TenonError
 from jax_tenon.forwarding import ForwardingBackend
 from jax_tenon.jax_bridge import clients, compiling, fit, host
+from jax_tenon.tuning.forwarded import LISTENERS
 
 _logger = logging.getLogger("jax_tenon")
 
@@ -70,6 +72,8 @@ class ForwardedPlatform(clients.Platform):
     def _api(self) -> Any:
         from jax_tenon import _core
 
+        if LISTENERS:  # the tuner would miss a program that JAX found in its own cache
+            jax.config.update("jax_enable_compilation_cache", False)
         name = self.backend.name
         # JAX's own cache is keyed by the platform's version, so that must change with the rewrite.
         digest = host.compiler_version(name).decode()[:16]
@@ -83,6 +87,15 @@ class ForwardedPlatform(clients.Platform):
         lib._profiler.register_plugin_profiler(api)
         compiling.install()
         return api
+
+
+def forwarding_by_default() -> ForwardingBackend | None:
+    """The backend of JAX's default device, if it forwards. This starts JAX's backends."""
+    default, started = xla_bridge.get_backend(), xla_bridge.backends()
+    for backend in host.BACKENDS.values():
+        if isinstance(backend, ForwardingBackend) and started.get(backend.platform) is default:
+            return backend
+    return None
 
 
 def _user_wants_stock(backend: ForwardingBackend) -> bool:

@@ -10,6 +10,7 @@ from jax_tenon.dump import dump
 from jax_tenon.forwarding import ForwardingBackend
 from jax_tenon.jax_bridge import compiling
 from jax_tenon.rewrite_watchers import WATCHERS
+from jax_tenon.tuning.forwarded import LISTENERS
 
 _logger = logging.getLogger("jax_tenon")
 
@@ -35,7 +36,10 @@ def _find_or_rewrite(backend: ForwardingBackend, version: str, code: bytes, devi
     """Empty if nothing changes."""
     described = repr((backend.name, version, device_kind)).encode()
     key = hashlib.blake2b(described + code, digest_size=32).hexdigest().encode()
-    if (known := _core.find_in_cache(key)) is not None:
+    for listener in LISTENERS:
+        listener.programs += 1
+    # The tuner hears of a kernel only as it is made.
+    if not LISTENERS and (known := _core.find_in_cache(key)) is not None:
         return known
     result = backend.rewrite(code, device_kind)
     for watcher in WATCHERS:

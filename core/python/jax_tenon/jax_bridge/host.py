@@ -14,6 +14,7 @@ from jax._src.sharding_impls import _internal_use_concrete_mesh
 
 from jax_tenon import compiler_version as versions
 from jax_tenon.backend import Backend
+from jax_tenon.choices import choosing
 from jax_tenon.errors import TenonError
 from jax_tenon.forwarding import ForwardingBackend
 from jax_tenon.jax_bridge import compiling, fit
@@ -66,7 +67,8 @@ def find_or_compile(backend: str, code: bytes, target: str, cache_key: str) -> t
     from jax_tenon import disk_cache
 
     version = _version_of(BACKENDS[backend])
-    with compiling.cancellable():
+    # The caller may be in the middle of a kernel's choices, which are not this program's.
+    with compiling.cancellable(), choosing(None):
         return disk_cache.find_or_compile(BACKENDS[backend], version, code, target, cache_key)
 
 

@@ -2,17 +2,21 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jax_tenon_tpu.chips import Chip, chip_of, standin_chip
 from jax_tenon_tpu.kernels.grouped_routed import routed_mlp, routed_tiles
+from jax_tenon_tpu.kernels.grouped_visits import GroupedTiles
 from jax_tenon_tpu.kernels.mlp import Combine, Mlp, Weight
+from jax_tenon_tpu.tuning import KernelAlone, choose_tiles, made_up
 
 Weights: TypeAlias = jax.Array | tuple[jax.Array, jax.Array]
 
@@ -81,13 +85,14 @@ def _layer(
     chip: Chip | None,
     interpret: bool,
 ) -> jax.Array:
-    def combine(up: jax.Array, gate: jax.Array | None = None) -> jax.Array:
-        return _ACTIVATIONS[activation](up) if gate is None else _ACTIVATIONS[activation](gate) * up
+    combine, experts = functools.partial(_combine, activation), len(mlp.up.values)
 
     def on_device(x: jax.Array, choices: jax.Array, routing_weights: jax.Array, mlp: Mlp) -> Any:
         choices = choices - lax.axis_index(axes) * len(mlp.up.values)
         if chip is not None and choices.size and routed_tiles(x, mlp, chip=chip):
-            total = _fused_sum(combine, chip, interpret, x, mlp, choices, routing_weights)
+            shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), (x, mlp, routing_weights))
+            tiles = _LayerAlone(chip, interpret, shapes, activation, experts).tuned()
+            total = _fused_sum(combine, chip, interpret, tiles, x, mlp, choices, routing_weights)
         else:
             total = _ragged_sum(combine, x, mlp, choices, routing_weights)
         return lax.psum(total, axes)
@@ -101,6 +106,38 @@ def _layer(
         on_device, mesh=mesh, in_specs=(whole, whole, whole, divided), out_specs=whole, check_vma=False
     )(*operands)
     return result
+
+
+def _combine(activation: str, up: jax.Array, gate: jax.Array | None = None) -> jax.Array:
+    return _ACTIVATIONS[activation](up) if gate is None else _ACTIVATIONS[activation](gate) * up
+
+
+@dataclass
+class _LayerAlone(KernelAlone):
+    """One device's kernel, as the tuner sees it."""
+
+    shapes: tuple[Any, Mlp, Any]  # of the tokens, the device's experts and the routing weights
+    activation: str
+    experts: int  # on all devices
+
+    def __str__(self) -> str:
+        x, (experts, _, width) = self.shapes[0], self.shapes[1].up.values.shape
+        return f"layer of {experts} in {self.experts} experts, {x.dtype}{list(x.shape)} by {width}"
+
+    def choice(self) -> GroupedTiles:
+        return choose_tiles(routed_tiles(*self.shapes[:2], chip=self.chip))
+
+    def compute(self, choice: GroupedTiles, *operands: Any) -> jax.Array:
+        combine = functools.partial(_combine, self.activation)
+        return _fused_sum(combine, self.chip, self.interpret, choice, *operands)
+
+    def operands(self) -> Sequence[Any]:
+        leaves, tree = jax.tree.flatten(self.shapes)
+        arrays = (made_up(x, i, x.shape[1] if x.ndim == 3 else 1) for i, x in enumerate(leaves))
+        x, mlp, routing_weights = jax.tree.unflatten(tree, arrays)
+        choices = np.random.default_rng(0).integers(0, self.experts, routing_weights.shape, np.int32)
+        choices[0, 0], routing_weights[0, 0] = 0, 1  # this device has some work, however few the tokens
+        return x, mlp, choices, routing_weights
 
 
 def _placed(arrays: Any, mesh: Mesh | AbstractMesh, axes: tuple[str, ...]) -> Any:
@@ -142,21 +179,24 @@ def _ragged_sum(
     return total.at[token].add(shares * project(middle.astype(x.dtype), mlp.down)).astype(x.dtype)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2, 3))
 def _fused_sum(
     combine: Combine,
     chip: Chip,
     interpret: bool,
+    tiles: GroupedTiles,
     x: jax.Array,
     mlp: Mlp,
     choices: jax.Array,
     routing_weights: jax.Array,
 ) -> jax.Array:
-    return routed_mlp(x, mlp, combine, choices, routing_weights, chip=chip, interpret=interpret)
+    return routed_mlp(x, mlp, combine, choices, routing_weights, chip=chip, tiles=tiles, interpret=interpret)
 
 
 @_fused_sum.defjvp
-def _fused_sum_jvp(combine: Combine, _chip: Chip, _interpret: bool, primals: Any, tangents: Any) -> Any:
+def _fused_sum_jvp(
+    combine: Combine, _chip: Chip, _interpret: bool, _tiles: GroupedTiles, primals: Any, tangents: Any
+) -> Any:
     # A gradient needs the intermediates, which the kernel never stores.
     return jax.jvp(functools.partial(_ragged_sum, combine), primals, tangents)
 

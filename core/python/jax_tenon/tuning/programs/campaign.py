@@ -13,16 +13,16 @@ from jax_tenon.choices import Candidate
 from jax_tenon.errors import TenonError
 from jax_tenon.tuning.programs.alone import KernelAlone
 from jax_tenon.tuning.programs.rehearsal import rehearse
+from jax_tenon.tuning.programs.searches import LEAST_SHARE, Searches
 from jax_tenon.tuning.programs.survey import Job, survey
 from jax_tenon.tuning.programs.watching import Watched
 from jax_tenon.tuning.progress import Progress
 from jax_tenon.tuning.records import Record, check_writable
 from jax_tenon.tuning.report import KernelReport, Report
-from jax_tenon.tuning.searching import SET_UP_SECONDS, Search, check_budget
+from jax_tenon.tuning.searching import SET_UP_SECONDS, check_budget
 from jax_tenon.tuning.winners import kernel_record
 from jax_tenon.worker import Worker, WorkerError
 
-_LEAST_SHARE = 0.01
 _LEAST_SEARCH_SECONDS = 2.0
 _REHEARSAL_SHARE = 0.08  # of the budget
 _RUNS_IN_A_REHEARSAL = 28
@@ -68,7 +68,7 @@ class _Campaign:
     def __init__(self, folder: Path, worker: Worker, progress: Progress, budget: float) -> None:
         self._folder, self._worker, self._progress = folder, worker, progress
         self._budget, self._deadline = budget, time.monotonic() + budget
-        self._interrupted = False
+        self._searches = Searches(worker, progress)
 
     def run(self, watched: Sequence[Watched]) -> Report:
         kernels = self._worthwhile(self._rank(watched))
@@ -76,23 +76,18 @@ class _Campaign:
         reserve, searched = self._reserve(programs), list[_Kernel]()
         # A child keeps one program compiled, so each program's kernels go together.
         queue = sorted(kernels, key=lambda kernel: programs.index(kernel.program))
-        for number, kernel in enumerate(queue):
-            left = self._deadline - reserve - time.monotonic()
-            if self._interrupted or (left <= 0 and searched):
-                break
-            self._progress.begin(f"Kernel {number + 1} of {len(queue)}, {kernel.report.label}")
-            seconds = max(0, left) * kernel.report.share / sum(x.report.share for x in queue[number:])
-            self._search(kernel, seconds, searched)
-            searched.append(kernel)
+        for number, seconds in self._searches.turns([x.report for x in queue], self._deadline - reserve):
+            self._search(queue[number], seconds, searched)
+            searched.append(queue[number])
         for program in reversed(programs):
             self._adopt([x for x in searched if x.program is program and x.report.winner is not None])
-        return Report(tuple(x.report for x in kernels if x in searched), self._interrupted)
+        return Report(tuple(x.report for x in kernels if x in searched), self._searches.interrupted)
 
     def _rank(self, watched: Sequence[Watched]) -> list[_Kernel]:
         total = sum(x.seconds for x in watched)
         kernels: dict[tuple[str, str, str], _Kernel] = {}
         for number, ran in enumerate(sorted(watched, key=lambda x: -x.seconds)):
-            if ran.seconds < _LEAST_SHARE * total or (kernels and self._seconds_left < self._budget / 2):
+            if ran.seconds < LEAST_SHARE * total or (kernels and self._seconds_left < self._budget / 2):
                 break
             self._progress.begin(
                 f"Looking at program {number + 1}, with {ran.seconds / total:.0%} of the time"
@@ -119,7 +114,7 @@ class _Campaign:
 
     def _worthwhile(self, ranked: list[_Kernel]) -> list[_Kernel]:
         """As many as will each have time for a few trials."""
-        chosen = [kernel for kernel in ranked if kernel.report.share >= _LEAST_SHARE]
+        chosen = [kernel for kernel in ranked if kernel.report.share >= LEAST_SHARE]
         while len(chosen) > 1:
             seconds = self._seconds_left - self._reserve(list({kernel.program for kernel in chosen}))
             if seconds * chosen[-1].report.share >= _LEAST_SEARCH_SECONDS * sum(
@@ -137,22 +132,9 @@ class _Campaign:
         subject = KernelAlone(kernel.program.job, kernel.name)
         winners = sorted((x.report for x in earlier), key=lambda report: -report.speed_up)
         first: list[Candidate] = [{}, *[x.winner for x in winners if x.winner][:_BORROWED]]
-        try:
-            search = Search(subject, self._worker, {}, kernel.record, progress=self._progress)
-            outcome = search.run(seconds, None, first, None)
-            self._interrupted |= outcome.interrupted
-            failed = [trial for trial in outcome.trials if trial.failure]
-            kernel.report = replace(kernel.report, trials=len(outcome.trials), failures=len(failed))
-            if outcome.best is None or outcome.seconds is None or outcome.seconds_before is None:
-                kernel.report = replace(kernel.report, remark=_first_line(failed[0].detail) if failed else "")
-                return
-            kernel.report = replace(kernel.report, seconds_before=outcome.seconds_before)
-            if outcome.seconds < outcome.seconds_before:
-                winner = self._worker.call(subject.applied, outcome.best)
-                speed_up = outcome.seconds_before / outcome.seconds
-                kernel.report = replace(kernel.report, winner=winner, speed_up=speed_up)
-        except WorkerError as error:
-            kernel.report = replace(kernel.report, remark=_first_line(str(error)))
+        kernel.report = self._searches.search(
+            subject, subject.applied, kernel.record, kernel.report, seconds, first
+        )
 
     def _adopt(self, kernels: list[_Kernel]) -> None:
         if not kernels:
@@ -179,13 +161,11 @@ class _Campaign:
         self._worker.patience = 30 + 10 * (needed + seconds)
         try:
             winners = {x.name: x.report.winner for x in kernels}
-            times = self._worker.call(rehearse, program.job, winners, 0 if self._interrupted else seconds)
+            times = self._worker.call(
+                rehearse, program.job, winners, 0 if self._searches.interrupted else seconds
+            )
         except WorkerError as error:
             if error.kind == "hung":  # on made-up inputs, a loop may never end
                 return alone
             raise TenonError(f"The program fails with its winners, so they are not kept: {error}") from None
         return {name: before / after if after else alone[name] for name, (before, after) in times.items()}
-
-
-def _first_line(text: str) -> str:
-    return text.strip().partition("\n")[0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jax.interpreters.mlir import merge_mlir_modules
@@ -19,8 +19,9 @@ from jax_tenon_tpu.rewriting.costs import copy_traffic, expected_rows, unfused_t
 from jax_tenon_tpu.rewriting.lowering import kernel_module, kernel_traffic
 from jax_tenon_tpu.rewriting.matching import Candidate, Match, find_candidate, match
 from jax_tenon_tpu.rewriting.program import Program
-from jax_tenon_tpu.rewriting.recipes import Recipe, operand_type
+from jax_tenon_tpu.rewriting.recipes import AnyTiles, Recipe, operand_type
 from jax_tenon_tpu.rewriting.stacks import over_stacks
+from jax_tenon_tpu.rewriting.tunable import RecipeAlone
 from jax_tenon_tpu.rewriting.values import MismatchError, Op, Value
 
 _BYTECODE_MAGIC = b"ML\xefR"
@@ -32,6 +33,8 @@ class _Plan:
     match: Match
     recipe: Recipe
     saving: int
+    rows: int
+    tiles: AnyTiles | None = None  # until it is chosen
 
 
 def fuse(code: bytes, chip: Chip, interpret: bool) -> Rewritten:
@@ -77,7 +80,7 @@ def _plan(
         reason += f", of which {copies:,} copy weights that are sliced, transposed or converted"
     if after >= before:
         raise MismatchError(f"nothing to gain: {reason}")
-    return _Plan(candidate, found, recipe, before - after), reason
+    return _Plan(candidate, found, recipe, before - after, rows), reason
 
 
 def _choose(plans: list[_Plan], reasons: dict[Candidate, str], chip: Chip, interpret: bool) -> list[_Plan]:
@@ -88,12 +91,16 @@ def _choose(plans: list[_Plan], reasons: dict[Candidate, str], chip: Chip, inter
         if not taken.isdisjoint(plan.match.ops):
             reasons[plan.candidate] = "it shares a product with an MLP that gains more"
             continue
+        if (tiles := RecipeAlone(chip, interpret, plan.recipe, plan.rows).tuned()) is None:
+            reasons[plan.candidate] = "tuning found it faster unfused"
+            taken |= plan.match.ops
+            continue
         try:
-            kernel_module(plan.recipe, chip, interpret)
+            kernel_module(plan.recipe, chip, interpret, tiles)
         except NotImplementedError as error:
             reasons[plan.candidate] = f"Pallas cannot lower the kernel: {str(error).splitlines()[0]}"
             continue
-        chosen.append(plan)
+        chosen.append(replace(plan, tiles=tiles))
         taken |= plan.match.ops
     return chosen
 
@@ -129,13 +136,13 @@ def _origin(op: Op) -> str:
 
 
 def _replace(module: Any, plans: list[_Plan], chip: Chip, interpret: bool) -> None:
-    symbols: dict[Recipe, str] = {}
+    symbols: dict[tuple[Recipe, AnyTiles | None], str] = {}
     calls = []
     for plan in plans:
-        if plan.recipe not in symbols:
-            kernel = ir.Module.parse(kernel_module(plan.recipe, chip, interpret))
-            symbols[plan.recipe] = merge_mlir_modules(module, "tenon_mlp", kernel)
-        calls.append(_call(symbols[plan.recipe], plan.match))
+        if (key := (plan.recipe, plan.tiles)) not in symbols:
+            kernel = ir.Module.parse(kernel_module(plan.recipe, chip, interpret, plan.tiles))
+            symbols[key] = merge_mlir_modules(module, "tenon_mlp", kernel)
+        calls.append(_call(symbols[key], plan.match))
     # Only now, because the result of one may be an operand of another.
     for plan, call in zip(plans, calls, strict=True):
         plan.match.down.result.replace_all_uses_with(call.result)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -12,7 +12,7 @@ import jax
 from jax.sharding import AbstractDevice, AbstractMesh
 
 from jax_tenon_tpu.chips import Chip
-from jax_tenon_tpu.rewriting.recipes import Recipe
+from jax_tenon_tpu.rewriting.recipes import AnyTiles, Recipe
 
 _T = TypeVar("_T")
 
@@ -41,12 +41,17 @@ def kernel_traffic(recipe: Recipe, chip: Chip, rows: int) -> int | None:
     return _isolated(lambda: recipe.traffic(chip, rows), chip)
 
 
+@functools.lru_cache(256)
+def kernel_tiles(recipe: Recipe, chip: Chip) -> Sequence[AnyTiles]:
+    return _isolated(lambda: recipe.tiles(chip), chip)
+
+
 @functools.lru_cache(32)
-def kernel_module(recipe: Recipe, chip: Chip, interpret: bool) -> bytes:
+def kernel_module(recipe: Recipe, chip: Chip, interpret: bool, tiles: AnyTiles) -> bytes:
     """MLIR bytecode. Lowering looks up JAX's default device, as it did for the program being compiled."""
 
     def tenon_mlp(*operands: jax.Array) -> jax.Array:
-        return recipe.compute(operands, chip, interpret)
+        return recipe.compute(operands, chip, interpret, tiles)
 
     def lower() -> bytes:
         traced, stream = jax.jit(tenon_mlp, keep_unused=True).trace(*recipe.operands), io.BytesIO()

@@ -6,7 +6,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,16 @@ import numpy as np
 
 from jax_tenon_tpu.chips import Chip
 from jax_tenon_tpu.kernels.dense import dense_mlp, dense_traffic
-from jax_tenon_tpu.kernels.grouped import grouped_mlp, grouped_traffic
+from jax_tenon_tpu.kernels.grouped import grouped_mlp, grouped_tiles, grouped_traffic
+from jax_tenon_tpu.kernels.grouped_visits import GroupedTiles
 from jax_tenon_tpu.kernels.mlp import Mlp, Order, Weight
+from jax_tenon_tpu.kernels.tiles import Tiles, candidates
 from jax_tenon_tpu.rewriting import values as v
 from jax_tenon_tpu.rewriting.activations import Activation
 from jax_tenon_tpu.rewriting.matching import Match
 from jax_tenon_tpu.rewriting.products import Channels, Projection
 
+AnyTiles: TypeAlias = Tiles | GroupedTiles
 _Vectors = tuple[tuple[int, tuple[int, ...]], ...]  # the number of an operand, and the shape to give it
 
 
@@ -88,11 +91,13 @@ class Recipe:
             v.dtype(match.down.result),
         )
 
-    def compute(self, operands: Sequence[jax.Array], chip: Chip, interpret: bool) -> jax.Array:
+    def compute(
+        self, operands: Sequence[jax.Array], chip: Chip, interpret: bool, tiles: AnyTiles
+    ) -> jax.Array:
         x, mlp, *sizes = self._arguments(*operands)
         kernel: Any = grouped_mlp if sizes else dense_mlp
         order = Order(*(layer.is_out_in for layer in self.layers[:2]))
-        with jax.default_matmul_precision("highest" if self.is_precise else "bfloat16"):
+        with self._precision():
             result = kernel(
                 x,
                 mlp,
@@ -100,10 +105,43 @@ class Recipe:
                 *sizes,
                 chip=chip,
                 out_dtype=self.dtype,
+                tiles=tiles,
                 order=order,
                 interpret=interpret,
             )
         return jnp.reshape(result, self.shape)
+
+    def compute_unfused(self, operands: Sequence[jax.Array]) -> jax.Array:
+        """The same in plain JAX, for the kernel to be timed against."""
+        x, mlp, *sizes = self._arguments(*operands)
+        if self.is_stacked:
+            mlp, sizes = jax.tree.map(lambda stack: stack[operands[1].reshape(())], mlp), []
+
+        def project(rows: jax.Array, weight: Weight) -> jax.Array:
+            multiply: Any = jax.lax.ragged_dot if sizes else jnp.dot
+            product: jax.Array = multiply(
+                rows, weight.values.astype(x.dtype), *sizes, preferred_element_type=jnp.float32
+            )
+            for vector, join in (weight.scale, operator.mul), (weight.bias, operator.add):
+                if vector is not None:
+                    spread = (
+                        jnp.repeat(vector, sizes[0], 0, total_repeat_length=len(x)) if sizes else vector[None]
+                    )
+                    product = join(product, spread)
+            return product
+
+        with self._precision():
+            middle = self.activation(*(project(x, each) for each in (mlp.up, mlp.gate) if each is not None))
+            result = project(middle.astype(x.dtype), mlp.down)
+        if sizes:
+            result = jnp.where(jnp.arange(len(x))[:, None] < sizes[0].sum(), result, 0)
+        return result.astype(self.dtype).reshape(self.shape)
+
+    def tiles(self, chip: Chip) -> Sequence[AnyTiles]:
+        """Those that fit the chip's VMEM, the default first."""
+        x, mlp, *sizes = jax.eval_shape(self._arguments, *self.operands)
+        fitting: Any = grouped_tiles if sizes else candidates
+        return list(fitting(x, mlp, chip=chip, out_dtype=self.dtype))
 
     def traffic(self, chip: Chip, rows: int) -> int | None:
         """The bytes of HBM that the kernel moves with `rows` in groups, or None if it has no tiles."""
@@ -113,6 +151,9 @@ class Recipe:
         if sizes:
             return grouped_traffic(x, mlp, chip=chip, out_dtype=self.dtype, grouped_rows=rows)
         return dense_traffic(x, mlp, chip=chip, out_dtype=self.dtype)
+
+    def _precision(self) -> Any:
+        return jax.default_matmul_precision("highest" if self.is_precise else "bfloat16")
 
     def _arguments(self, *operands: jax.Array) -> tuple[Any, ...]:
         x = operands[0].reshape(-1, operands[0].shape[-1])
