@@ -20,7 +20,7 @@ import pytest
 from jax import lax, nn
 from jax.experimental import topologies
 
-from jax_tenon import TenonError
+from jax_tenon import TenonError, _core
 from jax_tenon.choices import Choices, Chooser, choosing
 from jax_tenon.explain.rewrites import watch_rewrites
 from jax_tenon.tuning import tune
@@ -132,12 +132,14 @@ class FasterInSmallTiles(RecipeAlone):
         return contender
 
 
-def test_a_search_from_python_stores_its_winner_and_uses_it(monkeypatch, tiles_made, tmp_path):
-    monkeypatch.setenv("TENON_CACHE", "on")
+def test_a_search_from_python_stores_its_winner_and_uses_it(monkeypatch, tiles_made):
+    cache = {}  # for the rewrites: this process has the one on disk turned off
+    monkeypatch.setattr(_core, "find_in_cache", cache.get)
+    monkeypatch.setattr(_core, "store_in_cache", cache.__setitem__)
     monkeypatch.setattr(fusing, "RecipeAlone", FasterInSmallTiles)
     function = jax.jit(dense)
     function(*operands(dense))
-    assert list(tmp_path.glob("cache/*"))  # which must hide neither the kernel nor its winner
+    assert any(cache.values())  # which must hide neither the kernel nor its winner
     report = tune(function, *operands(dense), budget=math.inf, progress=False)
     assert [(x.winner, x.speed_up, x.failures) for x in report.kernels] == [({"tokens": 16}, 2, 0)]
     assert "these kernels together should run 2.00x" in str(report)
