@@ -137,6 +137,16 @@ def test_a_wrong_library_kernel_is_named(plant, tmp_path):
     assert all("a kernel of the library 'planted products'" in x["detail"] for x in report["failures"])
 
 
+def test_a_wrong_kernel_for_whole_tiles_of_a_linear_layer_is_caught(plant, tmp_path):
+    # It takes only transposed factors that tiles cover, and reads them as if they were not transposed.
+    plant(
+        "pattern.left_transposed or pattern.right_transposed",
+        "not pattern.right_transposed or pattern.rows % 16 or pattern.columns % 16",
+    )
+    report, printed = failing_report(tmp_path, "--op", "dot_general", "--type", "f32")
+    assert ["'planted products'" in x["detail"] for x in report["failures"]] == [True], printed
+
+
 def test_a_compiler_that_reorders_floats_is_caught_in_floats_alone(plant, tmp_path):
     plant('"-O1",', '"-O1", "-fassociative-math", "-fno-signed-zeros", "-fno-trapping-math",')
     report, printed = failing_report(tmp_path, "--op", "exponential,transpose,add", "--type", "f32,i32")

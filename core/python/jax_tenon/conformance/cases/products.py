@@ -48,11 +48,14 @@ def _dot_general(op: str, x: Operands) -> Iterator[Case]:
         else result
     )
     depth = int(x.random.choice([0, 1]))
-    for formula, left, right, element in (
+    products = [
         ("ik,kj->ij", (29, 31), (31, 37), wider),
         ("kbil,ljbk->bij", (3, 2, 5, 2), (2, 7, 2, 3), result),
         ("k,k->", (depth,), (depth,), result),
-    ):
+    ]
+    if x.element.name in ("f32", "bf16", "f16"):  # a library often claims only what its tiles cover
+        products += [("ik,kj->ij", (16, 64), (64, 32), result), ("ik,jk->ij", (16, 64), (32, 64), result)]
+    for formula, left, right, element in products:
         operands = [x.whole(*left), x.whole(*right)]
         expected = _einsum(formula, element, *operands)
         yield apply(
