@@ -132,6 +132,13 @@ def test_a_broken_compiler_is_found(tenon, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_backend_that_lacks_its_own_compiler_is_found(tenon, tmp_path):
+    found = problems(tenon(tmp_path, "doctor", PATH=str(tmp_path)))
+    assert has(found, "tenon_template .*cannot run the backend's compiler, cc", "install what it needs")
+    assert len(found) == 1
+
+
+@pytest.mark.slow
 def test_a_setting_that_stops_the_compiler_is_blamed(tenon, tmp_path):
     write_package(tmp_path / "site", "llvmlite", "raise OSError('TENON_AITER must be a folder')")
     found = problems(tenon(tmp_path, "doctor", PYTHONPATH=str(tmp_path / "site"), TENON_AITER="nowhere"))

@@ -95,7 +95,7 @@ class BackendReport:
     driver_library: Path | None
     devices: tuple[DeviceReport, ...]
     problem: str | None
-    failed_stage: str | None  # "import", "core", "library", "driver", "forwarding" or "hardware"
+    failed_stage: str | None  # "import", "core", "library", "driver", "compiler", "forwarding" or "hardware"
 
 
 def report_backends() -> list[BackendReport]:
@@ -128,6 +128,8 @@ def _report(entry: EntryPoint) -> BackendReport:
         devices = tuple(DeviceReport(*fields) for fields in _core.describe_devices(os.fsencode(library), 0))
         if not devices:
             raise TenonError(f"The {entry.name} driver found no device.")
+        stage = "compiler"
+        backend.cache_key()  # JAX needs this to start the platform, and it may run the backend's compiler
     except Exception as error:
         problem = str(error) if isinstance(error, TenonError | RuntimeError) else repr(error)
         return BackendReport(entry.name, *package, library, (), problem, stage)

@@ -189,10 +189,14 @@ def _diagnosis(stage: str, problem: str, package: str) -> tuple[str, str]:
         return "Tenon's native core does not load", _reinstall_own("jax-tenon")
     if stage == "forwarding":
         return "The library that it forwards to is missing", f"install that, or pip uninstall {package}"
+    blamed = [name for name in os.environ if name.startswith("TENON_") and f"{name} " in problem]
+    if stage == "compiler":
+        fix = f"correct or unset {', '.join(blamed)}" if blamed else f"install what it needs, or else {mend}"
+        return "Its compiler does not start", fix
     if stage != "driver":
         causes = {"import": "Its Python package does not load", "library": "Its driver is missing"}
         return causes.get(stage, "Loading it failed"), mend
-    if blamed := [name for name in os.environ if name.startswith("TENON_") and f"{name} " in problem]:
+    if blamed:
         return "Its driver rejects a setting", f"correct or unset {', '.join(blamed)}"
     if "driver interface" in problem:
         return "It does not match Tenon's core", f"upgrade the older of jax-tenon and {package}"
