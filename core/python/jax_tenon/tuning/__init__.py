@@ -13,6 +13,7 @@ from jax_tenon.tuning.trial import Proposer, Space, Trial
 __all__ = [
     "Bench",
     "Candidate",
+    "ChatProposer",
     "Contender",
     "KernelReport",
     "Outcome",
@@ -23,28 +24,36 @@ __all__ = [
     "Subject",
     "Trial",
     "TritonCompiler",
+    "TunedKernel",
     "Worker",
     "choose",
     "search",
     "search_seconds",
     "tune",
+    "tune_kernel",
 ]
 
 _HOMES = {
     "Bench": "tuning.bench",
+    "ChatProposer": "tuning.kernels.chat",
     "Contender": "tuning.subject",
     "KernelReport": "tuning.report",
     "Outcome": "tuning.searching",
     "Report": "tuning.report",
     "Subject": "tuning.subject",
     "TritonCompiler": "tuning.triton_compiler",
+    "TunedKernel": "tuning.kernels.tuned",
     "Worker": "worker",
     "search": "tuning.searching",
     "tune": "tuning.programs.function",
+    "tune_kernel": "tuning.kernels.function",
 }
 
 if TYPE_CHECKING:
     from jax_tenon.tuning.bench import Bench
+    from jax_tenon.tuning.kernels.chat import ChatProposer
+    from jax_tenon.tuning.kernels.function import tune_kernel
+    from jax_tenon.tuning.kernels.tuned import TunedKernel
     from jax_tenon.tuning.programs.function import tune
     from jax_tenon.tuning.report import KernelReport, Report
     from jax_tenon.tuning.searching import Outcome, search

@@ -1,0 +1,1 @@
+"""Tunes a user's own Pallas or Triton kernel. See docs/tuning-kernels.md."""
