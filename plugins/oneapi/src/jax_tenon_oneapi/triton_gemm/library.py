@@ -73,7 +73,7 @@ class TritonGemm(KernelLibrary):
         choice: Mapping[str, Any] | None = record.read()
         how = f"remembered for {record.device}"
         # A record may come from anywhere, so only a candidate of the first stage is taken unchecked.
-        if choice is None or choice not in map(asdict, candidates):
+        if choice is None or choice not in [asdict(candidate) for candidate in candidates]:
             choice, how = select_fastest(candidates, bench, record, budget_seconds)
         winner = Candidate(**choice)
         with Worker() as triton:
