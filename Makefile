@@ -63,6 +63,7 @@ test-oneapi: $(INSTALLED) $(VENV)/test.tools
 
 test-rocm: $(INSTALLED) $(VENV)/test.tools
 	tools/emulate rocm python -m pytest -m standin plugins/rocm/tests
+	tools/emulate rocm python -m pytest tests/tuning/test_kernel_triton.py
 	$(call check_gpu,rocm,0.15,7)
 	STANDIN_CHIP=gfx942 tools/emulate rocm tenon conformance tenon_rocm --sample 0.15
 

@@ -139,6 +139,7 @@ def _find_place(functions: bytes, parameters: Parameters, examples: Arrays) -> P
 def _environment(proposer: Proposer | None) -> dict[str, str]:
     # The child shares a GPU with this process, so it must not claim most of the memory.
     settings = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **numeric_settings()}
+    settings["JAX_TRACEBACK_FILTERING"] = "off"  # or every error ends with a note about it
     if platforms := jax.config.values["jax_platforms"]:
         settings["JAX_PLATFORMS"] = platforms
     if isinstance(proposer, ChatProposer):

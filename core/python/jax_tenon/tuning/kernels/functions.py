@@ -5,7 +5,6 @@ from __future__ import annotations
 import dis
 import functools
 import sys
-import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FunctionType
@@ -29,7 +28,7 @@ def is_installed(module: str | None) -> bool:
     if (module or "").partition(".")[0] in {*sys.stdlib_module_names, "jax", "jax_tenon", "triton"}:
         return True
     file = getattr(sys.modules.get(module or ""), "__file__", None)
-    return module != "__main__" and file is not None and Path(file).is_relative_to(_packages())
+    return module != "__main__" and bool({"site-packages", "dist-packages"} & {*Path(file or "").parts})
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -64,8 +63,3 @@ def name_of(function: Any) -> str:
     while isinstance(function, functools.partial):
         function = function.func
     return str(getattr(function, "__name__", type(function).__name__))
-
-
-@functools.cache
-def _packages() -> str:
-    return sysconfig.get_path("purelib")

@@ -69,4 +69,4 @@ def _brief(value: object) -> str:
     dtype = getattr(value, "dtype", None)
     if isinstance(value, list | tuple) and not value:
         return "an empty one"
-    return f"an array of {dtype}" if dtype is not None else f"a {type(value).__name__}"
+    return f"an array of {dtype}" if dtype is not None else f"of type {type(value).__name__}"

@@ -32,7 +32,7 @@ from jax_tenon.tuning.kernels.functions import (
 def listing(function: Any, name: str) -> str:
     writer = _Writer()
     last = f"{name} = {writer.text(function)}"
-    return "\n".join([*dict.fromkeys(writer.parts), last])
+    return "\n".join([*writer.parts, last])
 
 
 class _Writer:
@@ -100,7 +100,8 @@ class _Writer:
             text = self.text(value)
             self.parts += [f"{name} = {text}"] * (text != name)
             return
-        self.parts.append(f"import {value.__name__}" + f" as {name}" * (name != value.__name__))
+        line = f"import {value.__name__}" + f" as {name}" * (name != value.__name__)
+        self.parts += [line] * (line not in self.parts)
         if not is_installed(value.__name__) and name.count(".") < 4:
             used = {word for code in nested_code(user) for word in code.co_names}
             for word in sorted(used & vars(value).keys()):

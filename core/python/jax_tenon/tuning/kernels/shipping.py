@@ -9,6 +9,7 @@ import marshal
 import os
 import pickle
 import sys
+from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -26,16 +27,17 @@ _ATTRIBUTES = ("__defaults__", "__kwdefaults__", "__qualname__", "__module__", "
 
 
 def shipped(functions: Any, name: str) -> bytes:
-    """For `pickle.loads`."""
-    pickler = _Pickler(buffer := io.BytesIO())
-    try:
-        pickler.dump(functions)
-    except Exception as error:
-        raise TenonError(
-            f"{name} or its reference cannot be sent to the child process that runs candidates: {error}. "
-            "Keep that out of the function, or move it to a module that can be imported."
-        ) from None
-    return buffer.getvalue()
+    """For `pickle.loads`. The user's modules go by value if they can: one may have been edited since."""
+    for is_importable in (is_installed, lambda module: module != "__main__"):
+        try:
+            _Pickler(buffer := io.BytesIO(), is_importable).dump(functions)
+            return buffer.getvalue()
+        except Exception as error:
+            obstacle = str(error)
+    raise TenonError(
+        f"{name} or its reference cannot be sent to the child process that runs candidates: {obstacle}. "
+        "Keep that out of the function, or move both to a module that can be imported."
+    )
 
 
 def remember_source(file: str, lines: list[str]) -> None:
@@ -44,8 +46,9 @@ def remember_source(file: str, lines: list[str]) -> None:
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, is_importable: Callable[[str | None], bool]) -> None:
         super().__init__(file)
+        self._is_importable = is_importable
         self._scopes: dict[int, dict[str, Any]] = {}  # functions that share their globals go on doing so
 
     def reducer_override(self, value: Any) -> Any:
@@ -61,18 +64,20 @@ class _Pickler(pickle.Pickler):
         elif type(value).__name__ == "Autotuner" and type(value).__module__.startswith("triton."):
             raise TenonError("it uses triton.autotune, whose configurations belong in the space")
         elif is_triton(value) or is_jitted(value) or isinstance(value, FunctionType):
-            return _reduced(value, self._scopes)
+            plain = value.fn if is_triton(value) else value
+            module, name = getattr(plain, "__module__", None), getattr(plain, "__qualname__", "")
+            if not (
+                self._is_importable(module) and getattr(sys.modules.get(module or ""), name, None) is value
+            ):
+                return _by_value(value, self._scopes)
+            if not isinstance(value, FunctionType):
+                return _imported, (module, name)
         return NotImplemented
 
 
-def _reduced(function: Any, scopes: dict[int, dict[str, Any]]) -> Any:
-    plain = function.fn if is_triton(function) else function
-    module, name = getattr(plain, "__module__", None), getattr(plain, "__qualname__", "")
-    # The user's own modules go by value too: one may have been edited since it was imported.
-    if is_installed(module) and getattr(sys.modules.get(module or ""), name, None) is function:
-        return NotImplemented if isinstance(function, FunctionType) else (_imported, (module, name))
+def _by_value(function: Any, scopes: dict[int, dict[str, Any]]) -> Any:
     if is_triton(function):
-        return _with_triton, (plain, type(function).__name__ == "ConstexprFunction")
+        return _with_triton, (function.fn, type(function).__name__ == "ConstexprFunction")
     if is_jitted(function):  # the whole kernel is jitted anyway
         return _itself, (function.__wrapped__,)
     code = function.__code__
