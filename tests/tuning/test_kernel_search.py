@@ -117,6 +117,7 @@ print(tuned.parameters["sign"], len(tuned.trials), has_started(), *tuned(np.aran
 """
 
 
+@pytest.mark.slow
 def test_a_script_with_no_file_is_tuned_once_and_leaves_the_device_to_the_child():
     def run(seed):
         settings = os.environ | {"PYTHONHASHSEED": seed}
