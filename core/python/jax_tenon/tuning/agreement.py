@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 # Of the largest magnitude in an array: what summing in another order may change.
 _REORDERING = {True: 1e-12, False: 2e-5}
 _ROUNDINGS = 2
+_LEAST_FILL = 9e3  # masks use -1e4, -1e9 or a type's lowest value
+_FILL_GAP = 100
 
 
 def disagreement(actual: Sequence[NDArray[Any]], expected: Sequence[NDArray[Any]]) -> str | None:
@@ -40,6 +42,18 @@ def precision(dtype: np.dtype[Any]) -> float | None:
         return None
 
 
+def scale_of(wanted: NDArray[Any]) -> NDArray[Any]:
+    """The largest finite magnitude. A mask's fill counts only for itself, or it would excuse any error."""
+    size = np.where(np.isfinite(wanted), np.abs(wanted), 0)
+    largest = size.max(initial=0)
+    if largest >= _LEAST_FILL:
+        is_fill = size >= largest * (1 - 1 / _FILL_GAP)
+        rest = size.max(initial=0, where=~is_fill)
+        if np.count_nonzero(is_fill) > 1 and 0 < rest < largest / _FILL_GAP:
+            largest = np.where(is_fill, largest, rest)
+    return np.asarray(largest)
+
+
 def _agrees(found: NDArray[Any], wanted: NDArray[Any]) -> NDArray[np.bool_]:
     equal: NDArray[np.bool_] = np.asarray(found == wanted)
     eps = precision(wanted.dtype)
@@ -49,5 +63,5 @@ def _agrees(found: NDArray[Any], wanted: NDArray[Any]) -> NDArray[np.bool_]:
     with np.errstate(all="ignore"):
         found, wanted = found.astype(wide, copy=False), wanted.astype(wide, copy=False)
         size = np.where(np.isfinite(wanted), np.abs(wanted), 0)
-        room = _ROUNDINGS * eps * size + _REORDERING[eps < 1e-10] * size.max()
+        room = _ROUNDINGS * eps * size + _REORDERING[eps < 1e-10] * scale_of(wanted)
         return np.asarray(equal | (np.abs(found - wanted) <= room) | (np.isnan(found) & np.isnan(wanted)))

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from jax_tenon.choices import Candidate
 from jax_tenon.errors import TenonError
-from jax_tenon.tuning.agreement import disagreement, precision
+from jax_tenon.tuning.agreement import disagreement, precision, scale_of
 from jax_tenon.tuning.kernels import triton_compiled
 from jax_tenon.tuning.kernels.inputs import Arrays, canonical, fresh_like, on_host, signature
 from jax_tenon.tuning.kernels.jitted import Jitted, Traced, on_device
@@ -176,5 +176,5 @@ def _forgiven(found: NDArray[Any], wanted: NDArray[Any], tolerance: float) -> ND
         return found
     wide = wanted.astype(np.complex128 if wanted.dtype.kind == "c" else np.float64)
     with np.errstate(all="ignore"):
-        room = tolerance * np.abs(wide[np.isfinite(wide)]).max(initial=0)
+        room = tolerance * scale_of(wide)
         return np.where(np.abs(found.astype(wide.dtype) - wide) <= room, wanted, found)
