@@ -108,6 +108,34 @@ def test_the_key_sees_through_wrappers_and_tells_lambdas_and_arrays_apart():
     assert listing(adding(X), "kernel") != listing(adding(X + 1), "kernel")
 
 
+CLASSES = """
+import dataclasses, enum
+
+class Mode(enum.Enum):
+    FAST = 1
+
+class Base:
+    SCALE = 2
+    twice = staticmethod(lambda x: x + x)
+    shift = property(lambda self: 3)
+
+@dataclasses.dataclass
+class Layer(Base):
+    mode: Mode = Mode.FAST
+
+def kernel(x):
+    return Layer.twice(x) * Layer.SCALE + Layer().shift
+"""
+
+
+@pytest.mark.parametrize("edit", [("SCALE = 2", "SCALE = 4"), ("x + x", "x * x"), ("self: 3", "self: 5")])
+def test_the_key_follows_classes_and_their_bases(edit):
+    first, again, edited = (
+        listing(run_cell(x), "kernel") for x in (CLASSES, CLASSES, CLASSES.replace(*edit))
+    )
+    assert first == again != edited
+
+
 def test_the_environment_is_neither_listed_nor_sent(monkeypatch):
     def kernel(x):
         return x * int(environ.get("FACTOR", "1"))

@@ -54,7 +54,7 @@ class _Writer:
         if isinstance(value, ModuleType):
             return value.__name__
         if isinstance(value, type):
-            return f"{value.__module__}.{value.__qualname__}"
+            return self._class(value)
         if id(value) in self._seen:
             return "..."
         self._seen[id(value)] = value
@@ -74,11 +74,25 @@ class _Writer:
         if isinstance(value, list | tuple):
             return f"[{', '.join(map(self.text, value))}]"
         if not is_installed(type(value).__module__) and hasattr(value, "__dict__"):
-            methods = [x for x in vars(type(value)).values() if isinstance(x, FunctionType)]
-            return f"{type(value).__name__}({self.text(vars(value))}, {self.text(methods)})"
+            return f"{self._class(type(value))}({self.text(vars(value))})"
+        if isinstance(value, property | functools.cached_property):
+            return self.text(value.fget if isinstance(value, property) else value.func)
         # Such as `jax.custom_vjp` and `triton.heuristics`.
         inner = getattr(value, "__wrapped__", None) or getattr(value, "fn", None) if callable(value) else None
         return re.sub(r" at 0x[0-9a-f]+", "", repr(value)) + (f"({self.text(inner)})" if inner else "")
+
+    def _class(self, kind: type) -> str:
+        name = f"{kind.__module__}.{kind.__qualname__}"
+        if not is_installed(kind.__module__) and self._is_new(kind):
+            members = {
+                word: x
+                for word, x in vars(kind).items()
+                if not word.startswith(("__", "_abc_")) or isinstance(x, FunctionType)
+            }
+            # Hashed, since a class of settings may hold secrets that the kernel never reads.
+            content = _hash(self.text([kind.__bases__, members]).encode())
+            self.parts.append(f"# class {name}, hash {content}")
+        return name
 
     def _function(self, function: FunctionType) -> str:
         name = function.__name__
@@ -107,9 +121,9 @@ class _Writer:
             for word in sorted(used & vars(value).keys()):
                 self._bind(f"{name}.{word}", vars(value)[word], user)
 
-    def _is_new(self, function: FunctionType) -> bool:
-        is_new = id(function) not in self._seen
-        self._seen[id(function)] = function
+    def _is_new(self, definition: FunctionType | type) -> bool:
+        is_new = id(definition) not in self._seen
+        self._seen[id(definition)] = definition
         return is_new
 
 
