@@ -52,6 +52,13 @@ def test_the_faster_winner_stays(export, seconds, tile):
     assert (FIRST.read(), len(FIRST.trials())) == ({"tile": tile}, 4)
 
 
+def test_a_winner_that_has_failed_on_either_machine_is_dropped(export):
+    FIRST.add(Trial({"tile": 8}, None, "wrong", "by far"))
+    FIRST.write({"tile": 9}, 5.0)
+    assert import_records(export).winners == 0
+    assert FIRST.read() is None
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_that_windows_saved_again_opens(export, encoding):
     export.write_text(export.read_text(), encoding, newline="\r\n")

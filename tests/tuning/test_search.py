@@ -1,6 +1,7 @@
 """The search loop, on subjects with planted faults and made-up times."""
 
 import random
+import signal
 import statistics
 
 import ml_dtypes
@@ -9,10 +10,11 @@ import pytest
 from landscapes import FLOOR, SPACE, Landscape, bowl, flat
 
 from jax_tenon import TenonError
-from jax_tenon.tuning import Record, Trial, search
+from jax_tenon.tuning import Record, Trial, contest, search
 from jax_tenon.tuning.agreement import disagreement
 from jax_tenon.tuning.evolution import Evolution
 from jax_tenon.tuning.race import PROOF, race
+from jax_tenon.worker import Worker
 
 RECORD = Record("landscape", {}, "Card", "")
 FAILURES = {
@@ -63,6 +65,36 @@ def test_a_search_in_which_nothing_works_has_no_winner():
     assert (outcome.best, RECORD.read(), len(RECORD.trials())) == (None, None, 2)
 
 
+def test_a_winner_that_now_fails_is_withdrawn():
+    RECORD.write({"fault": "wrong"}, 1e-4)
+    search(Landscape(), SPACE, budget=600, first=(), proposer=Listed(), record=RECORD)
+    assert (RECORD.read(), [trial.failure for trial in RECORD.trials()]) == (None, ["wrong"])
+
+
+@pytest.fixture
+def _hears_ctrl_c():
+    """A background job starts with the signal ignored."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)
+
+
+def test_ctrl_c_in_the_last_race_keeps_the_winner(monkeypatch):
+    call = Worker.call
+
+    def interrupted_once(worker, function, *arguments):
+        if function is contest.rematch and arguments[-1] == PROOF:
+            monkeypatch.setattr(Worker, "call", call)
+            worker.stop()
+            raise KeyboardInterrupt
+        return call(worker, function, *arguments)
+
+    monkeypatch.setattr(Worker, "call", interrupted_once)
+    outcome = search(Landscape(), SPACE, budget=600, proposer=Listed(FLOOR), record=RECORD)
+    assert outcome.interrupted and RECORD.read() == FLOOR
+
+
+@pytest.mark.usefixtures("_hears_ctrl_c")
 def test_ctrl_c_keeps_the_trials_and_the_winner_and_blames_no_candidate():
     proposer = Listed(FLOOR, {"fault": "interrupt"}, {"a": 1})
     outcome = search(Landscape(), SPACE, budget=600, proposer=proposer, record=RECORD)
@@ -151,6 +183,13 @@ def test_rounding_passes_the_check_and_nothing_else_does(dtype):
         assert f"at [{position}]" in disagreement([spoilt], [expected])
     assert "not" in disagreement([expected[:4]], [expected])
     assert disagreement([np.int64([2**60])], [np.int64([2**60 + 1])])
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, np.finfo(np.float32).min])
+def test_a_masks_fill_excuses_no_error_beside_it(fill):
+    expected = np.float32([fill, fill, 2, 0])
+    assert "at [2]" in disagreement([np.float32([fill, fill, 2.01, 0])], [expected])
+    assert disagreement([np.float32([fill * (1 - 1e-6), fill, 2, 1e-6])], [expected]) is None
 
 
 def test_bad_arguments_are_named():

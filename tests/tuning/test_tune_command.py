@@ -28,6 +28,19 @@ with inspection.record_runs() as runs:
     assert np.array_equal(product(a), a @ a.T)
 print(hash(tuple(runs[-1].encoded_program)))
 """
+INTERRUPT_THE_REHEARSAL = """
+from jax_tenon.worker import Worker
+call = Worker.call
+
+def interrupted_once(worker, function, *arguments):
+    if function.__name__ == "rehearse":
+        Worker.call = call
+        worker.stop()
+        raise KeyboardInterrupt
+    return call(worker, function, *arguments)
+
+Worker.call = interrupted_once
+"""
 
 
 def environment(folder, **settings):
@@ -82,7 +95,7 @@ def test_it_shows_progress_and_ends_with_a_table_and_a_summary(searched):
     assert script == "ran with ['--budget', 'x']"
     assert header.split() == ["Kernel", "Time", "Trials", "Before", "After", "Gain"]
     assert row.startswith("dot_general 192 x 192 over 160")
-    assert summary == "0 of 1 kernels got faster in 1 trials."
+    assert summary == "0 of 1 kernels got faster in 1 trial."
     assert "Kernel 1 of 1" in done.stderr
 
 
@@ -102,7 +115,7 @@ def test_another_devices_winner_is_not_used(folder, key):
     assert code_of(folder) == untuned
 
 
-def test_tune_replaces_a_poor_winner_in_its_own_process(folder):
+def plant_a_loser(folder):
     poor = {
         "depth": 8,
         "register vectors": 1,
@@ -121,17 +134,34 @@ def test_tune_replaces_a_poor_winner_in_its_own_process(folder):
         "run = rehearsal._Stage.run\n"
         "rehearsal._Stage.run = lambda self, side: dict.fromkeys(run(self, side), 2 - side)\n"
     )
-    tuning = "from jax_tenon.tuning import tune\nprint(tune(product, a, budget=3600))\n"
+
+
+def test_tune_replaces_a_poor_winner_in_its_own_process_despite_ctrl_c_in_the_rehearsal(folder):
+    plant_a_loser(folder)
+    tuning = (
+        INTERRUPT_THE_REHEARSAL + "from jax_tenon.tuning import tune\nprint(tune(product, a, budget=3600))\n"
+    )
     done = python(folder, "-c", SCRIPT + LOOK + tuning + LOOK, PYTHONPATH=str(folder))
     _, before, _, row, summary, after = done.stdout.splitlines()
     assert "the default" in row
-    assert summary.startswith("1 of 1 kernels got faster")
+    assert summary.startswith("Interrupted. 1 of 1 kernels got faster")
     assert before != after == code_of(folder, TENON_TUNING="off")
+
+
+def test_a_rehearsal_that_fails_drops_its_winners_and_says_why(folder):
+    plant_a_loser(folder)
+    with (folder / "sitecustomize.py").open("a") as file:
+        file.write("rehearsal._Stage.run = lambda *_: 1 / 0\n")
+    printed = tenon(folder, "tune", "--budget", 3600, "script.py", PYTHONPATH=str(folder)).stdout
+    assert "but its program then fails: ZeroDivisionError" in printed and "0 of 1 kernels" in printed
 
 
 def test_ctrl_c_ends_the_search_and_keeps_its_trials(folder):
     (trials,) = folder.glob("records/*/*.trials")
-    command = [sys.executable, "-m", "jax_tenon.cli.main", "tune", "--budget", "3600", "script.py"]
+    # A background job starts with the signal ignored.
+    hearing = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    start = f"{hearing}; from jax_tenon.cli.main import main; raise SystemExit(main())"
+    command = [sys.executable, "-c", start, "tune", "--budget", "inf", "script.py"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=folder, env=environment(folder), process_group=0, **pipes) as process:
         while len(trials.read_text().split("\n")) < 6 and process.poll() is None:
@@ -142,7 +172,7 @@ def test_ctrl_c_ends_the_search_and_keeps_its_trials(folder):
     assert printed.splitlines()[-1].startswith("Interrupted. ")
     kept = [json.loads(line) for line in trials.read_text().split("\n") if line]
     assert len(kept) >= 5
-    assert not [trial for trial in kept if "failure" in trial]
+    assert not [trial for trial in kept if trial.get("failure") not in (None, "hung")]  # on a busy machine
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def _run(options: argparse.Namespace) -> int:
         print(f"Wrote {tally.records} records, with {tally.winners} winners.{damaged}", file=sys.stderr)
     else:
         tally = import_records(options.merge)
-        slower = f" {tally.passed_over} were slower than those here." * bool(tally.passed_over)
+        slower = f" {tally.passed_over} have failed or been beaten here." * bool(tally.passed_over)
         print(f"Read {tally.records} records, and took {tally.winners} new winners.{slower}", file=sys.stderr)
     return 0
 
@@ -75,8 +75,6 @@ def _tune(command: list[str], budget: float) -> int:
             print(f"tenon: the script {ending}, so nothing was tuned", file=sys.stderr)
             return 128 - status if status < 0 else status or 1
         watched, forwarded, settings = pickle.loads(output.read_bytes())
-    if not (watched or forwarded.programs):
-        raise TenonError("the script ran nothing on a Tenon device, in its own process. See `tenon doctor`")
     os.environ.update(settings)
     check_ready(budget)
     if forwarded.programs:

@@ -19,7 +19,7 @@ _KIND = "tenon tuning records"
 class Tally(NamedTuple):
     records: int
     winners: int
-    passed_over: int = 0  # files that are damaged, or winners that are slower than those here
+    passed_over: int = 0  # files that are damaged, or winners that have failed or been beaten here
 
 
 def export_records(path: Path) -> Tally:
@@ -54,12 +54,14 @@ def import_records(path: Path) -> Tally:
     taken = passed_over = 0
     try:
         for stored, trials in entries:
-            known = {_identity(trial) for trial in records.read_trials(stored.record)}
+            earlier = records.read_trials(stored.record)
+            known = set(map(_identity, earlier))
             records.append_trials(stored.record, [trial for trial in trials if _identity(trial) not in known])
             ours = records.stored_for(stored.record)
             if stored.choice is None or (ours is not None and ours.choice == stored.choice):
                 continue
-            if ours is None or ours.seconds is None or (stored.seconds or 0) < ours.seconds:
+            is_faster = ours is None or ours.seconds is None or (stored.seconds or 0) < ours.seconds
+            if is_faster and not records.has_failed(stored.choice, earlier):
                 records.write_stored(stored)
                 taken += 1
             else:

@@ -176,12 +176,19 @@ def read_trials(record: Record) -> list[Trial]:
 
 
 def append_trials(record: Record, trials: list[Trial]) -> None:
+    """A winner that fails in one of them is withdrawn, or later compiles would go on using it."""
+    if any(trial.failure for trial in trials) and (x := stored_for(record)) and has_failed(x.choice, trials):
+        _path(record).unlink(missing_ok=True)
     if not _path(record).exists():
         write_stored(Stored(record))
     # Each begins its own line, whatever an earlier writer left unfinished.
     lines = "".join("\n" + json.dumps(trial_to_json(trial)) for trial in trials)
     with open(_path(record).with_suffix(".trials"), "ab", buffering=0) as file:
         file.write(lines.encode())
+
+
+def has_failed(choice: Candidate | None, trials: list[Trial]) -> bool:
+    return choice is not None and key_of(choice) in (key_of(x.candidate) for x in trials if x.failure)
 
 
 def digest(value: object) -> str:

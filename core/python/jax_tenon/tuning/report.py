@@ -50,7 +50,7 @@ class Report:
         start = f"{'Interrupted. ' * self.interrupted}{faster} of {len(self.kernels)} kernels got faster"
         trials = sum(x.trials for x in self.kernels)
         ending = f", so {self._whole} should run {self.speed_up:.2f}x as fast" if faster else ""
-        return f"{start} in {trials} trials{ending}."
+        return f"{start} in {trials} trial{'s' * (trials != 1)}{ending}."
 
 
 def _row(x: KernelReport) -> tuple[str, ...]:

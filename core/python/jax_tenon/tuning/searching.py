@@ -104,7 +104,12 @@ class Search:
                     break
         except KeyboardInterrupt:
             interrupted = True
-        return replace(self._conclude(), interrupted=interrupted)
+        try:
+            return replace(self._conclude(), interrupted=interrupted)
+        except KeyboardInterrupt:
+            if interrupted:
+                raise
+            return replace(self._conclude(), interrupted=True)
 
     def _candidates(self, first: Iterable[Candidate], proposer: Proposer | None) -> Iterator[Candidate]:
         stored = self._record.read() if self._record is not None else None

@@ -13,7 +13,7 @@ from jax_tenon.choices import Candidate
 from jax_tenon.errors import TenonError
 from jax_tenon.tuning.programs.alone import KernelAlone
 from jax_tenon.tuning.programs.rehearsal import rehearse
-from jax_tenon.tuning.programs.searches import LEAST_SHARE, Searches
+from jax_tenon.tuning.programs.searches import LEAST_SHARE, Searches, remarked
 from jax_tenon.tuning.programs.survey import Job, survey
 from jax_tenon.tuning.programs.watching import Watched
 from jax_tenon.tuning.progress import Progress
@@ -27,6 +27,7 @@ _LEAST_SEARCH_SECONDS = 2.0
 _REHEARSAL_SHARE = 0.08  # of the budget
 _RUNS_IN_A_REHEARSAL = 28
 _MOST_REHEARSAL_SHARE = 0.35  # a program whose runs would take more is not rehearsed
+_LONGEST_BUDGET = 1e6  # it is shared out, so an endless one will not do
 _BORROWED = 3  # winners of other kernels that a search tries first
 
 
@@ -56,10 +57,12 @@ def check_ready(budget: float) -> None:
 
 
 def tune_watched(watched: Sequence[Watched], budget: float, shows_progress: bool) -> Report:
+    if not watched:
+        raise TenonError("This ran nothing on a Tenon device, in its own process. See `tenon doctor`.")
     with tempfile.TemporaryDirectory() as folder, Worker() as worker:
         progress = Progress(shows_progress)
         try:
-            return _Campaign(Path(folder), worker, progress, budget).run(watched)
+            return _Campaign(Path(folder), worker, progress, min(budget, _LONGEST_BUDGET)).run(watched)
         finally:
             progress.end()
 
@@ -139,12 +142,15 @@ class _Campaign:
     def _adopt(self, kernels: list[_Kernel]) -> None:
         if not kernels:
             return
-        gains = self._rehearsed(kernels)
+        try:
+            gains, remark = self._searches.finish(lambda: self._rehearsed(kernels)), "not in place"
+        except WorkerError as error:
+            gains, remark = {}, f"its program then fails: {error}"
         for kernel in kernels:
             report = kernel.report
             if kernel.name not in gains:
-                kernel.report = replace(
-                    report, winner=None, speed_up=1, remark="faster alone, but not in place"
+                kernel.report = remarked(
+                    replace(report, winner=None, speed_up=1), f"faster alone, but {remark}"
                 )
                 continue
             kernel.report = replace(report, speed_up=gains[kernel.name])
@@ -167,5 +173,5 @@ class _Campaign:
         except WorkerError as error:
             if error.kind == "hung":  # on made-up inputs, a loop may never end
                 return alone
-            raise TenonError(f"The program fails with its winners, so they are not kept: {error}") from None
+            raise
         return {name: before / after if after else alone[name] for name, (before, after) in times.items()}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from jax_tenon.choices import Candidate
 from jax_tenon.tuning.progress import Progress
@@ -13,6 +14,8 @@ from jax_tenon.tuning.report import KernelReport
 from jax_tenon.tuning.searching import SET_UP_SECONDS, Search
 from jax_tenon.tuning.subject import Subject
 from jax_tenon.worker import Worker, WorkerError
+
+T = TypeVar("T")
 
 LEAST_SHARE = 0.01  # of the time, for a kernel to be searched
 
@@ -33,6 +36,16 @@ class Searches:
             self.progress.begin(f"Kernel {number + 1} of {len(queue)}, {report.label}")
             yield number, max(0, left) * report.share / sum(x.share for x in queue[number:])
 
+    def finish(self, step: Callable[[], T]) -> T:
+        """For a step on which winners depend: the first Ctrl-C starts it again, and only a second raises."""
+        try:
+            return step()
+        except KeyboardInterrupt:
+            if self.interrupted:
+                raise
+            self.interrupted = True
+            return step()
+
     def search(
         self,
         subject: Subject,
@@ -44,18 +57,21 @@ class Searches:
     ) -> KernelReport:
         """The caller stores the winner. `applied`, in the child, drops its settings that have no effect."""
         try:
+            had_winner = bool(record.read())
             search = Search(subject, self.worker, {}, record, self.timeout, self.progress)
             outcome = search.run(seconds, None, first, None)
             self.interrupted |= outcome.interrupted
             failed = [trial for trial in outcome.trials if trial.failure]
             report = replace(report, trials=len(outcome.trials), failures=len(failed))
+            if had_winner and record.read() is None:
+                report = remarked(report, "its earlier winner fails, and is withdrawn")
             if outcome.best is None or outcome.seconds is None or outcome.seconds_before is None:
                 return remarked(report, failed[0].detail) if failed else report
             report = replace(report, seconds_before=outcome.seconds_before)
             if outcome.seconds >= outcome.seconds_before:
                 return report
             self.worker.patience = SET_UP_SECONDS
-            winner = self.worker.call(applied, outcome.best)
+            winner = self.finish(lambda: self.worker.call(applied, outcome.best))
             return replace(report, winner=winner, speed_up=outcome.seconds_before / outcome.seconds)
         except WorkerError as error:
             return remarked(report, str(error))
