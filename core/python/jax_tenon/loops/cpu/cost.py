@@ -34,6 +34,7 @@ class CostModel:
 
     def __init__(self, stage: Stage, target: CpuTarget) -> None:
         self.stage = stage
+        self.vector_bytes = target.machine.vector_bytes
         self.weights: Counter[frozenset[Axis]] = Counter()  # by the axes that the work depends on
         sizes: Counter[int] = Counter({4: 0})
         for x in stage.nodes:

@@ -76,10 +76,11 @@ class _Product:
         self._schedule: ProductSchedule = schedule_product(stage, roles, context.target)
         self._rows, self._columns = self._schedule.register_rows, self._schedule.register_columns
         self._may_repeat = may_repeat
-        is_large = stage.flops * stage.repeats >= _LEAST_UNROLLED_FLOPS
+        streams = self._schedule.streams_right
+        is_large = streams or stage.flops * stage.repeats >= _LEAST_UNROLLED_FLOPS
         self._unrolled_steps = choices.choose("depth unrolling", 4 if is_large else 1, (1, 2, 4, 8))
-        distances = (4, 8, 16, 32) if self._unrolled_steps > 1 else ()
-        self._lookahead = choices.choose("depth prefetching", 0, distances)
+        distances = (0, 4, 8, 16, 32) if self._unrolled_steps > 1 else ()
+        self._lookahead = choices.choose("depth prefetching", 8 if streams and distances else 0, distances)
         self._columns_first = choices.choose("columns outermost", False, (True,))
         ragged = stage.ragged and stage.ragged.axis
         self._ragged_rows, self._ragged_depth = ragged in roles.rows, ragged in roles.depth
@@ -223,7 +224,8 @@ class _Product:
         for first, count in self._register_steps(rows, left.panel_width or rows, balance=False):
             for (row, height), (column, width) in self._register_blocks(count, columns):
                 block = Block(dtype, height, width, self._roles.group)
-                if self._unrolled_steps > 1 and width == self._columns and height >= self._rows - 2:
+                is_main = width == self._columns and (height >= self._rows - 2 or rows == height)
+                if self._unrolled_steps > 1 and is_main:
                     block = block._replace(
                         strides=(left.inner, right.inner),
                         unrolled_steps=self._unrolled_steps,

@@ -19,6 +19,8 @@ from jax_tenon.loops.stage import Stage
 from jax_tenon.loops.substitution import Substitution
 
 _MOST_PACKED_BYTES = 4 << 20
+_MOST_STREAMED_USES = 80  # of each element
+_CLASHING_BYTES = 2048  # rows that are a multiple of this apart share one or two sets of the first cache
 
 
 class Roles(NamedTuple):
@@ -49,6 +51,7 @@ class ProductSchedule:
     collected_rows: int  # of the result, kept while the depth is done in steps
     packs_left: bool
     packs_right: bool
+    streams_right: bool  # it comes from far memory as it lies, and is worth prefetching
     left_panel: int  # rows in each panel of a packed left factor, or 0 for no panels
     register_rows: int
     register_columns: int
@@ -134,6 +137,20 @@ def group_small_integers(roles: Roles, target: CpuTarget) -> Roles:
     return roles._replace(left=packed(roles.left), right=packed(roles.right), depth=depth, group=group)
 
 
+def _is_used_too_little_to_pack(stage: Stage, roles: Roles, block_rows: int, target: CpuTarget) -> bool:
+    """Such are the weights under a small batch. Packing would wait for memory with the multipliers idle."""
+    right = roles.right
+    if right.op is not Form.LOAD or right.detail.checks or len(roles.depth) != 1:
+        return False
+    array, row_bytes = right.detail.array, _stride(right, roles.depth[0]) * right.dtype.size
+    if _stride(right, roles.column) != 1 or row_bytes <= 256 or array.bytes < target.l2_bytes // 2:
+        return False
+    uses = max(stage.trips(stage.loop_axes) * stage.repeats / array.size, roles.sizes[0])
+    if stage.ragged is not None and stage.ragged.axis in roles.rows and len(array.shape) >= 3:
+        uses = roles.sizes[0] / array.shape[-3]  # the groups share the rows out
+    return uses <= (_MOST_STREAMED_USES if row_bytes % _CLASHING_BYTES else 2 * block_rows)
+
+
 def schedule_product(stage: Stage, roles: Roles, target: CpuTarget) -> ProductSchedule:
     """A block of the right factor fills half the second cache, and the left streams past it."""
     dtype = roles.left.dtype
@@ -161,7 +178,8 @@ def schedule_product(stage: Stage, roles: Roles, target: CpuTarget) -> ProductSc
     # Rows that are far apart compete for the same few places in the cache.
     reach = depth * row_bytes * (1 if rows < 4 * block_rows else 8)
     packs_right = row_bytes > 256 and reach > (target.l1_bytes if rows > 2 * block_rows else target.l2_bytes)
-    packs_right = choose("packs right", packs_right, (False, True))
+    streams_right = _is_used_too_little_to_pack(stage, roles, block_rows, target)
+    packs_right = choose("packs right", packs_right and not streams_right, (False, True))
     height = max(block_rows, min(48, 8192 // min(width, columns), 16384 // step if packs_left else 48))
     left_panel = 0
     if ragged in roles.rows:
@@ -175,5 +193,6 @@ def schedule_product(stage: Stage, roles: Roles, target: CpuTarget) -> ProductSc
         height = choose("rows", height, (n for n in heights if n < rows + block_rows))
     collected_rows = max(height, room // min(width, columns))
     return ProductSchedule(
-        height, width, step, collected_rows, packs_left, packs_right, left_panel, block_rows, block_columns
-    )
+        height, width, step, collected_rows, packs_left, packs_right, streams_right and not packs_right,
+        left_panel, block_rows, block_columns,
+    )  # fmt: skip

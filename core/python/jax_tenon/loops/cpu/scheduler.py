@@ -273,7 +273,9 @@ class _Scheduler:
             if self._vector in x.axes and set(x.detail.axes).intersection(looping)
         ]
         if not carried:
-            self._widen(self._vector, 4 if self._stage.scan else 2 if self._is_hot else 1, 3 * _UNROLLED_CODE)
+            if not self._reads_many_lines():
+                registers = 4 if self._stage.scan else 2 if self._is_hot else 1
+                self._widen(self._vector, registers, 3 * _UNROLLED_CODE)
             return
         light = model.weight_along(*looping) <= _LIGHT * len(carried)
         if not light:
@@ -300,6 +302,12 @@ class _Scheduler:
             and self._split(looping[-1]).unroll == 1
         ):
             self._splits[looping[-1]] = Split(1, 8 // max(2, in_flight), apart=True)
+
+    def _reads_many_lines(self) -> bool:
+        """Whether each step already loads a line from each of many rows. Wider steps would be slower."""
+        along = (x for x in self._stage.reductions if self._vector in x.axes)
+        rows = max((axis.extent for x in along for axis in x.detail.axes), default=1)
+        return rows >= 8 and self._model.vector_bytes >= CACHE_LINE
 
     def _add_streams(self, looping: list[Axis]) -> None:
         """One core fetches several distant rows of a large array faster than it does one."""
