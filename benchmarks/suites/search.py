@@ -18,6 +18,8 @@ def measure(options: Options) -> Result:
             for evolves in (True, False)
         ]
         poor, *ratios = tenon.call("tuner.judged", SIZE, [tenon.call("tuner.poor"), *found])
+    for ratio, winner in zip(ratios, found, strict=True):
+        print(f"  {ratio:.3f} of the default's time: {winner}")
     best = min([1, *ratios])
     rows = [
         {"name": f"seed {seed}", "evolution": ratios[2 * n] / best, "random": ratios[2 * n + 1] / best}

@@ -5,6 +5,7 @@ import functools
 import math
 import pickle
 import random
+import statistics
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,7 +19,6 @@ from jax_tenon.tuning.evolution import Evolution
 from jax_tenon.tuning.programs.alone import KernelAlone
 from jax_tenon.tuning.programs.survey import Job, survey
 from jax_tenon.tuning.programs.watching import watch
-from jax_tenon.tuning.race import Rigour, race
 
 from tasks import jax_programs, matrices
 
@@ -33,7 +33,7 @@ POOR: Candidate = {
     "depth unrolling": 1,
 }
 _CALLS = 5
-_JUDGING = Rigour(least_rounds=100, seconds=0, hopeless=math.inf)
+_JUDGING_ROUNDS = 400
 
 
 def _product_operations(jaxpr: Any) -> Iterator[int]:
@@ -108,11 +108,13 @@ def searched(size: int, trials: int, evolves: bool, seed: int) -> Candidate:
 
 
 def judged(size: int, candidates: list[Candidate]) -> list[float]:
-    """Each one's time over the default schedule's."""
+    """Each one's time over the default schedule's. All take turns, as ranks change with the load."""
     subject = KernelAlone(*_product(size))
     subject.expected()
-    default = subject.build({})
-    return [race(default.time, subject.build(x).time, _JUDGING).ratio for x in candidates]
+    default, *others = built = [subject.build(x) for x in ({}, *candidates)]
+    order = random.Random(0)
+    rounds = [{x: x.time(2) for x in order.sample(built, len(built))} for _ in range(_JUDGING_ROUNDS)]
+    return [statistics.median(times[x] / times[default] for times in rounds) for x in others]
 
 
 def poor() -> Candidate:
