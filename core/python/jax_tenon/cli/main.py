@@ -8,7 +8,10 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import os
 import pkgutil
+import select
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -24,12 +27,26 @@ def main(argv: Sequence[str] | None = None) -> int:
             importlib.import_module(f"{cli.__name__}.{module.name}").add_parser(subparsers)
     arguments = parser.parse_args(argv)
     try:
-        return int(arguments.run(arguments) or 0)
+        status = int(arguments.run(arguments) or 0)
+        sys.stdout.flush()
+        return status
     except TenonError as error:
         print(f"tenon: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:
+        if not _reader_has_left():
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits
+        return 128 + signal.SIGPIPE
+
+
+def _reader_has_left() -> bool:
+    """As after `| head`. A pipe to a child process may have broken instead."""
+    poll = select.poll()
+    poll.register(sys.stdout, select.POLLERR)
+    return bool(poll.poll(0))
 
 
 if __name__ == "__main__":
