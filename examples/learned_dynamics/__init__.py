@@ -1,0 +1,1 @@
+"""The parts of optimal_control.py."""
