@@ -37,7 +37,7 @@ def _contents(item: Item) -> Contents:
     inner = [x for block in item.blocks for x in block.walk()]
     fused = tuple(dict.fromkeys(origin for x in (inner or [item]) for origin in x.fused))
     schedule = item.describe_schedule()
-    if isinstance(item, Loop):
+    if isinstance(item, Loop) and not schedule:
         schedule = "a whole loop" + f" of {item.trips} trips" * (item.trips is not None) + " in one function"
     elif isinstance(item, Branch):
         schedule = "a whole branch in one function"

@@ -15,6 +15,7 @@ from jax_tenon.loops.expr import Buffer
 from jax_tenon.passes.butterflies import BUTTERFLIES
 from jax_tenon.passes.decompose.linalg import SMALL_LAPACK
 from jax_tenon.passes.generator import CodeGenerator, launch_of
+from jax_tenon.passes.parallel_loops import parallelise_loops
 from jax_tenon.program import Launch
 
 
@@ -27,6 +28,7 @@ class CpuCodeGenerator(CodeGenerator):
         self._launcher = Launcher(target, self._library)
 
     def make_kernels(self, block: Block) -> None:
+        parallelise_loops(block, self._target)
         make_kernels(block, self._target)
 
     def launch(self, item: Item, slot_of: Callable[[Buffer], int]) -> Launch | None:

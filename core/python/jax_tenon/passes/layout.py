@@ -42,7 +42,8 @@ def choose_layouts(entry: Block, lanes: int) -> None:
                     member.arrange(order)
 
 
-def _sharing(item: Item) -> Iterator[tuple[Array, Array]]:
+def sharing(item: Item) -> Iterator[tuple[Array, Array]]:
+    """Pairs of arrays, of one shape, that the item keeps in the same memory or copies to each other."""
     yield from item.updates.items()
     if isinstance(item, Loop):
         for block in item.blocks:
@@ -56,7 +57,7 @@ def _sharing(item: Item) -> Iterator[tuple[Array, Array]]:
 def _families(entry: Block) -> dict[Array, list[Array]]:
     """Arrays that share memory or are copied to each other, and so need one layout."""
     families: dict[Array, list[Array]] = {}
-    for pair in (pair for item in entry.walk() for pair in _sharing(item)):
+    for pair in (pair for item in entry.walk() for pair in sharing(item)):
         small, large = sorted((families.setdefault(x, [x]) for x in pair), key=len)
         if small is not large:
             large += small

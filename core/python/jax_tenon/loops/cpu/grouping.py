@@ -13,6 +13,7 @@ from jax_tenon.loops.cpu.blocking import size_options
 from jax_tenon.loops.cpu.cost import CostModel
 from jax_tenon.loops.cpu.group_tiles import Cut, choose_tile
 from jax_tenon.loops.cpu.kernel import Kernel, Member, Tiling
+from jax_tenon.loops.cpu.native import ParallelLoop
 from jax_tenon.loops.cpu.partials import row_bytes, split_totals, splittable_axes
 from jax_tenon.loops.cpu.target import CpuTarget
 from jax_tenon.loops.cpu.tiling import kernels_of, partial_count, task_count, task_options
@@ -46,10 +47,10 @@ def make_kernels(block: Block, target: CpuTarget, repeats: int = 1) -> None:
     for entry in _group(block.items, target):
         if isinstance(entry, Item):
             items.append(entry)
+            trips = entry.trips or _GUESSED_TRIPS if isinstance(entry, Loop) else 1
+            cores = replace(target, threads=1) if isinstance(entry, ParallelLoop) else target
             for inner in entry.blocks:
-                make_kernels(
-                    inner, target, repeats * (entry.trips or _GUESSED_TRIPS if isinstance(entry, Loop) else 1)
-                )
+                make_kernels(inner, cores, repeats * trips)
         elif len(entry.stages) == 1:
             items += planned(entry.stages, partial(kernels_of, entry.stages[0], target))
         else:

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
-from jax_tenon.graph.types import I64
+from jax_tenon.graph.types import I64, U8
 from jax_tenon.llvm import memory
 from jax_tenon.llvm.function import Function
 from jax_tenon.llvm.library import Library
@@ -15,13 +15,11 @@ from jax_tenon.llvm.values import POINTER, Value
 from jax_tenon.loops.block import Branch, Call, Item, Loop
 from jax_tenon.loops.cpu.context import Context
 from jax_tenon.loops.cpu.kernel import Kernel
-from jax_tenon.loops.cpu.native import NativeLoop
+from jax_tenon.loops.cpu.native import LARGEST_NATIVE_LOOP, NativeLoop, ParallelLoop
 from jax_tenon.loops.cpu.scheduler import MOST_STRAIGHT_POINTS
 from jax_tenon.loops.cpu.target import CpuTarget
 from jax_tenon.loops.expr import Buffer
 from jax_tenon.loops.fingerprint import fingerprint
-
-_LARGEST_NATIVE_LOOP = 2000  # items; LLVM's time grows faster than a function's length
 
 
 class Entry(NamedTuple):
@@ -33,9 +31,11 @@ class Entry(NamedTuple):
 
 def runs_natively(item: Item, target: CpuTarget) -> bool:
     """Whether a loop holds nothing that needs the core's executor or would gain from threads."""
+    if isinstance(item, ParallelLoop):
+        return True
     inner = list(item.inner_items())
     threaded = target.threads > 1 and any(isinstance(x, Kernel) and x.task.extent > 1 for x in inner)
-    return not threaded and len(inner) <= _LARGEST_NATIVE_LOOP and not any(isinstance(x, Call) for x in inner)
+    return not threaded and len(inner) <= LARGEST_NATIVE_LOOP and not any(isinstance(x, Call) for x in inner)
 
 
 class Launcher:
@@ -55,7 +55,7 @@ class Launcher:
             symbol, scratch_bytes = self._emitted[key]
         else:
             loop = NativeLoop(item)
-            buffers, tasks = loop.arguments, 1
+            buffers, tasks = loop.arguments, (isinstance(item, ParallelLoop) and item.trips) or 1
             symbol, scratch_bytes = self._define_entry(len(buffers), partial(self._emit_loop, loop))
         workers = min(tasks, self._target.threads)
         scratch = [Buffer(scratch_bytes * workers, "scratch")] if scratch_bytes else []
@@ -86,10 +86,9 @@ class Launcher:
 
     def _emit_loop(self, loop: NativeLoop, f: Function, arguments: list[Value], scratch: Value) -> int:
         needs = [0]
-        loop.emit(
-            f, arguments, f.parameters[3], lambda kernel, at: needs.append(self._call(kernel, at, scratch))
-        )
-        return max(needs)
+        rest = memory.advance(scratch, loop.scratch_bytes, U8) if loop.scratch_bytes else scratch
+        loop.emit(f, arguments, scratch, lambda kernel, at: needs.append(self._call(kernel, at, rest)))
+        return loop.scratch_bytes + max(needs)
 
     def _call(self, kernel: Kernel, pointers: list[Value], scratch: Value) -> int:
         """Straight code goes in line, where it can use registers. Other kernels are shared functions."""
