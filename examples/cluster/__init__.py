@@ -1,0 +1,1 @@
+"""The parts of on_cluster.py."""

@@ -1,0 +1,111 @@
+"""Both ends of examples/on_cluster.py's calls, joined without Ray. The script itself checks them with it."""
+
+import bdb
+import io
+import logging
+import pickle
+import sys
+import threading
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+
+@pytest.fixture
+def call(monkeypatch):
+    """Runs a function to its end with `typed` waiting for it, and then plays back its events."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
+    from cluster import decorator, worker
+
+    def run(function, *arguments, typed=(), post_mortem=False):
+        far = worker.Worker(pickle.dumps)
+        for line in [*(f"{line}\n" for line in typed), ""]:
+            far.reply(line)
+        work = pickle.dumps((function, arguments, {}))
+        with monkeypatch.context() as patches:
+            patches.setattr(logging.root, "handlers", [])
+            far.run(worker.Call(work, {}, {}, {"remote": logging.INFO}, post_mortem))
+        monkeypatch.setattr(sys, "stdin", io.StringIO())
+        return decorator.play_back(far.next_events, lambda line: None)
+
+    return run
+
+
+def chatty(count):
+    print("first")
+    jax.jit(lambda x: jax.debug.print("traced {}", x))(count)
+    print("aside", file=sys.stderr)
+    logging.getLogger("remote").info("holding %s", threading.Lock())
+    logging.getLogger("remote").debug("too fine")
+    return {"squares": jnp.arange(count) ** 2}
+
+
+def pausing(count):
+    breakpoint()
+    return count
+
+
+def dividing(numerator):
+    return numerator / 0
+
+
+class NeedsTwoArguments(Exception):
+    def __init__(self, first, second):
+        super().__init__(f"{first} and {second}")
+
+
+def raising_what_cannot_be_unpickled():
+    raise NeedsTwoArguments(1, 2)
+
+
+def raising_what_cannot_be_pickled():
+    raise ValueError(threading.Lock())
+
+
+def test_the_result_streams_and_logs_come_back(call, capsys, caplog):
+    squares = call(chatty, 3)["squares"]
+    assert type(squares) is np.ndarray and squares.tolist() == [0, 1, 4]
+    assert capsys.readouterr() == ("first\ntraced 3\n", "aside\n")
+    (record,) = caplog.records
+    assert (record.name, record.levelname, record.funcName) == ("remote", "INFO", "chatty")
+    assert record.getMessage().startswith("holding <unlocked")
+
+
+def test_an_error_keeps_its_type_and_traceback(call):
+    with pytest.raises(ZeroDivisionError) as caught:
+        call(dividing, 1)
+    assert "return numerator / 0" in str(caught.value.__cause__)
+    with pytest.raises(SystemExit, match="7"):
+        call(sys.exit, 7)
+
+
+@pytest.mark.parametrize(
+    ("function", "text"),
+    [
+        (raising_what_cannot_be_unpickled, "NeedsTwoArguments: 1 and 2"),
+        (raising_what_cannot_be_pickled, "ValueError: <unlocked"),
+    ],
+)
+def test_an_error_that_cannot_travel_comes_as_text(call, function, text):
+    with pytest.raises(Exception, match=text) as caught:
+        call(function)
+    assert caught.typename == "WorkerError"
+
+
+def test_the_debugger_reads_and_changes_variables(call, capsys):
+    assert call(pausing, 21, typed=["p count * 2", "count = 5", "continue"]) == 5
+    assert "(Pdb) 42\n" in capsys.readouterr().out
+
+
+def test_the_end_of_input_ends_the_debugger(call):
+    with pytest.raises(bdb.BdbQuit):
+        call(pausing, 1)
+
+
+def test_post_mortem_opens_where_the_error_was_raised(call, capsys):
+    with pytest.raises(ZeroDivisionError):
+        call(dividing, 17, typed=["p numerator", "continue"], post_mortem=True)
+    assert "(Pdb) 17\n" in capsys.readouterr().out
