@@ -31,7 +31,9 @@ jax.config.update("jax_enable_x64", True)
 EFFORT = 0.1  # the weight of the controls in the cost
 IPOPT = {"print_level": 0, "sb": "yes", "tol": 1e-6, "max_iter": 500}
 QUASI_NEWTON = {"hessian_approximation": "limited-memory", "limited_memory_max_history": 20}
-ADJOINT, FORWARD, CENTRAL = METHODS = ("adjoint", "forward", "central")
+# At a kink the gradient never vanishes, so the only sign of an optimum is that the cost has settled.
+UNTIL_SETTLED = {"acceptable_tol": 1e20, "acceptable_obj_change_tol": 1e-6, "acceptable_compl_inf_tol": 1e-4}
+ADJOINT, FORWARD, CENTRAL = "adjoint", "forward", "central"
 
 
 @dataclasses.dataclass
@@ -88,7 +90,8 @@ def solve(task: Task, method: str) -> Solution:
 
     controls = casadi.MX.sym("controls", network.controls, task.horizon)
     problem = {"x": casadi.vec(controls), "f": task.cost(dynamics(controls), controls)}
-    solver = casadi.nlpsol("solver", "ipopt", problem, {"ipopt": IPOPT | QUASI_NEWTON, "print_time": False})
+    settings = IPOPT | QUASI_NEWTON | ({} if network.is_smooth else UNTIL_SETTLED)
+    solver = casadi.nlpsol("solver", "ipopt", problem, {"ipopt": settings, "print_time": False})
     found, solving = fastest(lambda: solver(x0=0, lbx=-task.limit, ubx=task.limit), seconds=1)
     (_, gradient), differentiating = fastest(lambda: solver.get_function("nlp_grad_f")(0, []), seconds=0.2)
     best = found["x"].full().reshape(shape)
@@ -187,7 +190,7 @@ def run(model: Path, layers: pendulums.Layers | None, options: argparse.Namespac
         flush=True,
     )
     if not network.is_smooth:
-        print("This network has kinks (ReLU). IPOPT expects smooth functions, and may not converge.")
+        print("This network has kinks (ReLU), so IPOPT stops once the cost settles, and proves no optimum.")
     ours = solve(task, ADJOINT)
     if ours.status not in ("Solve_Succeeded", "Solved_To_Acceptable_Level"):
         sys.exit(f"IPOPT found no optimum: {ours.status} after {ours.iterations} iterations.")
