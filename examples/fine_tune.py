@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import io
 import sys
 from pathlib import Path
 
@@ -65,6 +66,8 @@ def predict(policy: Policy, prompts: np.ndarray, answers: np.ndarray) -> np.ndar
 
 def main() -> None:
     options = parse()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a label may hold letters that the terminal lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     examples, paragraphs = read(options)
     random = np.random.default_rng(options.seed)
     training, held_out = recall.split(examples, options.held_out, random)

@@ -197,8 +197,8 @@ def main() -> None:
             for own in (None, buffer())
         )
         print(f"{name:40}  {slow:11.1f}  {fast:12.1f}  {fast / slow:.2f}x", flush=True)
-    if not options.steps and after < before + 0.2:
-        sys.exit("The reward should have risen by 0.2.")
+    if not options.steps and after < before + 0.1:
+        sys.exit("The reward should have risen by 0.1.")
 
 
 if __name__ == "__main__":

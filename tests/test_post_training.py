@@ -29,6 +29,8 @@ SAVED = {
     "joined files": CSV.replace("fell", "\ufefftext,label\nfell").encode(),
     "jsonl": JSONL.encode(),
     "jsonl from windows": JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+    "jsonl with a comment": f"# Invented\n{JSONL}".encode(),
+    "pasted": f"```csv\n{CSV}```\n".encode(),
     "json array": json.dumps(RECORDS, indent=2).encode(),
 }
 
@@ -53,7 +55,7 @@ def test_columns_and_encoding_can_be_named(load):
 
 
 def test_labels_merge_by_case_and_numbers_stay_as_written(load):
-    assert [label for _, label in load("text,label\na,FLU\nb,flu\nc,flu \nd,NA")] == ["flu"] * 3 + ["NA"]
+    assert [label for _, label in load("text,label\na,FLU.\nb,flu\nc,flu \nd,NA")] == ["flu"] * 3 + ["NA"]
     content = '{"text": "a", "label": 250.0}{"text": "b", "label": 250.00}{"text": "c", "label": false}'
     assert [label for _, label in load(content)] == ["250.0", "250.00", "false"]
 

@@ -48,7 +48,7 @@ class Base:
 
 def smol(seed: int, opening: str = "") -> Base:
     folder = generate.find_model(generate.MODEL)
-    shape, weights = llama.load(folder, llama.Style())
+    shape, weights = llama.load(folder, llama.Style("float32"))
     tokenizer = Tokenizer.from_file(folder / "tokenizer.json").compile()
 
     def encode(text: str) -> list[int]:
@@ -64,7 +64,7 @@ def save(policy: Policy, folder: Path) -> None:
     """Writes SmolLM2 with its adapters merged, as a folder that generate.py reads."""
     for name in set(generate.FILES) - {"model.safetensors"}:
         shutil.copyfile(generate.find_model(generate.MODEL) / name, folder / name)
-    arrays = {f"{name}.weight": array for name, array in policy.merged().items()}
+    arrays = {f"{name}.weight": np.ascontiguousarray(array) for name, array in policy.merged().items()}
     safetensors.numpy.save_file(arrays, folder / "model.safetensors")
 
 

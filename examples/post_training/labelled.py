@@ -29,7 +29,8 @@ def tidy(value: str) -> str:
 
 
 def key(name: str) -> str:
-    return tidy(name).casefold().replace("_", " ")
+    """What all spellings of a column's name or of a label have in common."""
+    return unicodedata.normalize("NFKC", tidy(name)).casefold().replace("_", " ").removesuffix(".")
 
 
 def find_columns(names: list[str], wanted: tuple[str, str], where: str) -> list[int] | None:
@@ -112,20 +113,22 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 def load(
     path: Path, text_column: str = "text", label_column: str = "label", encoding: str | None = None
 ) -> list[Example]:
-    """Labels that differ only in case or spacing are one label, in its commonest spelling."""
+    """Labels that differ only in case, spacing or a final stop are one label, in its commonest spelling."""
     content, examples = read_text(path, encoding), []
-    rows = json_rows if re.match(r"\s*(\[\s*)?\{", content) else csv_rows
+    content = re.sub(r"\A```\w*$|^```\s*\Z", "", content, flags=re.MULTILINE)  # pasted from Markdown
+    uncommented = re.sub(r"(?m)^(#|//).*", "", content)
+    rows = json_rows if re.match(r"\s*(\[\s*)?\{", uncommented) else csv_rows
     spellings = collections.defaultdict[str, collections.Counter[str]](collections.Counter)
-    for where, *cells in rows(content, (text_column, label_column)):
+    for where, *cells in rows(uncommented if rows is json_rows else content, (text_column, label_column)):
         for name, cell in zip((text_column, label_column), cells):
             if cell is not None and not isinstance(cell, str):
                 raise BadFile(f"{where} has {cell!r} as its {name}, where one string or number is needed.")
             if not tidy(cell or ""):
                 raise BadFile(f"{where} has no {name}. Fill it in, or remove the row.")
         text, label = (tidy(str(cell)) for cell in cells)
-        spellings[label.casefold()][label] += 1
+        spellings[key(label)][label] += 1
         examples.append(Example(text, label))
     if len(spellings) < 2:
         raise BadFile(f"at least two different labels are needed, and it has {len(spellings)}.")
     usual = {label: counts.most_common(1)[0][0] for label, counts in spellings.items()}
-    return [Example(text, usual[label.casefold()]) for text, label in examples]
+    return [Example(text, usual[key(label)]) for text, label in examples]

@@ -7,6 +7,8 @@ prompt come the first tokens of all answers, then their second tokens, and so on
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -47,19 +49,20 @@ def arrange(prompts: Array, answers: int, length: int) -> tuple[jax.Array, jax.A
     return jnp.asarray(positions), visible & real[:, None]
 
 
-def times_transpose(x: jax.Array, matrix: jax.Array) -> jax.Array:
-    return jnp.einsum("...i,oi->...o", x, matrix, preferred_element_type=jnp.float32)
+@functools.partial(jax.checkpoint, prevent_cse=False)  # cheaper to compute again than to keep
+def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
+    return jax.nn.silu(gate) * up
 
 
 class Adapted(nnx.Module):
     def __init__(self, matrix: np.ndarray, random: np.random.Generator) -> None:
         outputs, inputs = matrix.shape
-        self.matrix = nnx.Param(matrix)
+        self.matrix = nnx.Param(np.ascontiguousarray(matrix.T))  # sampling reads this order faster
         self.down = nnx.LoRAParam(random.normal(0, inputs**-0.5, (RANK, inputs)).astype(np.float32))
         self.up = nnx.LoRAParam(np.zeros((RANK, outputs), np.float32))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return times_transpose(x, self.matrix[...]) + times_transpose(x, self.down[...]) @ self.up[...]
+        return jnp.asarray(x @ self.matrix[...] + x @ self.down[...].T @ self.up[...])
 
 
 class Block(nnx.Module):
@@ -77,7 +80,7 @@ class Policy(nnx.Module):
             blocks.append(Block(layer, random))
         self.shape = shape
         self.blocks = jax.tree.map(lambda *parts: np.stack(parts), *blocks)
-        self.embedding = nnx.Param(arrays[llama.EMBEDDING])  # also the head
+        self.embedding = nnx.Param(np.ascontiguousarray(arrays[llama.EMBEDDING].T))  # also the head
         self.norm = nnx.Param(arrays["model.norm"])
 
     def read(
@@ -114,14 +117,27 @@ class Policy(nnx.Module):
             mixed = jnp.einsum("bhgts,bhsd->bthgd", attention, values).reshape(rows, count, -1)
             x += block.maps["self_attn.o_proj"](mixed)
             h = shape.norm(x, block.norms["post_attention_layernorm"][...])
-            gated = jax.nn.silu(block.maps["mlp.gate_proj"](h)) * block.maps["mlp.up_proj"](h)
+            gated = swiglu(block.maps["mlp.gate_proj"](h), block.maps["mlp.up_proj"](h))
             return x + block.maps["mlp.down_proj"](gated), past
 
-        x = self.embedding[jnp.maximum(tokens, 0)].astype(jnp.float32)
-        return jax.lax.scan(layer, x, (self.blocks, cache))
+        x = jnp.moveaxis(self.embedding[:, jnp.maximum(tokens, 0)], 0, -1)
+        if isinstance(self.blocks, Block):
+            return jax.lax.scan(layer, x, (self.blocks, cache))
+        pasts = []
+        for index, block in enumerate(self.blocks):
+            x, past = layer(x, (block, jax.tree.map(operator.itemgetter(index), cache)))
+            pasts.append(past)
+        return x, jax.tree.map(lambda *parts: jnp.stack(parts), *pasts)
+
+    def unrolled(self) -> Policy:
+        """The same model with no loop over its layers. It takes much longer to compile."""
+        result: Policy = nnx.clone(self)
+        layers = range(self.shape.layers)
+        result.blocks = nnx.List(jax.tree.map(operator.itemgetter(index), self.blocks) for index in layers)
+        return result
 
     def logits(self, hidden: jax.Array) -> jax.Array:
-        return times_transpose(self.shape.norm(hidden, self.norm[...]), self.embedding[...])
+        return jnp.asarray(self.shape.norm(hidden, self.norm[...]) @ self.embedding[...])
 
     def score(self, batch: Batch) -> jax.Array:
         """The log-probability of each token of each answer; zero for padding."""
@@ -136,15 +152,15 @@ class Policy(nnx.Module):
         return scores.reshape(rows, length, answers).swapaxes(1, 2)
 
     def merged(self) -> Arrays:
-        """The weights in float32, with the adapters added in."""
-        host = jax.tree.map(lambda array: np.asarray(array, np.float32), self)
+        """The weights, with the adapters added in."""
+        host = jax.device_get(self)
         stacks = {name: scale[...] for name, scale in host.blocks.norms.items()}
         for name, part in host.blocks.maps.items():
-            stacks[name] = part.matrix[...] + part.up[...].mT @ part.down[...]
+            stacks[name] = part.matrix[...].mT + part.up[...].mT @ part.down[...]
         arrays = {
             f"model.layers.{i}.{name}": a for name, stack in stacks.items() for i, a in enumerate(stack)
         }
-        return arrays | {llama.EMBEDDING: host.embedding[...], "model.norm": host.norm[...]}
+        return arrays | {llama.EMBEDDING: host.embedding[...].T, "model.norm": host.norm[...]}
 
 
 score = jax.jit(Policy.score)

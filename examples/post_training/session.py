@@ -44,8 +44,6 @@ def training(policy: Policy, loss: Callable[..., jax.Array], *batch: Any) -> Cal
 
 
 def measure(work: Work, policy: Policy, *arguments: Any) -> tuple[float, beside_stock.Timing]:
-    if not beside_stock.is_tenon():  # stock JAX is faster with float32 weights than with bfloat16
-        policy = jax.tree.map(lambda array: array.astype(np.float32), policy)
     step = work(jax.block_until_ready(jax.device_put(policy, jax.devices()[0])), *arguments)
     results, seconds = [], list[float]()
     while len(seconds) < 4 or sum(seconds[1:]) < 1:
@@ -55,10 +53,16 @@ def measure(work: Work, policy: Policy, *arguments: Any) -> tuple[float, beside_
     return results[0], beside_stock.Timing(max(seconds[0] - min(seconds), 0), min(seconds))
 
 
+def measure_at_best(work: Work, policy: Policy, *arguments: Any) -> tuple[float, beside_stock.Timing]:
+    """Stock JAX may gain from having no loop over the layers."""
+    runs = [measure(work, form, *arguments) for form in (policy, policy.unrolled())]
+    return min(runs, key=lambda run: run[1].running)
+
+
 def compare(what: str, work: Work, policy: Policy, *arguments: Any) -> None:
     jax.clear_caches()  # so that tracing counts on both sides
     found, ours = measure(work, policy, *arguments)
-    expected, stock = beside_stock.on_stock(measure, work, jax.device_get(policy), *arguments)
+    expected, stock = beside_stock.on_stock(measure_at_best, work, jax.device_get(policy), *arguments)
     beside_stock.print_ratio(what, ours, stock)
     if not np.isclose(found, expected, rtol=1e-3, atol=1e-3):
         sys.exit(f"Tenon computed {found}, and stock JAX {expected}.")
