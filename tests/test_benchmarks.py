@@ -60,12 +60,16 @@ def test_faults_are_reported_and_the_run_goes_on(outcome):
 
 
 def test_no_program_is_empty_however_small_its_size():
-    import jax
-    from programs import WORKLOADS
+    # In a process of its own, since other tests have a module named `programs` too.
+    check = """
+import jax, numpy as np
+from programs import WORKLOADS
 
-    for name, make in WORKLOADS.items():
-        leaves = jax.tree.leaves(make(1e-6)[1], is_leaf=lambda x: isinstance(x, list) and not x)
-        assert all(np.size(leaf) for leaf in leaves), name
+for name, make in WORKLOADS.items():
+    leaves = jax.tree.leaves(make(1e-6)[1], is_leaf=lambda x: isinstance(x, list) and not x)
+    assert all(np.size(leaf) for leaf in leaves), name
+"""
+    subprocess.run([sys.executable, "-c", check], cwd=ROOT / "benchmarks", check=True)
 
 
 def test_a_missing_pytorch_is_said_and_other_results_are_kept(outcome):

@@ -129,9 +129,15 @@ TenonDriver Wrap() {
     delete MarkerOf(event);
     --report.live;
   };
-  // The core needs neither, and the CPU's would misread these events.
-  driver.event_query = nullptr;
-  driver.stream_wait = nullptr;
+  driver.event_query = [](TenonEvent* event, int32_t* complete) {
+    *complete = 1;  // asking counts as waiting, or the work would never run
+    return MarkerOf(event)->queue->RunUntil(MarkerOf(event)->position);
+  };
+  driver.stream_wait = [](TenonStream* stream, TenonEvent* event) {
+    const Marker marker = *MarkerOf(event);
+    if (marker.queue == QueueOf(stream)) return TENON_OK;
+    return QueueOf(stream)->Submit([marker] { return marker.queue->RunUntil(marker.position); });
+  };
   driver.module_load = [](TenonDevice* device, const TenonBytes* objects, size_t count,
                           TenonModule** module) {
     return Counted(cpu->module_load(device, objects, count, module));
