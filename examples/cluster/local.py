@@ -23,7 +23,9 @@ SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",  # other users of this machine can reach loopback
+    "RAY_worker_niceness": "0",  # by default, any other program starves the workers
 }
+TRIES = 3  # Ray gives its own processes a fixed time to start, which a busy machine can miss
 UNSHARE = ["unshare", "--map-root-user", "--net"]
 IN_NAMESPACE = "ON_CLUSTER_IN_NAMESPACE"
 SET_INTERFACE_FLAGS, INTERFACE_UP = 0x8914, 1
@@ -53,7 +55,14 @@ def local_ray() -> Iterator[None]:
         import ray
 
         try:
-            start_ray(folder)
+            for tries_left in reversed(range(TRIES)):
+                try:
+                    start_ray(folder)
+                    break
+                except Exception as error:
+                    if not tries_left or "timed out during startup" not in str(error):
+                        raise
+                    print("Ray was too slow to start. Trying again.", file=sys.stderr)
             yield
         finally:
             ray.shutdown()
