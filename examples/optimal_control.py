@@ -120,7 +120,7 @@ def solve_in_casadi_alone(task: Task, layers: pendulums.Layers) -> tuple[NDArray
     problem.minimize(task.cost(states, controls))
     problem.subject_to(states == step.map(task.horizon)(casadi.horzcat(task.start, states[:, :-1]), controls))
     problem.subject_to(problem.bounded(-task.limit, casadi.vec(controls), task.limit))
-    problem.solver("ipopt", {"print_time": False}, IPOPT | {"tol": 1e-9})
+    problem.solver("ipopt", {"print_time": False}, IPOPT)
     best = problem.solve().value(controls).reshape(controls.shape).T
 
     cost = task.cost(step.mapaccum(task.horizon)(task.start, controls), controls)
