@@ -131,7 +131,7 @@ $(VENV)/torch.stamp: $(VENV)/pyvenv.cfg
 	-"$$(tools/find-python 3.11 3.12 3.13 3.14)" -m venv $(VENV)/torch && \
 		$(TORCH_PYTHON) -m pip install --quiet torch==2.13.0 numpy safetensors && touch $@
 
-examples: $(INSTALLED) $(VENV)/training.tools $(VENV)/examples.stamp ## Run every script in examples/
+examples: $(INSTALLED) $(VENV)/training.tools $(VENV)/applications.tools $(VENV)/examples.stamp ## Run every script in examples/
 	set -e; for script in $$(grep -l '^if __name__ == "__main__"' examples/*.py); do \
 		echo "== $$script"; $(VENV)/bin/python $$script; done
 

@@ -5,6 +5,7 @@ the table says so: the winner is then the interpreter's, and is never used on a 
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +15,11 @@ from jax.experimental import pallas as pl
 from jax_tenon.tuning import tune_kernel
 
 
-def multiply_blocks(left, right, result):
+def multiply_blocks(left: Any, right: Any, result: Any) -> None:
     result[...] = jnp.dot(left[...], right[...], precision="highest")
 
 
-def matmul(left, right, *, rows=8, columns=128):
+def matmul(left: jax.Array, right: jax.Array, *, rows: int = 8, columns: int = 128) -> Any:
     (m, k), (_, n) = left.shape, right.shape
     return pl.pallas_call(
         multiply_blocks,
@@ -33,7 +34,7 @@ def matmul(left, right, *, rows=8, columns=128):
     )(left, right)
 
 
-def main():
+def main() -> None:
     random = np.random.default_rng(0)
     inputs = [random.standard_normal((256, 256), np.float32) for _ in range(2)]
     reference = functools.partial(jnp.matmul, precision="highest")
