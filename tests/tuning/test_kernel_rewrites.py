@@ -231,3 +231,11 @@ def test_bad_settings_are_refused_and_not_repeated(server, change, message):
     with pytest.raises(TenonError, match=message) as raised:
         ChatProposer(**{"url": server.url, "model": "m"} | change)
     assert "secret" not in str(raised.value)
+
+
+def test_the_model_hears_both_ends_of_a_long_error(server):
+    server.replies = [writes(GOOD)]
+    detail = "the cause\n" + "a frame\n" * 9999 + "the last line"
+    ask(server, [Trial({"source": "x = 1\n"}, None, "hung", detail)])
+    heard = json.dumps(server.requests[0][2]["messages"])
+    assert "the cause" in heard and "the last line" in heard and len(heard) < 9999

@@ -15,7 +15,7 @@ from jax_tenon.tuning.evolution import Evolution
 from jax_tenon.tuning.race import CHECK, PROOF, Rigour
 from jax_tenon.tuning.records import Record
 from jax_tenon.tuning.subject import Subject
-from jax_tenon.tuning.trial import Proposer, Space, Trial, key_of
+from jax_tenon.tuning.trial import Proposer, Space, Trial, key_of, shortened
 from jax_tenon.worker import Worker, WorkerError
 
 # A challenger takes the title by a small gain. The last holder must then beat the first by more, afresh.
@@ -136,7 +136,7 @@ class Search:
         started = time.monotonic()
         attempt = self._ask(contest.attempt, holder and holder.candidate, candidate)
         self._space = {**attempt.space, **self._space}
-        trial = Trial(candidate, None, attempt.failure, attempt.detail[-_LONGEST_DETAIL:], attempt.defaults)
+        trial = Trial(candidate, None, attempt.failure, attempt.detail, attempt.defaults)
         if attempt.twin is not None:
             twin = self._tried[key_of(attempt.twin)]
             trial = replace(twin, candidate=candidate, defaults=attempt.defaults)
@@ -159,7 +159,7 @@ class Search:
             return replace(trial, seconds=holder.seconds * ratio)
         again = self._rematch(holder, trial, CHECK)
         if again.race is None:
-            return replace(trial, failure=again.failure, detail=again.detail[-_LONGEST_DETAIL:])
+            return replace(trial, failure=again.failure, detail=again.detail)
         trial = replace(trial, seconds=holder.seconds * again.race.ratio)
         if again.race.is_won(_STEP_MARGIN, _STEP_DOUBT):
             self._holder = trial
@@ -208,4 +208,4 @@ class Search:
             attempt = contest.Attempt(failure=error.kind.replace("raised", "error"), detail=str(error))
         if attempt.failure not in (None, "build"):
             self._worker.stop()  # a bad kernel may have lost the device, or damaged its memory
-        return attempt
+        return replace(attempt, detail=shortened(attempt.detail, _LONGEST_DETAIL))

@@ -48,3 +48,10 @@ def key_of(candidate: Candidate) -> str:
 
 def describe(candidate: Candidate) -> str:
     return ", ".join(f"{name} {value}" for name, value in candidate.items()) or "the default"
+
+
+def shortened(detail: str, length: int) -> str:
+    """Keeps both ends: a lost process gives its cause first, and a traceback gives it last."""
+    if len(detail) <= length:
+        return detail
+    return f"{detail[: length // 4]}\n...\n{detail[-(3 * length // 4) :]}"

@@ -16,7 +16,7 @@ from jax_tenon.errors import TenonError
 from jax_tenon.tuning.kernels.endpoint import Endpoint
 from jax_tenon.tuning.kernels.parameters import SOURCE
 from jax_tenon.tuning.report import duration
-from jax_tenon.tuning.trial import Proposer, Space, Trial, describe
+from jax_tenon.tuning.trial import Proposer, Space, Trial, describe, shortened
 
 _RULES = """\
 You make numerical kernels faster. Answer with one complete Python module, imports included, in one \
@@ -130,7 +130,7 @@ def _source_in(answer: str) -> str | None:
 def _verdict(trial: Trial) -> str:
     if trial.failure is None:
         return f"It is right, and takes {duration(trial.seconds)}."
-    return f"It {_FAILURES.get(trial.failure, 'failed')}: {trial.detail[-_LONGEST_DETAIL:]}"
+    return f"It {_FAILURES.get(trial.failure, 'failed')}: {shortened(trial.detail, _LONGEST_DETAIL)}"
 
 
 def _exchange(answer: str, reply: str) -> list[dict[str, str]]:
