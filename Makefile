@@ -82,8 +82,10 @@ test-guide: wheels
 test-slow: wheels
 	tools/test-install 3.12 $(PYTEST_WORKERS) -m slow
 
+# A sample: what is left out takes long, and hardly depends on the versions of Python and JAX.
 test-oldest-python: wheels
-	tools/test-install 3.11 $(PYTEST_WORKERS) -m "not slow"
+	tools/test-install 3.11 $(PYTEST_WORKERS) -m "not slow" --ignore=tests/conformance \
+		--ignore=tests/portable --ignore=tests/test_control_example.py --ignore-glob='*/test_kernel_search.py'
 
 # A sample. With no arguments tools/check-demo tries every route on every Python.
 test-installs: wheels

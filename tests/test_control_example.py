@@ -5,10 +5,9 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import onnx
+import onnx.parser
 import pytest
-
-onnx = pytest.importorskip("onnx")
-pytest.importorskip("onnx.parser")
 
 JOINED = "(float[N, 3] x) => (float[N, 2] y)"
 WEIGHTS = """<float[2, 3] w = {0.3, -0.7, 0.2, 0.9, 0.4, -0.5}, float[2] b = {0.1, -0.6},
