@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import shutil
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
+from jax_tenon.terminal import show_status
+
 T = TypeVar("T")
 
 _SECONDS_BETWEEN_LINES = 30.0
-_ERASE = "\r\033[K"
 
 
 def with_progress(
@@ -25,8 +25,7 @@ def with_progress(
         return f"{done} of {total} {unit}, {failures} failed, {time.monotonic() - start:.0f} s"
 
     def show(done: int) -> None:
-        line = f"{status(done)}: {labels[done]}" if done < total else ""
-        print(_ERASE + line[: shutil.get_terminal_size().columns - 1], end="", file=sys.stderr, flush=True)
+        show_status(f"{status(done)}: {labels[done]}" if done < total else "")
 
     if on_terminal:
         show(0)

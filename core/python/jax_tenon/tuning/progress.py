@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import shutil
 import sys
 import time
 
+from jax_tenon.terminal import show_status
 from jax_tenon.tuning.report import duration
 from jax_tenon.tuning.trial import Trial
 
@@ -33,16 +33,11 @@ class Progress:
 
     def end(self) -> None:
         if self._on_terminal:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+            show_status("")
 
     def _show(self, text: str) -> None:
         if self._on_terminal:
-            print(
-                f"\r\x1b[K{text[: shutil.get_terminal_size().columns - 1]}",
-                end="",
-                file=sys.stderr,
-                flush=True,
-            )
+            show_status(text)
         elif self._is_shown and (
             not self._logged or time.monotonic() - self._logged > _SECONDS_BETWEEN_LOG_LINES
         ):
