@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable, Iterator
 from xml.etree.ElementTree import Element
 
-from jax_tenon.explain.markup import duration, metric, percent, size, tag
+from jax_tenon.explain.markup import tag
+from jax_tenon.explain.quantities import duration, metric, percent, size
 from jax_tenon.explain.roofline import Roofline
 from jax_tenon.explain.summary import NOISE, Kernel, Summary
 from jax_tenon.inspection import Temporary

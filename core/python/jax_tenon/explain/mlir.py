@@ -13,7 +13,7 @@ from jax.extend import backend
 from jaxlib import xla_client
 
 from jax_tenon.errors import TenonError
-from jax_tenon.explain.markup import size
+from jax_tenon.explain.quantities import size
 from jax_tenon.frontend.module import read_program
 from jax_tenon.graph.ops import Shape
 

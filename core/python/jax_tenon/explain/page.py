@@ -9,7 +9,8 @@ from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
 from jax_tenon.explain.charts import arena_chart, limit, roofline_chart
-from jax_tenon.explain.markup import Child, counted, duration, metric, percent, size, tag
+from jax_tenon.explain.markup import Child, tag
+from jax_tenon.explain.quantities import counted, duration, metric, percent, size
 from jax_tenon.explain.roofline import METHOD, Roofline
 from jax_tenon.explain.sources import UserOp
 from jax_tenon.explain.summary import NOISE, Choice, Kernel, Summary
