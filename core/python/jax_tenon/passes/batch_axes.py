@@ -10,6 +10,7 @@ from jax_tenon.loops.expr import Access, Array
 from jax_tenon.loops.index import Axis, Index
 from jax_tenon.loops.stage import Stage
 from jax_tenon.passes.layout import sharing
+from jax_tenon.passes.linked import linked_groups
 
 _Place: TypeAlias = tuple[Array, int] | tuple[Stage, Axis]
 # Two places that have to be cut alike. One that is linked to None cannot be cut.
@@ -24,14 +25,9 @@ class Batch(NamedTuple):
 
 def batches(loop: Loop) -> Iterator[Batch]:
     """The loop may hold only stages, aliases and other loops. What a batch leaves out never depends on it."""
-    groups: dict[_Place | None, list[_Place | None]] = {None: [None]}
-    for link in _links(loop):
-        small, large = sorted((groups.setdefault(place, [place]) for place in link), key=len)
-        if small is not large:
-            large += small
-            groups.update(dict.fromkeys(small, large))
+    groups: dict[_Place | None, list[_Place | None]] = linked_groups(_links(loop))
     for first, group in groups.items():
-        if first is not group[0] or group is groups[None]:
+        if first is not group[0] or group is groups.get(None):
             continue
         places = [place for place in group if place is not None]
         dimensions = {x: d for x, d in places if isinstance(x, Array) and isinstance(d, int)}

@@ -9,6 +9,7 @@ from jax_tenon.loops.block import Block, Branch, Item, Loop
 from jax_tenon.loops.expr import Array
 from jax_tenon.loops.index import Lookup
 from jax_tenon.loops.stage import Stage
+from jax_tenon.passes.linked import linked_groups
 
 
 def preferred_order(shape: Shape, lanes: int, looked_up: Container[int] = ()) -> list[int] | None:
@@ -20,7 +21,8 @@ def preferred_order(shape: Shape, lanes: int, looked_up: Container[int] = ()) ->
 
 
 def choose_layouts(entry: Block, lanes: int) -> None:
-    families = _families(entry)
+    # Arrays that share memory or are copied to each other need one layout.
+    families = linked_groups(pair for item in entry.walk() for pair in sharing(item))
     pinned = {*entry.parameters, *entry.results}
     looked_up: dict[Array, set[int]] = {}
     for item in entry.walk():
@@ -52,14 +54,3 @@ def sharing(item: Item) -> Iterator[tuple[Array, Array]]:
     elif isinstance(item, Branch):
         for block in item.blocks:
             yield from zip([*block.parameters, *block.results], [*item.arguments, *item.writes], strict=True)
-
-
-def _families(entry: Block) -> dict[Array, list[Array]]:
-    """Arrays that share memory or are copied to each other, and so need one layout."""
-    families: dict[Array, list[Array]] = {}
-    for pair in (pair for item in entry.walk() for pair in sharing(item)):
-        small, large = sorted((families.setdefault(x, [x]) for x in pair), key=len)
-        if small is not large:
-            large += small
-            families.update(dict.fromkeys(small, large))
-    return families
