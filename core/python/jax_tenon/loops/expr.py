@@ -46,6 +46,12 @@ class Array:
             strides[d], step = step, step * self.shape[d]
         self.strides = tuple(strides)
 
+    def like(self, shape: Shape | None = None) -> Array:
+        """A new array whose axes lie in the same order."""
+        result = Array(self.dtype, shape or self.shape)
+        result.arrange(sorted(range(len(self.shape)), key=lambda d: -self.strides[d]))
+        return result
+
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}@{id(self) % 0xFFFFF:05x}"
 

@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from jax_tenon.graph.ops import Shape
 from jax_tenon.graph.types import I64
 from jax_tenon.loops import expr as e
 from jax_tenon.loops.block import Alias, Block, Item, Loop
@@ -45,9 +44,9 @@ def _parallel(loop: Loop, target: CpuTarget) -> ParallelLoop | None:
     total, copied = sum(cycles[x] * runs[x] for x in runs), sum(x.bytes for x in outside)
     if total < max(_LEAST_CYCLES, _LEAST_CYCLES_PER_BYTE * copied) or copied > _MOST_COPIED_BYTES:
         return None
-    inner = replace(loop, reads=list(map(_like, loop.reads)), writes=list(map(_like, loop.writes)))
+    inner = replace(loop, reads=list(map(Array.like, loop.reads)), writes=list(map(Array.like, loop.writes)))
     inner.updates = {
-        new: _like(new) for new, old in zip(inner.writes, loop.writes, strict=True) if old in loop.updates
+        new: new.like() for new, old in zip(inner.writes, loop.writes, strict=True) if old in loop.updates
     }
     cores = {stage: min(target.threads, task_count(cycles[stage], target)) for stage in runs}
     if any(stage.product and cores[stage] > 1 for stage in runs):
@@ -92,20 +91,13 @@ def _lanes(stage: Stage, target: CpuTarget) -> int:
     return target.machine.vector_bytes // max(4, *(array.dtype.size for array in stage.writes))
 
 
-def _like(array: Array, shape: Shape | None = None) -> Array:
-    """A new array whose axes lie in the same order."""
-    result = Array(array.dtype, shape or array.shape)
-    result.arrange(sorted(range(len(array.shape)), key=lambda d: -array.strides[d]))
-    return result
-
-
 class _Parts:
     """Rebuilds a loop for `size` members of its batch."""
 
     def __init__(self, batch: Batch, size: int) -> None:
         self._batch, self._size = batch, size
         self._shrunk = {
-            x: _like(x, (*x.shape[:d], size, *x.shape[d + 1 :])) for x, d in batch.dimensions.items()
+            x: x.like((*x.shape[:d], size, *x.shape[d + 1 :])) for x, d in batch.dimensions.items()
         }
         self._trips, self._counter = -(-batch.extent // size), Array(I64, ())
         self._number = e.lookup(e.load(Access(self._counter, ())), self._trips - 1)
@@ -115,9 +107,9 @@ class _Parts:
         pairs = zip(inner.writes, whole.writes, strict=True)
         operands = dict(zip(inner.reads, whole.reads, strict=True))
         operands |= {inner.updates[new]: whole.updates[old] for new, old in pairs if old in whole.updates}
-        given = [_like(x) if x in self._shrunk else x for x in operands]
+        given = [x.like() if x in self._shrunk else x for x in operands]
         items = [self._take(x, source) for x, source in zip(operands, given, strict=True) if x is not source]
-        empty = list(map(_like, whole.writes))
+        empty = list(map(Array.like, whole.writes))
         outputs = [self._put(x, place) for x, place in zip(inner.writes, empty, strict=True)]
         parameters = [self._counter, *empty, *given]
         results = [self._counter, *(stage.writes[0] for stage in outputs)]
@@ -126,7 +118,7 @@ class _Parts:
             reads=list(operands.values()),
             writes=[Array(I64, ()), *whole.writes],
             blocks=[
-                Block(list(map(_like, parameters)), [], []),
+                Block(list(map(Array.like, parameters)), [], []),
                 Block(parameters, [*items, self._item(inner), *outputs], results),
             ],
             origin=whole.origin,
@@ -152,7 +144,7 @@ class _Parts:
         return Stage(axes, (e.store(in_part, e.load(in_whole)),))
 
     def _put(self, array: Array, whole: Array) -> Stage:
-        filled = _like(whole)
+        filled = whole.like()
         axes, in_part, in_whole = self._places(array, filled)
         keep = None if array in self._shrunk else e.within(self._number, 1)  # every trip has the same
         return Stage(axes, (e.store(in_whole, e.load(in_part)),), keep, updates={filled: whole})
