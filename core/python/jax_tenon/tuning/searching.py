@@ -12,6 +12,7 @@ from jax_tenon.choices import Candidate, Setting
 from jax_tenon.errors import TenonError
 from jax_tenon.tuning import contest
 from jax_tenon.tuning.evolution import Evolution
+from jax_tenon.tuning.interruption import Interruption
 from jax_tenon.tuning.race import CHECK, PROOF, Rigour
 from jax_tenon.tuning.records import Record
 from jax_tenon.tuning.subject import Subject
@@ -95,7 +96,7 @@ class Search:
         self, budget: float, limit: int | None, first: Iterable[Candidate], proposer: Proposer | None
     ) -> Outcome:
         check_budget(budget)
-        deadline, interrupted = time.monotonic() + budget, False
+        deadline, interruption = time.monotonic() + budget, Interruption()
         try:
             for candidate in itertools.islice(self._candidates(first, proposer), limit):
                 self._try(candidate)
@@ -103,13 +104,9 @@ class Search:
                 if has_tried_enough and time.monotonic() >= deadline:
                     break
         except KeyboardInterrupt:
-            interrupted = True
-        try:
-            return replace(self._conclude(), interrupted=interrupted)
-        except KeyboardInterrupt:
-            if interrupted:
-                raise
-            return replace(self._conclude(), interrupted=True)
+            interruption.has_come = True
+        outcome = interruption.finish(self._conclude)
+        return replace(outcome, interrupted=interruption.has_come)
 
     def _candidates(self, first: Iterable[Candidate], proposer: Proposer | None) -> Iterator[Candidate]:
         stored = self._record.read() if self._record is not None else None

@@ -84,7 +84,7 @@ class _Campaign:
             searched.append(queue[number])
         for program in reversed(programs):
             self._adopt([x for x in searched if x.program is program and x.report.winner is not None])
-        return Report(tuple(x.report for x in kernels if x in searched), self._searches.interrupted)
+        return Report(tuple(x.report for x in kernels if x in searched), self._searches.interruption.has_come)
 
     def _rank(self, watched: Sequence[Watched]) -> list[_Kernel]:
         total = sum(x.seconds for x in watched)
@@ -143,7 +143,10 @@ class _Campaign:
         if not kernels:
             return
         try:
-            gains, remark = self._searches.finish(lambda: self._rehearsed(kernels)), "not in place"
+            gains, remark = (
+                self._searches.interruption.finish(lambda: self._rehearsed(kernels)),
+                "not in place",
+            )
         except WorkerError as error:
             gains, remark = {}, f"its program then fails: {error}"
         for kernel in kernels:
@@ -168,7 +171,7 @@ class _Campaign:
         try:
             winners = {x.name: x.report.winner for x in kernels}
             times = self._worker.call(
-                rehearse, program.job, winners, 0 if self._searches.interrupted else seconds
+                rehearse, program.job, winners, 0 if self._searches.interruption.has_come else seconds
             )
         except WorkerError as error:
             if error.kind == "hung":  # on made-up inputs, a loop may never end

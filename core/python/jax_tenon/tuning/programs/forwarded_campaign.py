@@ -102,7 +102,7 @@ def tune_forwarded(forwarded: Forwarded, budget: float, shows_progress: bool) ->
             reports = [_search(*ranked[number], seconds, searches) for number, seconds in turns]
         finally:
             searches.progress.end()
-    return _Report((*reports, *failed), searches.interrupted)
+    return _Report((*reports, *failed), searches.interruption.has_come)
 
 
 def _rank(

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from dataclasses import dataclass, field, replace
 
 from jax_tenon.choices import Candidate
+from jax_tenon.tuning.interruption import Interruption
 from jax_tenon.tuning.progress import Progress
 from jax_tenon.tuning.records import Record
 from jax_tenon.tuning.report import KernelReport
 from jax_tenon.tuning.searching import SET_UP_SECONDS, Search
 from jax_tenon.tuning.subject import Subject
 from jax_tenon.worker import Worker, WorkerError
-
-T = TypeVar("T")
 
 LEAST_SHARE = 0.01  # of the time, for a kernel to be searched
 
@@ -25,26 +23,16 @@ class Searches:
     worker: Worker
     progress: Progress
     timeout: float | None = None  # for one candidate
-    interrupted: bool = False
+    interruption: Interruption = field(default_factory=Interruption)
 
     def turns(self, queue: Sequence[KernelReport], deadline: float) -> Iterator[tuple[int, float]]:
         """Each kernel's place in the queue, and its share of the seconds that are then left."""
         for number, report in enumerate(queue):
             left = deadline - time.monotonic()
-            if self.interrupted or (left <= 0 and number):
+            if self.interruption.has_come or (left <= 0 and number):
                 return
             self.progress.begin(f"Kernel {number + 1} of {len(queue)}, {report.label}")
             yield number, max(0, left) * report.share / sum(x.share for x in queue[number:])
-
-    def finish(self, step: Callable[[], T]) -> T:
-        """For a step on which winners depend: the first Ctrl-C starts it again, and only a second raises."""
-        try:
-            return step()
-        except KeyboardInterrupt:
-            if self.interrupted:
-                raise
-            self.interrupted = True
-            return step()
 
     def search(
         self,
@@ -60,7 +48,7 @@ class Searches:
             had_winner = bool(record.read())
             search = Search(subject, self.worker, {}, record, self.timeout, self.progress)
             outcome = search.run(seconds, None, first, None)
-            self.interrupted |= outcome.interrupted
+            self.interruption.has_come |= outcome.interrupted
             failed = [trial for trial in outcome.trials if trial.failure]
             report = replace(report, trials=len(outcome.trials), failures=len(failed))
             if had_winner and record.read() is None:
@@ -71,7 +59,7 @@ class Searches:
             if outcome.seconds >= outcome.seconds_before:
                 return report
             self.worker.patience = SET_UP_SECONDS
-            winner = self.finish(lambda: self.worker.call(applied, outcome.best))
+            winner = self.interruption.finish(lambda: self.worker.call(applied, outcome.best))
             return replace(report, winner=winner, speed_up=outcome.seconds_before / outcome.seconds)
         except WorkerError as error:
             return remarked(report, str(error))
