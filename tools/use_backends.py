@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_tenon import compiler, inspection, program_format
+from jax_tenon import compiler, installed, program_format
 
 MLP_SHAPES = (512, 1024), (1024, 32768), (32768, 1024)
 TARGETS = {
@@ -41,7 +41,7 @@ def use(name, backend):
 
 
 def main(names):
-    reports = inspection.report_backends()
+    reports = installed.report_backends()
     assert [report.name for report in reports] == sorted(names), reports
     assert all(report.failed_stage in (None, "hardware") for report in reports), reports
     # Without the CPU backend, JAX has its stock CPU back.

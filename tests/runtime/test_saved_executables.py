@@ -9,7 +9,7 @@ import pytest
 from jax.experimental import serialize_executable, topologies
 from jaxlib import xla_client
 
-from jax_tenon import TenonError, inspection
+from jax_tenon import TenonError, installed
 
 X = np.diag(np.arange(1, 41, dtype=np.float32))
 
@@ -79,7 +79,7 @@ def test_jaxs_own_cache(run_python, tmp_path):
 
 @pytest.mark.slow
 def test_compiling_for_a_device_that_is_absent(run_python, tmp_path):
-    (local,) = next(report.devices for report in inspection.report_backends() if report.name == "cpu")
+    (local,) = next(report.devices for report in installed.report_backends() if report.name == "cpu")
     fields = dict(pair.split("=", 1) for pair in local.target.split(";"))
     threads = str(int(fields["threads"]) + 1)
     target = ";".join(f"{key}={value}" for key, value in (fields | {"threads": threads}).items())

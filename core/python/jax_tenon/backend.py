@@ -12,6 +12,8 @@ from jax_tenon.errors import TenonError
 if TYPE_CHECKING:
     from jax_tenon.codegen import CodeGenerator
 
+BACKEND_GROUP = "jax_tenon.backends"
+
 
 class Backend(abc.ABC):
     """One kind of device: a driver that runs code, and a generator that writes it.

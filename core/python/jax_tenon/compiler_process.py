@@ -7,7 +7,7 @@ import sys
 from jax_tenon.compiler_version import compiler_version
 from jax_tenon.disk_cache import Compiled, find_or_compile
 from jax_tenon.errors import TenonError
-from jax_tenon.inspection import load_backend
+from jax_tenon.installed import load_backend
 from jax_tenon.pjrt_status import describe_error
 from jax_tenon.tuning.winners import ignore_winners, tuned_version
 

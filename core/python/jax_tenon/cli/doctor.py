@@ -21,6 +21,7 @@ from importlib import metadata
 from typing import Any
 
 from jax_tenon import distributions
+from jax_tenon.backend import BACKEND_GROUP
 
 SETTINGS = (
     "TENON_AITER",
@@ -41,7 +42,6 @@ SETTINGS = (
     "TENON_VERIFY",
 )
 _PACKAGES = ("jax-tenon", "jax", "jaxlib", "llvmlite")
-_BACKEND_GROUP = "jax_tenon.backends"
 _PATIENCE_SECONDS = 120
 _LONGEST_CAUSE = 800
 
@@ -154,13 +154,13 @@ def _versions(report: _Report) -> None:
 
 
 def _probe_backend(name: str) -> dict[str, Any]:
-    from jax_tenon import inspection
+    from jax_tenon.installed import report_backend
 
-    return dataclasses.asdict(inspection._report(metadata.entry_points(group=_BACKEND_GROUP)[name]))
+    return dataclasses.asdict(report_backend(metadata.entry_points(group=BACKEND_GROUP)[name]))
 
 
 def _backends(report: _Report) -> None:
-    entries = sorted(metadata.entry_points(group=_BACKEND_GROUP), key=lambda entry: entry.name)
+    entries = sorted(metadata.entry_points(group=BACKEND_GROUP), key=lambda entry: entry.name)
     if not entries:
         report.problem("no backend is installed", "install one, such as ./plugins/cpu in a clone of Tenon")
     for entry in entries:
@@ -206,7 +206,7 @@ def _diagnosis(stage: str, problem: str, package: str) -> tuple[str, str]:
 
 
 def _extras(report: _Report) -> None:
-    backends = [entry.dist for entry in metadata.entry_points(group=_BACKEND_GROUP) if entry.dist]
+    backends = [entry.dist for entry in metadata.entry_points(group=BACKEND_GROUP) if entry.dist]
     damage = list(distributions.damaged_extras([*metadata.distributions(name="jax-tenon"), *backends]))
     for each in damage:
         report.problem(each.cause, each.fix)
@@ -259,7 +259,7 @@ def _jax(report: _Report) -> None:
     elif found["misfit"]:
         report.problem(*found["misfit"])
     elif "is_tenon" not in found:
-        installed = "".join(f"tenon_{x.name}, " for x in metadata.entry_points(group=_BACKEND_GROUP))
+        installed = "".join(f"tenon_{x.name}, " for x in metadata.entry_points(group=BACKEND_GROUP))
         choose = f"unset JAX_PLATFORMS (now {requested!r}), or choose another of {installed}cpu"
         fix = choose if requested else "mend or uninstall the backend that it names"
         report.problem(f"JAX cannot start: {found['error']}", fix)

@@ -29,7 +29,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from jax_tenon.inspection import load_backend
+    from jax_tenon.installed import load_backend
 
     backend = load_backend(arguments.platform)
     try:

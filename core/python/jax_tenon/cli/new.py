@@ -10,6 +10,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
+from jax_tenon.backend import BACKEND_GROUP
 from jax_tenon.errors import TenonError
 
 _NAME = re.compile(r"[a-z][a-z0-9]*(_[a-z0-9]+)*")
@@ -60,7 +61,7 @@ def _check_name(name: str) -> None:
         raise TenonError(f"A backend's name has at most {_LONGEST_NAME} characters, not {len(name)}.")
     if name.startswith("tenon_"):
         raise TenonError(f"Leave out tenon_: the name {name.removeprefix('tenon_')} gives that platform.")
-    for entry in entry_points(group="jax_tenon.backends", name=name):
+    for entry in entry_points(group=BACKEND_GROUP, name=name):
         owner = entry.dist.name if entry.dist else entry.module
         raise TenonError(f"tenon_{name} is taken by {owner}. Choose another name, or pip uninstall {owner}.")
 

@@ -39,7 +39,7 @@ def claiming_libraries(case: Case) -> list[str]:
     """The kernel libraries that take a part of the case, on a Tenon backend that has a driver."""
     from jax_tenon.driver import Device, Driver
     from jax_tenon.frontend.module import read_program
-    from jax_tenon.inspection import load_backend
+    from jax_tenon.installed import load_backend
     from jax_tenon.passes.claims import Offer, claim_library_kernels
 
     if not (platform := os.environ["JAX_PLATFORMS"]).startswith("tenon_"):

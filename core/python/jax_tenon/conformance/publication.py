@@ -14,12 +14,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from jax_tenon.backend import BACKEND_GROUP
 from jax_tenon.conformance import report
 from jax_tenon.conformance.cases import MAKERS
 from jax_tenon.conformance.kit import Outcome, Verdict
 from jax_tenon.conformance.session import Session
 from jax_tenon.errors import TenonError
-from jax_tenon.inspection import load_backend
+from jax_tenon.installed import load_backend
 
 _FORMAT = 1
 _VERDICTS = [verdict.name.lower() for verdict in Verdict]
@@ -102,7 +103,7 @@ def _is_simulated(session: Session) -> bool:
 
 
 def _versions(name: str) -> dict[str, str]:
-    entries = metadata.entry_points(group="jax_tenon.backends")
+    entries = metadata.entry_points(group=BACKEND_GROUP)
     own = [entry.dist.name for entry in entries if entry.dist and f"tenon_{entry.name}" == name]
     packages = [*own, "jax-tenon", "jax", "jaxlib", "llvmlite", "numpy"]
     return {package: metadata.version(package) for package in packages} | {

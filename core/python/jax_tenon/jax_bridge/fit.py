@@ -17,6 +17,7 @@ from typing import NoReturn
 import jax
 import jaxlib.version
 
+from jax_tenon.backend import BACKEND_GROUP
 from jax_tenon.errors import TenonError
 
 NEWEST_TESTED = "0.12.1"
@@ -119,5 +120,5 @@ def refuse_platforms(error: MisfitError) -> None:
     with suppress(*_SIGNS_OF_CHANGE):
         from jax.extend.backend import register_backend_factory
 
-        for entry in metadata.entry_points(group="jax_tenon.backends"):
+        for entry in metadata.entry_points(group=BACKEND_GROUP):
             register_backend_factory(f"tenon_{entry.name}", fail)

@@ -8,7 +8,7 @@ from typing import Any
 
 from jax._src import xla_bridge
 
-from jax_tenon.backend import Backend
+from jax_tenon.backend import BACKEND_GROUP, Backend
 from jax_tenon.errors import TenonError
 from jax_tenon.forwarding import ForwardingBackend
 from jax_tenon.jax_bridge import features, ffi, fit, host
@@ -24,7 +24,7 @@ _ACCELERATOR_PRIORITY = 450
 
 
 def register_installed_backends() -> None:
-    for entry in entry_points(group="jax_tenon.backends"):
+    for entry in entry_points(group=BACKEND_GROUP):
         try:
             backend = entry.load()()
             with fit.explained():

@@ -18,7 +18,7 @@ from jax_tenon.conformance.worker import ONE_BLAS_THREAD
 from jax_tenon.driver import DriverError, Status
 from jax_tenon.errors import TenonError
 from jax_tenon.forwarding import ForwardingBackend
-from jax_tenon.inspection import DeviceReport, load_backend
+from jax_tenon.installed import DeviceReport, load_backend
 from jax_tenon.worker import Worker, WorkerError
 
 _PATIENCE_SECONDS = 120.0

@@ -13,7 +13,7 @@ from typing import TypeAlias
 import numpy as np
 
 from jax_tenon.driver import ON_DEVICE, Device, Driver, Handle, launch_request
-from jax_tenon.inspection import load_backend
+from jax_tenon.installed import load_backend
 from jax_tenon.program import Branch, Copy, Launch, Program, Repeat, Step, While
 
 _Action: TypeAlias = Callable[[], None]

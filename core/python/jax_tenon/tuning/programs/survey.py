@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from jax_tenon import compiler
 from jax_tenon.choices import Candidate, Tuning, tuned_by
 from jax_tenon.frontend.module import read_program
-from jax_tenon.inspection import Recipe, load_backend
+from jax_tenon.inspection import Recipe
+from jax_tenon.installed import load_backend
 from jax_tenon.loops.block import Item
 from jax_tenon.loops.expr import Array
 from jax_tenon.passes.claims.sites import PatternSite
