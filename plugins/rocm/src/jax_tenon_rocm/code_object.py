@@ -18,8 +18,6 @@ _METADATA_NOTE = 32
 @dataclass(frozen=True)
 class KernelFacts:
     registers: int  # vector registers and accumulators, of each thread
-    accumulators: int
-    scalar_registers: int
     shared_bytes: int  # static LDS
     private_bytes: int
     spills: int  # registers, of both kinds, that went to memory or to other registers
@@ -47,8 +45,6 @@ def kernels(code: bytes) -> dict[str, KernelFacts]:
     return {
         kernel[".name"]: KernelFacts(
             registers=kernel[".vgpr_count"],
-            accumulators=kernel.get(".agpr_count", 0),
-            scalar_registers=kernel[".sgpr_count"],
             shared_bytes=kernel[".group_segment_fixed_size"],
             private_bytes=kernel[".private_segment_fixed_size"],
             spills=kernel.get(".vgpr_spill_count", 0) + kernel.get(".sgpr_spill_count", 0),

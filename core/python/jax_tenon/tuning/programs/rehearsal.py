@@ -72,7 +72,7 @@ class _Stage:
     """Two forms of a program, on the same arguments and in the same arena."""
 
     def __init__(self, device: Device, held: ExitStack, *forms: Compilation) -> None:
-        self._device, self._held, self._forms = device, held, forms
+        self._device, self._held = device, held
         program, plans = forms[0].program, [memory_plan(encode(form.program)) for form in forms]
         self._arena = self._zeros(max(plan.arena_bytes for plan in plans))
         self._arguments = []
