@@ -15,6 +15,7 @@ from jax_tenon.loops.cpu.context import Context
 from jax_tenon.loops.cpu.product import emit_product
 from jax_tenon.loops.cpu.roles import find_roles
 from jax_tenon.loops.cpu.sorting import emit_sort
+from jax_tenon.loops.cpu.thin import emit_thin_product, find_thin
 from jax_tenon.loops.expr import Access, Array, Expr, Form
 from jax_tenon.loops.index import ZERO, Axis, Index
 from jax_tenon.loops.nest import emit_nest
@@ -162,8 +163,7 @@ class Kernel(Item):
         tiles: dict[Array, Array] = {}
         for array, cut in self.transient.items():
             shape = tuple(sizes[cut.index(d)] if d in cut else n for d, n in enumerate(array.shape))
-            tiles[array] = Array(array.dtype, shape)
-            tiles[array].arrange(sorted(range(len(shape)), key=lambda d: -array.strides[d]))
+            tiles[array] = array.like(shape)
 
         def relocate(access: Access) -> Access:
             if access.array not in tiles:
@@ -205,6 +205,8 @@ def _emit_stage(context: Context, stage: Stage, overlaps: bool, may_repeat: bool
     stage = normalise(stage) if stage.product else stage
     if stage.sort:
         emit_sort(context, stage)
+    elif (thin := find_thin(stage, context.target)) is not None:
+        emit_thin_product(context, stage, thin, may_repeat)
     elif (roles := find_roles(stage)) is not None:
         emit_product(context, stage, roles, overlaps, may_repeat)
     else:

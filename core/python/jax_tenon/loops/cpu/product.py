@@ -16,7 +16,8 @@ from jax_tenon.llvm.values import Value
 from jax_tenon.loops import expr as e
 from jax_tenon.loops.cpu.blocking import Span, block_size, block_sizes, cover, volume, whole
 from jax_tenon.loops.cpu.context import Context
-from jax_tenon.loops.cpu.factors import Factors, Matrix, counters, flat, nest_of, starts, stride_over
+from jax_tenon.loops.cpu.epilogue import emit_epilogue, is_from_zero
+from jax_tenon.loops.cpu.factors import Factors, Matrix, flat, nest_of, starts, stride_over
 from jax_tenon.loops.cpu.microkernel import Block, multiply_block
 from jax_tenon.loops.cpu.roles import (
     ProductSchedule,
@@ -42,12 +43,12 @@ def emit_product(context: Context, stage: Stage, roles: Roles, overlaps: bool, m
         _Product(context, stage, roles, overlaps, may_repeat).run()
 
 
-def _adds_in_place(store: Expr, product: Expr, from_zero: bool) -> bool:
+def _adds_in_place(store: Expr, product: Expr) -> bool:
     """Whether the store only adds the product to what is already in its place."""
     value = store.operands[0]
     if value is product:
         old = product.operands[0]
-    elif value.op is Op.ADD and product in value.operands and from_zero:
+    elif value.op is Op.ADD and product in value.operands and is_from_zero(product):
         old = value.operands[value.operands[0] is product]
     else:
         return False
@@ -86,11 +87,9 @@ class _Product:
         self._ragged_rows, self._ragged_depth = ragged in roles.rows, ragged in roles.depth
         self._depth_sizes = block_sizes([axis.extent for axis in roles.depth], self._schedule.depth)
         self._in_steps = self._ragged_depth or self._depth_sizes != [axis.extent for axis in roles.depth]
-        initial = self._product.operands[0]
-        self._from_zero = initial.op is Form.CONSTANT and initial.detail == 0
         store = stage.stores[0]
-        self._adds_in_place = _adds_in_place(store, self._product, self._from_zero)
-        is_bare = self._adds_in_place or (store.operands[0] is self._product and self._from_zero)
+        self._adds_in_place = _adds_in_place(store, self._product)
+        is_bare = self._adds_in_place or (store.operands[0] is self._product and is_from_zero(self._product))
         is_matrix = (
             stride_over(store, whole(roles.rows)) is not None
             and store.detail.offset.stride(roles.column) == 1
@@ -266,14 +265,5 @@ class _Product:
                 start += repeats * step
 
     def _finish(self, result: Matrix, rows: list[Span], columns: Span) -> None:
-        if self._direct:
-            return
-        (row_axes, row), column = counters(rows), Axis(columns.size)
-        total = e.load(flat(result.array, row * result.outer + column.index))
-        if not self._from_zero:
-            total = e.apply(Op.ADD, self._dtype, self._product.operands[0], total)
-        stores = Substitution(replace={self._product: total})(self._stage.stores)
-        place = Substitution(self._batch | starts([*rows, columns], [*row_axes, column]))
-        keep = self._stage.keep and place([self._stage.keep])[0]
-        with choices.part("epilogue"):
-            self._context.nest(nest_of([*row_axes, column], place(stores), keep), self._may_repeat)
+        if not self._direct:
+            emit_epilogue(self._context, self._stage, result, self._batch, [*rows, columns], self._may_repeat)

@@ -13,6 +13,7 @@ from jax_tenon.loops.cpu.partials import row_bytes, split_totals, splittable_axe
 from jax_tenon.loops.cpu.roles import Roles, find_roles, schedule_product
 from jax_tenon.loops.cpu.scheduler import choose_schedule, loop_order
 from jax_tenon.loops.cpu.target import CpuTarget
+from jax_tenon.loops.cpu.thin import LEAST_SIDE, ThinProduct, find_thin
 from jax_tenon.loops.expr import Array, Form
 from jax_tenon.loops.index import Axis
 from jax_tenon.loops.normalise import normalise
@@ -161,6 +162,8 @@ def _product_kernels(stage: Stage, roles: Roles, target: CpuTarget) -> list[Kern
         sizes = block_sizes([axis.extent for axis in roles.depth], 1024)
         return _with_partials(stage, dict(zip(roles.depth, sizes, strict=True)), cycles, target)
     tasks = _tasks(cycles, stage, target)
+    if (thin := find_thin(stage, target)) is not None:
+        return [_tiled(stage, _thin_cuts(thin, tasks, target) if tasks > 1 else {}, tasks)]
     cuts = _cut(roles.batch, tasks)
     # Tasks with different columns share nothing that is packed, so those are cut before rows.
     schedule = schedule_product(stage, roles, target)
@@ -183,6 +186,14 @@ def _product_kernels(stage: Stage, roles: Roles, target: CpuTarget) -> list[Kern
         if tasks > 1
         else [_tiled(stage, {}, 1)]
     )
+
+
+def _thin_cuts(thin: ThinProduct, tasks: int, target: CpuTarget) -> dict[Axis, int]:
+    cuts, columns = _cut(thin.batch, tasks), thin.column.extent
+    # A cut across the matrix's rows shortens each run of memory, so there are no more than needed.
+    pieces = math.ceil((tasks if thin.along_depth else min(tasks, target.threads)) / _tile_count(cuts))
+    size = block_size(columns, math.ceil(columns / pieces), 16)
+    return cuts | {thin.column: max(size, LEAST_SIDE)}
 
 
 def _cut(axes: Sequence[Axis], pieces: int, multiple: int = 1) -> dict[Axis, int]:
