@@ -5,6 +5,7 @@ With no --address, starts a Ray of its own on loopback, and stops it at the end.
 
 from __future__ import annotations
 
+import bdb
 import contextlib
 import io
 import logging
@@ -119,9 +120,19 @@ def show_debugger_and_error() -> None:
     check(line in screen.getvalue().partition("(Pdb) where")[2], "the debugger opened again at the error")
 
 
+def debug_by_hand() -> None:
+    print("The next line will fail. Type `count = 3` to mend it, then `continue`; or `quit`.", flush=True)
+    try:
+        print(f"The worker returned {faulty(4)}.")
+    except TypeError as error:
+        print(f"The worker's error came back: {error!r}")
+    except bdb.BdbQuit:
+        print("The call was abandoned.")
+
+
 @contextlib.contextmanager
 def joined(address: str) -> Iterator[None]:
-    import ray.cloudpickle
+    import ray
 
     with ray.init(address):
         yield
@@ -141,7 +152,7 @@ def main() -> None:
 
         ray.cloudpickle.register_pickle_by_value(beside_stock)  # the cluster has no copy of it
         if options.debug:
-            faulty(4)
+            return debug_by_hand()
         estimate, timing = show_result_and_logs(paths)
         print()
         show_debugger_and_error()

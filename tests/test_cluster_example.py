@@ -6,6 +6,7 @@ import logging
 import pickle
 import sys
 import threading
+import types
 from pathlib import Path
 
 import jax
@@ -43,6 +44,10 @@ def chatty(count):
     return {"squares": jnp.arange(count) ** 2}
 
 
+def assorted():
+    return {"z": np.ma.array([1, 2], mask=[0, 1]), 0: types.SimpleNamespace(x=jnp.ones(2)), "a": np.int8(3)}
+
+
 def pausing(count):
     breakpoint()
     return count
@@ -74,6 +79,24 @@ def test_the_result_streams_and_logs_come_back(call, capsys, caplog):
     assert record.getMessage().startswith("holding <unlocked")
 
 
+def test_only_the_arrays_of_jax_change_on_the_way(call):
+    result = call(assorted)
+    assert list(result) == ["z", 0, "a"]
+    assert result["z"].tolist() == [1, None] and type(result["a"]) is np.int8
+    assert type(result[0].x) is np.ndarray and result[0].x.tolist() == [1, 1]
+
+
+def test_a_random_key_comes_back_usable(call):
+    assert jax.random.bits(call(jax.random.key, 5)) == jax.random.bits(jax.random.key(5))
+
+
+def test_a_decorator_without_brackets_says_so(call):
+    from cluster.decorator import on_cluster
+
+    with pytest.raises(TypeError, match="brackets"):
+        on_cluster(assorted)
+
+
 def test_an_error_keeps_its_type_and_traceback(call):
     with pytest.raises(ZeroDivisionError) as caught:
         call(dividing, 1)
@@ -103,6 +126,12 @@ def test_the_debugger_reads_and_changes_variables(call, capsys):
 def test_the_end_of_input_ends_the_debugger(call):
     with pytest.raises(bdb.BdbQuit):
         call(pausing, 1)
+
+
+def test_quitting_opens_no_post_mortem(call, capsys):
+    with pytest.raises(bdb.BdbQuit):
+        call(pausing, 1, typed=["quit"], post_mortem=True)
+    assert capsys.readouterr().out.count("(Pdb)") == 1
 
 
 def test_post_mortem_opens_where_the_error_was_raised(call, capsys):

@@ -31,13 +31,15 @@ class WorkerError(Exception):
 
 
 def on_cluster(
-    *, post_mortem: bool = False, wait_seconds: float = 300, **resources: Any
+    *misplaced: NoReturn, post_mortem: bool = False, wait_seconds: float = 300, **resources: Any
 ) -> Callable[[Callable[Arguments, Any]], Callable[Arguments, Any]]:
     """Makes a function run on the Ray cluster that this process has joined. Arrays come back as NumPy's.
 
     `resources` are Ray's options for an actor, such as `num_gpus=1`. `wait_seconds` bounds the wait for a
     worker that has them. With `post_mortem`, an error opens the debugger where it was raised.
     """
+    if misplaced:
+        raise TypeError("Write @on_cluster() with its brackets, and give any options by name.")
 
     def decorate(function: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
         @functools.wraps(function)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import bdb
 import contextlib
+import copyreg
+import functools
 import io
 import linecache
 import logging
@@ -16,6 +19,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
+import numpy as np
 
 Event = tuple[str, Any]
 
@@ -68,6 +72,16 @@ def require_tenon() -> None:
         )
 
 
+def reduce_array(array: jax.Array) -> tuple[Any, ...]:
+    return np.array, (np.asarray(array),)
+
+
+def reduce_key(key: jax.Array) -> tuple[Any, ...]:
+    """NumPy has no type for a random key, so it is made again."""
+    wrap = functools.partial(jax.random.wrap_key_data, impl=jax.random.key_impl(key))
+    return wrap, (jax.random.key_data(key),)
+
+
 class Worker:
     """`run` takes one thread, while others serve `next_events` and `reply`."""
 
@@ -95,7 +109,7 @@ class Worker:
             for path, lines in call.sources.items():
                 linecache.cache[path] = (0, None, lines, path)
             try:
-                self.events.put(("result", self.dumps(self.evaluate(call))))
+                self.events.put(("result", self.pack(self.evaluate(call))))
             except BaseException as error:  # even sys.exit must come back, or the caller would wait for ever
                 self.events.put(("error", self.describe(error)))
 
@@ -110,7 +124,7 @@ class Worker:
         try:
             result = function(*arguments, **keywords)
         except Exception as error:
-            if call.post_mortem:
+            if call.post_mortem and not isinstance(error, bdb.BdbQuit):
                 print(*traceback.format_exception_only(error), end="")
                 session = debugger()
                 session.reset()
@@ -119,7 +133,13 @@ class Worker:
         finally:
             sys.settrace(None)  # a debugger that is still stepping would go on into this file
         jax.effects_barrier()
-        return jax.device_get(result)
+        return result
+
+    def pack(self, result: Any) -> bytes:
+        """JAX's arrays become NumPy's. `jax.device_get` would also sort dicts and strip tables."""
+        reducers = {type(jax.device_put(0)): reduce_array, type(jax.random.key(0)): reduce_key}
+        with mock.patch.dict(copyreg.dispatch_table, reducers):
+            return self.dumps(result)
 
     def describe(self, error: BaseException) -> tuple[bytes | None, str]:
         try:
