@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import beside_stock
-from post_training import base, labelled, recall, reference, session
+from post_training import base, export, labelled, recall, reference, session
 from post_training.model import PAD, Batch, Policy, mean_loss, padded, score, score_answers
 from post_training.trainer import Trainer
 
@@ -36,18 +36,15 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--max-tokens", type=session.positive, default=128, help="texts are cut to this")
     parser.add_argument("--held-out", type=session.positive, default=10, help="the most texts for a label")
     parser.add_argument("--balance", action="store_true", help="train on every label equally often")
-    parser.add_argument("--save", type=Path, help="with --full, a folder for generate.py's --model")
-    options = parser.parse_args()
-    if options.save and not options.full:
-        parser.error("--save needs --full")
-    return options
+    parser.add_argument("--save", type=Path, help="a folder for generate.py's --model")
+    return parser.parse_args()
 
 
 def read(options: argparse.Namespace) -> tuple[list[labelled.Example], list[str]]:
     path = options.data
     try:
         examples = labelled.load(path, options.text_column, options.label_column, options.encoding)
-        lines = labelled.read_text(path := options.general).splitlines()
+        lines = labelled.read_text(path := options.general, remedy="Save it in UTF-8.").splitlines()
         if not (paragraphs := [line for line in lines if len(line.split()) > 1 and line[0] != "#"]):
             raise labelled.BadFile("it has no paragraphs.")
         if path := options.save:
@@ -113,7 +110,8 @@ def main() -> None:
     found = np.asarray(score(trainer.policy, first))
     reference.check("Log-probabilities", trainer.policy, first.prompts[0], first.answers[0], found[0])
     if options.save:
-        base.save(trainer.policy, options.save)
+        export.save(model, trainer.policy, question, options.save)
+        print(f"Saved. To label a text, run generate.py TEXT --model {options.save} --dtype float32")
     if options.compare:
         session.compare("A step of fine-tuning", session.training, trainer.policy, mean_loss, first)
     if invented and not options.steps and accuracy[1] < 0.7:

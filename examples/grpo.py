@@ -155,13 +155,13 @@ def sampling(policy: Policy, prompt: np.ndarray) -> Callable[[], float]:
 
 def main() -> None:
     parser = session.parser(__doc__)
-    parser.add_argument("--max-staleness", type=int, default=4, help="in updates; older groups are dropped")
+    parser.add_argument("--max-staleness", type=session.natural, default=4, help="a group's age, in updates")
     parser.add_argument("--timed-steps", type=session.positive, help="updates in each timing of a loop")
     options = parser.parse_args()
-    if options.max_staleness < 0:
-        parser.error("--max-staleness must not be negative")
     jax.config.update("jax_num_cpu_devices", 2)
     beside_stock.require_tenon()
+    if jax.device_count() < 2:
+        sys.exit("This needs two devices. JAX_PLATFORMS=tenon_cpu makes them on the CPU.")
     lessons = environment.careless_lessons(np.random.default_rng(options.seed))
     model = base.smol(options.seed, environment.OPENING) if options.full else base.tiny(options.seed, lessons)
     steps, rate = (options.steps or 30, 2e-4) if options.full else (options.steps or 200, 2e-3)

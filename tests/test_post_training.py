@@ -1,17 +1,20 @@
-"""The parts of examples/post_training that need no model: the loader, the buffer and the loops."""
+"""The parts of examples/post_training that need no model: the loader, recall, the buffer and the loops."""
 
+import collections
 import contextlib
 import importlib
 import json
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(EXAMPLES)
     labelled, loops = (importlib.import_module(f"post_training.{name}") for name in ("labelled", "loops"))
+    recall = importlib.import_module("post_training.recall")
     Buffer = importlib.import_module("post_training.buffer").Buffer
 
 EXPECTED = [('fever, "bad" cough', "flu"), ("fell at the café", "sprain")]
@@ -31,6 +34,9 @@ SAVED = {
     "jsonl from windows": JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
     "jsonl with a comment": f"# Invented\n{JSONL}".encode(),
     "pasted": f"```csv\n{CSV}```\n".encode(),
+    "markdown": '|text|label|\n|:---|---|\n| fever, "bad" cough | flu |\n|fell at the café|sprain|'.encode(),
+    "debris": CSV.replace("flu", "\x1b[32mflu\x1b[0m\0").replace("sprain", "sp\xadrain\u200e").encode(),
+    "half an emoji": JSONL.replace("cough", "cough\\ud83d").encode(),
     "json array": json.dumps(RECORDS, indent=2).encode(),
 }
 
@@ -60,11 +66,17 @@ def test_labels_merge_by_case_and_numbers_stay_as_written(load):
     assert [label for _, label in load(content)] == ["250.0", "250.00", "false"]
 
 
+def test_labels_merge_whether_or_not_their_punctuation_was_autocorrected(load):
+    content = "text,label\na,Crohn's - mild\nb,Crohn\u2019s \u2013 mild\nc,flu"
+    assert [label for _, label in load(content)] == ["Crohn's - mild"] * 2 + ["flu"]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "no header"),
-        ("note,diagnosis\na,b", "--text-column"),
+        ("", "empty"),
+        (b"PK\x03\x04\xff", "workbook"),
+        ("note,diagnosis\na,b", "--text-column.*'note,diagnosis'"),
         ("text,label,Label\na,b,c", "'label' twice"),
         ("text,label\na,b", "two different labels"),
         (CSV + "fever, cough,flu\n", "line 4 has more cells"),
@@ -85,6 +97,28 @@ def test_the_shipped_notes_load_and_say_that_they_are_invented():
     path = EXAMPLES / "post_training" / "invented_notes.csv"
     assert path.read_text().startswith("# Invented")
     assert len(labelled.load(path)) == 300
+
+
+def test_no_copy_of_a_held_out_text_is_trained_on():
+    rows = [*((str(n), "common") for n in range(9)), ("x", "rare"), ("y", "rare"), ("z", "lone")]
+    training, held_out = recall.split(
+        [labelled.Example(*row) for row in rows * 2], 3, np.random.default_rng(0)
+    )
+    assert collections.Counter(label for _, label in held_out) == {"common": 3, "rare": 1}
+    assert len(training) == 2 * (len(rows) - 4) and not set(training) & set(held_out)
+
+
+def test_a_collapse_shows_although_accuracy_rises(capsys):
+    held_out = [labelled.Example("", label) for label in "aabbcc"]
+    accuracy = recall.report(collections.Counter(a=90, b=6, c=4, d=1), held_out, "abbbaa", "aaabbb")
+    assert accuracy == pytest.approx([0.51, 0.93])
+    assert [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()[2:7]] == [
+        "a 90 2 0.50 1.00",
+        "b 6 2 1.00 0.50 COLLAPSED, taken for a",
+        "c 4 2 0.00 0.00 never found, taken for b",
+        "d 1 0 too few texts to measure",
+        "Mean of the labels 0.50 0.50",
+    ]
 
 
 def test_the_buffer_drops_only_what_is_past_the_limit():

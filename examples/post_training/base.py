@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import jax
 import numpy as np
-import safetensors.numpy
 from flax import nnx
 from tokenizers import Tokenizer
 
@@ -38,6 +36,7 @@ class Base:
     decode: Callable[[list[int]], str]
     template: str  # a question, and the opening words of its answer if they are given
     end: int  # of an answer
+    folder: Path | None = None  # that it was read from
 
     def prompts(self, questions: Sequence[str]) -> np.ndarray:
         return padded([self.encode(self.template.format(question)) for question in questions], left=True)
@@ -57,15 +56,7 @@ def smol(seed: int, opening: str = "") -> Base:
     # The model's chat format. Its optional system message would double the length of these prompts.
     template = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n" + opening
     policy = jax.device_put(Policy(shape, jax.device_get(weights), seed), jax.devices()[0])
-    return Base(policy, encode, tokenizer.decode, template, *encode("<|im_end|>"))
-
-
-def save(policy: Policy, folder: Path) -> None:
-    """Writes SmolLM2 with its adapters merged, as a folder that generate.py reads."""
-    for name in set(generate.FILES) - {"model.safetensors"}:
-        shutil.copyfile(generate.find_model(generate.MODEL) / name, folder / name)
-    arrays = {f"{name}.weight": np.ascontiguousarray(array) for name, array in policy.merged().items()}
-    safetensors.numpy.save_file(arrays, folder / "model.safetensors")
+    return Base(policy, encode, tokenizer.decode, template, encode("<|im_end|>")[0], folder)
 
 
 def random_weights(random: np.random.Generator, width: int = 64, hidden: int = 128) -> Arrays:

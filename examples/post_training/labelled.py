@@ -7,12 +7,19 @@ import csv
 import io
 import json
 import re
+import reprlib
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 Rows = Iterator[tuple[str, object, object]]  # where, text, label
+# Colour codes, control characters other than spaces, invisible marks, and halves of an emoji that was cut.
+DEBRIS = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\xad\u200b\u200e\u200f\u2060\ufeff\ud800-\udfff]")
+TYPED = str.maketrans(
+    "\u2018\u2019\u201c\u201d\u2010\u2013\u2014\u2212_", "''\"\"---- "
+)  # undoes autocorrection
+RULE = re.compile(r"[\s|:+]*-{3}[-\s|:+]*")  # under the header of a table from Markdown or SQL
 
 
 class Example(NamedTuple):
@@ -25,12 +32,12 @@ class BadFile(ValueError):
 
 
 def tidy(value: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", re.sub("[\ufeff\u200b]", "", value)).split())
+    return " ".join(unicodedata.normalize("NFC", DEBRIS.sub("", value)).split())
 
 
 def key(name: str) -> str:
     """What all spellings of a column's name or of a label have in common."""
-    return unicodedata.normalize("NFKC", tidy(name)).casefold().replace("_", " ").removesuffix(".")
+    return unicodedata.normalize("NFKC", tidy(name)).casefold().translate(TYPED).removesuffix(".")
 
 
 def find_columns(names: list[str], wanted: tuple[str, str], where: str) -> list[int] | None:
@@ -72,13 +79,15 @@ def find_header(lines: list[str], wanted: tuple[str, str]) -> tuple[int, str, li
             names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             if columns := find_columns(names, wanted, f"line {number}"):
                 return number, delimiter, names, columns
-    raise BadFile(f"no header line has {lacking(wanted)}")
+    first = next(filter(None, map(tidy, lines)), "")
+    raise BadFile(f"no header line has {lacking(wanted)} It begins {first[:80]!r}.")
 
 
 def csv_rows(content: str, wanted: tuple[str, str]) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), len(content)))
     lines = [line.rstrip(" \n") + "\n" for line in io.StringIO(content)]
     above, delimiter, names, columns = find_header(lines, wanted)
+    above += above < len(lines) and bool(RULE.fullmatch(lines[above]))
     header = [key(name) for name in names]
     width = max(index for index, name in enumerate(header, 1) if name)
     reader = csv.reader(lines[above:], delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -98,23 +107,26 @@ def csv_rows(content: str, wanted: tuple[str, str]) -> Rows:
         yield where, text, label
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
+def read_text(path: Path, encoding: str | None = None, *, remedy: str) -> str:
     try:
         data = path.read_bytes()
+        if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")):
+            raise BadFile("it is a workbook, an archive or Parquet, and not text. Export or unpack it first.")
         return io.TextIOWrapper(io.BytesIO(data), encoding or json.detect_encoding(data)).read()
     except OSError as error:
         raise BadFile(f"{error.strerror}.") from None
     except (UnicodeError, LookupError) as error:
-        raise BadFile(
-            f"{error}. Save it as text in UTF-8, or name its encoding, as in --encoding cp1252."
-        ) from None
+        raise BadFile(f"{error}. {remedy}") from None
 
 
 def load(
     path: Path, text_column: str = "text", label_column: str = "label", encoding: str | None = None
 ) -> list[Example]:
-    """Labels that differ only in case, spacing or a final stop are one label, in its commonest spelling."""
-    content, examples = read_text(path, encoding), []
+    """Labels with the same `key` are one label, in its commonest spelling."""
+    remedy = "Save it in UTF-8, or name its encoding, as in --encoding cp1252."
+    content, examples = read_text(path, encoding, remedy=remedy), []
+    if not content.strip():
+        raise BadFile("it is empty.")
     content = re.sub(r"\A```\w*$|^```\s*\Z", "", content, flags=re.MULTILINE)  # pasted from Markdown
     uncommented = re.sub(r"(?m)^(#|//).*", "", content)
     rows = json_rows if re.match(r"\s*(\[\s*)?\{", uncommented) else csv_rows
@@ -122,7 +134,8 @@ def load(
     for where, *cells in rows(uncommented if rows is json_rows else content, (text_column, label_column)):
         for name, cell in zip((text_column, label_column), cells):
             if cell is not None and not isinstance(cell, str):
-                raise BadFile(f"{where} has {cell!r} as its {name}, where one string or number is needed.")
+                found = reprlib.repr(cell)
+                raise BadFile(f"{where} has {found} as its {name}, where one string or number is needed.")
             if not tidy(cell or ""):
                 raise BadFile(f"{where} has no {name}. Fill it in, or remove the row.")
         text, label = (tidy(str(cell)) for cell in cells)

@@ -29,7 +29,7 @@ class Rollout(NamedTuple):
 
 
 def draw(logits: jax.Array, uniform: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Inverts the distribution in two levels, which needs one random number a token and no long scan."""
+    """Inverts the distribution in two levels, which needs two random numbers a token and no long scan."""
     scores = jax.nn.log_softmax(logits)
     blocks = jnp.exp(jnp.pad(scores, ((0, 0), (0, -scores.shape[1] % 128)), constant_values=-jnp.inf))
     blocks, rows = blocks.reshape(len(scores), -1, 128), jnp.arange(len(scores))

@@ -24,10 +24,16 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def natural(text: str) -> int:
+    if int(text) < 0:
+        raise argparse.ArgumentTypeError("must not be negative")
+    return int(text)
+
+
 def parser(description: str | None) -> argparse.ArgumentParser:
     result = beside_stock.parser(description)
     result.add_argument("--steps", type=positive, help="how many updates to make")
-    result.add_argument("--seed", type=positive, default=1)
+    result.add_argument("--seed", type=natural, default=1)
     return result
 
 
