@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,11 @@ jax.config.update("jax_enable_x64", True)
 
 EFFORT = 0.1  # the weight of the controls in the cost
 IPOPT = {"print_level": 0, "sb": "yes", "tol": 1e-6, "max_iter": 500}
-QUASI_NEWTON = {"hessian_approximation": "limited-memory", "limited_memory_max_history": 20}
+QUASI_NEWTON = {
+    "hessian_approximation": "limited-memory",
+    "limited_memory_max_history": 20,
+    "limited_memory_aug_solver": "extended",  # one linear solve a step, not one for each remembered vector
+}
 # At a kink the gradient never vanishes, so the only sign of an optimum is that the cost has settled.
 UNTIL_SETTLED = {"acceptable_tol": 1e20, "acceptable_obj_change_tol": 1e-6, "acceptable_compl_inf_tol": 1e-4}
 ADJOINT, FORWARD, CENTRAL = "adjoint", "forward", "central"
@@ -173,6 +178,19 @@ def check_pendulums(task: Task, ours: Solution, best_controls: NDArray[Any], gra
     )
 
 
+def compare(task: Task, first: Solution) -> None:
+    """The two take turns, since a machine's speed drifts by more than they differ."""
+    ours, stock = [first], []
+    for _ in range(3):
+        stock.append(beside_stock.on_stock(solve, task, ADJOINT))
+        ours.append(solve(task, ADJOINT))
+    print(f"\nStock JAX takes {stock[0].iterations} iterations.")
+    check("the cost, from stock's", difference(first.cost, stock[0].cost), 1e-6)
+    for what, seconds in (("One gradient", "gradient_seconds"), ("Solving", "timing.running")):
+        timings = (x[0].timing._replace(running=min(map(attrgetter(seconds), x[-3:]))) for x in (ours, stock))
+        beside_stock.print_ratio(what, *timings)
+
+
 def make_task(model: Path, network: Network, options: argparse.Namespace) -> Task:
     start = np.linspace(1, -0.5, network.states) if options.start is None else np.array(options.start)
     target = np.zeros(network.states) if options.target is None else np.array(options.target)
@@ -218,12 +236,7 @@ def run(model: Path, layers: pendulums.Layers | None, options: argparse.Namespac
             comments="",
         )
     if options.compare:
-        stock = beside_stock.on_stock(solve, task, ADJOINT)
-        print(f"\nStock JAX takes {stock.iterations} iterations.")
-        check("the cost, from stock's", difference(ours.cost, stock.cost), 1e-6)
-        gradients = [s.timing._replace(running=s.gradient_seconds) for s in (ours, stock)]
-        beside_stock.print_ratio("One gradient", *gradients)
-        beside_stock.print_ratio("Solving", ours.timing, stock.timing)
+        compare(task, ours)
 
 
 def parse_options() -> argparse.Namespace:
