@@ -86,6 +86,43 @@ def common_divisor(x, y):
     return lax.while_loop(lambda x: x[1] != 0, lambda x: (x[1], x[0] % x[1]), (x, y))[0]
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_long_cumlogsumexp(reverse):
+    x = numbers(3, 20_001)
+    x[0, :40] = x[0, -40:] = -np.inf
+    way = slice(None, None, -1 if reverse else 1)
+    expected = np.logaddexp.accumulate(x[:, way].astype(float), 1)[:, way]
+    np.testing.assert_allclose(lax.cumlogsumexp(x, 1, reverse), expected, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_long_windows_keep_their_order_and_their_padding(seed):
+    """Composing x -> a x + b is associative, but the order matters, and (3, 1) is not neutral."""
+    rng = np.random.default_rng(seed)
+    size, padding = int(rng.integers(33, 130)), [pick(rng, -9, 99, 2), (1, 0)]
+    pair = numbers(300, 2, dtype=np.int32) | 1, numbers(300, 2, dtype=np.int32, seed=1)
+
+    def compose(f, g):
+        return f[0] * g[0], f[1] * g[0] + g[1]
+
+    expected = initial = np.int32(3), np.int32(1)
+    padded = [lax_reference.pad(x, y, [(*ends, 0) for ends in padding]) for x, y in zip(pair, initial)]
+    for tap in range(size):
+        expected = compose(expected, [x[tap : len(x) - size + 1 + tap] for x in padded])
+    np.testing.assert_array_equal(
+        lax.reduce_window(pair, initial, compose, (size, 1), (1, 1), padding), expected
+    )
+
+
+def test_a_long_moving_sum_and_maximum():
+    x = numbers(3000)
+    windows = np.lib.stride_tricks.sliding_window_view(x, 777)
+    np.testing.assert_array_equal(lax.reduce_window(x, 0.0, lax.add, (777,), (1,), "VALID"), windows.sum(1))
+    np.testing.assert_array_equal(
+        lax.reduce_window(x, -np.inf, lax.max, (777,), (1,), "VALID"), windows.max(1)
+    )
+
+
 def test_reductions_with_a_loop_in_the_body():
     x = 6 * abs(numbers(4, 5, 3, dtype=np.int32))
     np.testing.assert_array_equal(lax.reduce(x, 0, common_divisor, (2, 0)), np.gcd.reduce(x, (0, 2)))

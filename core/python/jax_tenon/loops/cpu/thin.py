@@ -55,7 +55,7 @@ class ThinProduct(NamedTuple):
 
 def find_thin(stage: Stage, target: CpuTarget) -> ThinProduct | None:
     product = stage.product
-    if product is None or stage.ragged or not product.dtype.is_float or len(product.detail.axes) != 1:
+    if product is None or stage.fixed_axes or not product.dtype.is_float or len(product.detail.axes) != 1:
         return None
     factors = product.operands[1].operands
     for few, matrix in (factors, factors[::-1]):

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from jax_tenon.graph import array as a
+from jax_tenon.graph import bodies
 from jax_tenon.graph.bodies import Body
 from jax_tenon.graph.builder import emit
 from jax_tenon.graph.ir import Value
@@ -19,6 +20,7 @@ from jax_tenon.passes.decompose.table import decomposes
 
 T = TypeVar("T")
 _MOST_PHASES = 16
+_LONGEST_PLAIN_WINDOW = 32
 
 
 def _interleave(parts: Sequence[Value], axis: int, length: int) -> Value:
@@ -97,6 +99,38 @@ def cumulative(value: Value) -> list[Value] | None:
     if initial.splat is None or initial.splat != (0 if op is Op.ADD else identity(op, x.dtype)):
         return None
     return [a.scan(op, x, axis, reverse=w.padding[axis][0] == 0)]
+
+
+@decomposes(Op.REDUCE_WINDOW)
+def long_windows_by_doubling(value: Value) -> list[Value] | None:
+    """Two windows make one twice as long, so `cumlogsumexp` or a moving maximum takes log n steps, not n.
+
+    The order of the elements is kept. Their grouping is not, which the specification leaves open.
+    """
+    w: Sliding = value.attribute
+    body, count, shape = Body(value.regions[0]), len(value.types), value.types[0].shape
+    axes = [d for d, size in enumerate(w.sizes) if size > 1]
+    if len(axes) != 1 or not body.fits_kernel or {*w.strides, *w.base_dilation, *w.window_dilation} != {1}:
+        return None
+    axis, size = axes[0], w.sizes[axes[0]]
+    # Each step goes through memory, which costs more than a single operation does.
+    step_cost = (shape[axis] + size) * (32 if a.monoid_of(body.graph) else 2)
+    if size <= _LONGEST_PLAIN_WINDOW or 0 in shape or shape[axis] * size < step_cost * size.bit_length():
+        return None
+    initial, config = value.operands[count:], [(low, high, 0) for low, high in w.padding]
+    elements = [a.pad(x, filler, config) for x, filler in zip(value.operands[:count], initial, strict=True)]
+
+    def joined(first: list[Value], second: list[Value], offset: int) -> list[Value]:
+        second = [a.along(x, axis, slice(offset, None)) for x in second]
+        first = [a.along(x, axis, slice(second[0].shape[axis])) for x in first]
+        return bodies.apply(body, [*first, *second], second[0].shape)
+
+    totals, length = elements, 1
+    for bit in f"{size:b}"[1:]:
+        totals, length = joined(totals, totals, length), 2 * length
+        if bit == "1":
+            totals, length = joined(totals, elements, length), length + 1
+    return joined([a.broadcast_to(x, shape) for x in initial], totals, 0)
 
 
 @decomposes(Op.REDUCE_WINDOW)
