@@ -1,4 +1,4 @@
-"""Transforms that are large and smooth enough to become butterflies."""
+"""Transforms that are large enough to become butterflies."""
 
 import jax
 import jax.numpy as jnp
@@ -18,3 +18,24 @@ def test_agrees_with_numpy(shape, name, x64, tolerance):
     with jax.enable_x64(x64):
         actual = np.asarray(getattr(jnp.fft, name)(x))
     assert np.abs(actual - expected).max() < tolerance * np.abs(expected).max()
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "axes"),
+    [
+        ("fftn", (1500, 3), 1),
+        ("ifftn", (60, 77), 1),
+        ("fftn", (5, 1009), 1),
+        ("ifftn", (67, 10, 7), 3),
+        ("rfftn", (2100, 4), 1),
+        ("rfftn", (8, 14, 134), 2),
+        ("irfftn", (1500, 3), 1),
+        ("irfftn", (71, 74), 2),
+    ],
+)
+def test_short_odd_and_prime_lengths(name, shape, axes):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal(shape) + (0 if name == "rfftn" else 1j * rng.standard_normal(shape))
+    expected = getattr(np.fft, name)(x, axes=range(-axes, 0))
+    actual = np.asarray(getattr(jnp.fft, name)(x, axes=tuple(range(-axes, 0))))
+    assert np.abs(actual - expected).max() < 1e-6 * np.abs(expected).max()

@@ -1,4 +1,4 @@
-"""Fourier transforms of smooth lengths as elementwise butterflies, which suit CPUs better than products.
+"""Fourier transforms as elementwise butterflies, which suit CPUs better than products.
 
 Stockham's algorithm keeps an array [outer, rest, inner]. Each stage takes a factor off `rest` and puts
 a digit of the frequency on `inner`, so every stage but the first reads and writes long runs.
@@ -16,10 +16,11 @@ from jax_tenon.graph import array as a
 from jax_tenon.graph.ir import Operand, Value
 from jax_tenon.graph.ops import Op
 from jax_tenon.graph.rewrite import RuleTable
+from jax_tenon.passes.decompose.fft import chirp_and_filter, needs_chirp
 
 BUTTERFLIES = RuleTable()
 
-_RADICES = (8, 4, 2, 3, 5)
+_RADICES = (8, 4, 2, 3, 5, 7, 11)
 _LONGEST = 1 << 16  # the twiddle factors take as much memory as one signal
 _LEAST_SIZE = 4096  # below this, the portable form compiles sooner
 
@@ -49,11 +50,11 @@ class Pair(NamedTuple):
 
 
 @BUTTERFLIES.on(Op.FFT)
-def smooth_fft(value: Value) -> Value | None:
+def fft_by_butterflies(value: Value) -> Value | None:
     (x,), (kind, lengths) = value.operands, value.attribute
     is_real = kind in ("RFFT", "IRFFT")
-    last = lengths[-1] / (1 + is_real)
-    if x.size < _LEAST_SIZE or last % 8 or last < 64 or not all(map(_radices, (*lengths[:-1], int(last)))):
+    last, is_odd = divmod(lengths[-1], 1 + is_real)
+    if x.size < _LEAST_SIZE or is_odd or not all(map(_suits_butterflies, (*lengths[:-1], last))):
         return None
     sign = 1 if kind in ("IFFT", "IRFFT") else -1
     z = _real_to_spectrum(x) if kind == "RFFT" else Pair(a.real(x), a.imag(x))
@@ -63,6 +64,11 @@ def smooth_fft(value: Value) -> Value | None:
     if kind == "IRFFT":
         return _spectrum_to_real(z) * scale
     return a.make_complex(*(z.scaled(scale) if sign > 0 else z))
+
+
+def _suits_butterflies(length: int) -> bool:
+    """A prime of middling size does better as a small matrix product."""
+    return length > 1 and (bool(_radices(length)) or (length <= _LONGEST // 2 and needs_chirp(length)))
 
 
 def _radices(length: int) -> list[int]:
@@ -76,6 +82,8 @@ def _radices(length: int) -> list[int]:
 
 def _transform(z: Pair, axis: int, sign: int) -> Pair:
     shape = z.re.shape
+    if not _radices(shape[axis]):
+        return _bluestein(z, axis, sign)
     outer, rest, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
     for radix in _radices(rest):
         rest //= radix
@@ -93,6 +101,18 @@ def _transform(z: Pair, axis: int, sign: int) -> Pair:
         both = a.reshape(a.stack([y[part] for part in range(2) for y in outputs], 2), (outer, rest, 2, inner))
         z = Pair(a.along(both, 2, 0), a.along(both, 2, 1))
     return Pair(*(a.reshape(part, shape) for part in z))
+
+
+def _bluestein(z: Pair, axis: int, sign: int) -> Pair:
+    length, inner = z.re.shape[axis], (1,) * (z.re.rank - 1 - axis)
+    chirp, weights = chirp_and_filter(length, length, sign)
+
+    def times(z: Pair, factors: np.ndarray) -> Pair:
+        return z.times(*(a.constant(x.reshape(-1, *inner), z.re.dtype) for x in (factors.real, factors.imag)))
+
+    signal = Pair(*(a.pad_along(part, 0, axis, 0, len(weights) - length) for part in times(z, chirp)))
+    convolved = _transform(times(_transform(signal, axis, -1), weights), axis, 1)
+    return times(Pair(*(a.along(part, axis, slice(length)) for part in convolved)), chirp)
 
 
 def _unit_circle(turns: np.ndarray, like: Value) -> tuple[Value, Value]:

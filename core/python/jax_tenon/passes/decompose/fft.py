@@ -159,15 +159,27 @@ def _times(planes: Value, factors: np.ndarray) -> Value:
     return xp.elementwise(Op.MUL_ADD, planes, xp.constant(factors.real, planes.dtype), crossed)
 
 
-def _bluestein(planes: Value, outer: int, sign: int, count: int) -> Value:
-    """The transform as a convolution with a chirp, which may be padded to a convenient length."""
-    length = planes.shape[1]
+def needs_chirp(length: int) -> bool:
+    return _radices(length) is None
+
+
+def chirp_and_filter(length: int, count: int, sign: int) -> tuple[np.ndarray, np.ndarray]:
+    """Bluestein's transform is a convolution with a chirp, which may be padded to a convenient length.
+
+    The filter is the padded chirp's spectrum, scaled for the way back.
+    """
     needed = length + count - 1
     padded = min(odd << (-(-needed // odd) - 1).bit_length() for odd in (1, 3, 5, 7))
     chirp = _roots(sign * (np.arange(length, dtype=np.int64) ** 2 % (2 * length)), 2 * length)
     lags = np.arange(1 - length, count)
     kernel = np.zeros(padded, complex)
     kernel[lags] = chirp[abs(lags)].conj()
-    signal = xp.pad_along(_times(planes, chirp), 0, 1, 0, padded - length)
-    spectrum = _times(_transform(signal, outer, -1, 2, padded), np.fft.fft(kernel) / padded)
+    return chirp, np.fft.fft(kernel) / padded
+
+
+def _bluestein(planes: Value, outer: int, sign: int, count: int) -> Value:
+    chirp, weights = chirp_and_filter(planes.shape[1], count, sign)
+    padded = len(weights)
+    signal = xp.pad_along(_times(planes, chirp), 0, 1, 0, padded - len(chirp))
+    spectrum = _times(_transform(signal, outer, -1, 2, padded), weights)
     return _times(_transform(spectrum, outer, 1, 2, count), chirp[:count])
