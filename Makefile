@@ -20,7 +20,8 @@ INSTALLED := $(VENV)/core.stamp $(PLUGINS:%=$(VENV)/%.plugin)
 
 # What `test-all` adds to `test`. CI runs two targets at a time, so the longest come first.
 THOROUGH_TESTS := test-oneapi test-rocm test-slow test-oldest-python test-tpu test-address test-guide \
-	test-installs test-distributed test-thread test-aarch64 test-lower-isas test-own-compiler test-choices
+	test-installs test-libtpu test-distributed test-thread test-aarch64 test-lower-isas test-own-compiler \
+	test-choices
 
 .PHONY: help install demo test test-all lint bench examples wheels clean
 .PHONY: test-native test-python test-sharding $(THOROUGH_TESTS)
@@ -68,7 +69,12 @@ test-rocm: $(INSTALLED) $(VENV)/test.tools
 	STANDIN_CHIP=gfx942 tools/emulate rocm tenon conformance tenon_rocm --sample 0.15
 
 test-tpu: $(INSTALLED) $(VENV)/test.tools
-	tools/emulate tpu python -m pytest -m standin plugins/tpu/tests
+	tools/emulate tpu python -m pytest -m "standin and not libtpu" plugins/tpu/tests
+
+# It installs first, so that a libtpu that cannot be had is one clear failure.
+test-libtpu: $(INSTALLED) $(VENV)/test.tools
+	plugins/tpu/tools/with-libtpu true
+	tools/emulate tpu python -m pytest -m libtpu plugins/tpu/tests
 
 # The template's device, with compilers that tests/portable/own_compilers.py names.
 OWN_KIT := PYTHONPATH=tests/portable:tests/portable/backend tenon conformance tenon_own

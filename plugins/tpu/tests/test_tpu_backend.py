@@ -126,6 +126,7 @@ for topology in ("tpu7x:2x2x1", "v6e:2x2", "v5e:2x2"):
 
 
 @pytest.mark.standin
+@pytest.mark.libtpu
 def test_the_real_libtpu_compiles_what_is_forwarded_to_it():
     done = python("-c", THROUGH_LIBTPU, wrapper=[PLUGIN / "tools/with-libtpu"])
     assert done.stdout == "tpu tenon_tpu [True, False]\n" * 3, done.stderr

@@ -86,20 +86,24 @@ def compiled():
 
 @pytest.mark.parametrize("chip", TOPOLOGIES)
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.libtpu
 def test_one_kernel_that_fits_vmem(compiled, chip, case):
     assert compiled[chip][case].get("kernels") == 1, compiled[chip][case]
 
 
+@pytest.mark.libtpu
 def test_tiles_that_nearly_fill_vmem(compiled):
     assert compiled["full"] == {"kernels": 1, "scratch": 0, "copies": 0}
 
 
 @pytest.mark.parametrize("chip", TOPOLOGIES)
 @pytest.mark.parametrize("case", ["an expert", "wider than VMEM", "weights kept by column"])
+@pytest.mark.libtpu
 def test_no_scratch_and_no_copy_in_hbm(compiled, chip, case):
     assert compiled[chip][case] == {"kernels": 1, "scratch": 0, "copies": 0}
 
 
+@pytest.mark.libtpu
 def test_the_main_loop_fills_the_matrix_slots():
     (figures,) = isolated(TOOLS / "bundle_report.py", "--kernel-only", "--json")
     assert min(figures["cycles"], figures["final"], figures["worst"]) >= 0.85
@@ -113,6 +117,7 @@ def test_the_main_loop_fills_the_matrix_slots():
     assert figures["busy_slots"] == step // (2 * 256 * 256)
 
 
+@pytest.mark.libtpu
 def test_the_wrapper_leaves_the_network_behind():
     script = "import json, os; print(json.dumps(os.readlink('/proc/self/ns/net')))"
     assert isolated("-c", script) != os.readlink("/proc/self/ns/net")

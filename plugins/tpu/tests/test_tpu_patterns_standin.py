@@ -123,6 +123,7 @@ for topology in ("tpu7x:2x2x1", "v6e:2x2", "v5e:2x2"):
 """
 
 
+@pytest.mark.libtpu
 def test_libtpu_compiles_kernels_in_a_loop_a_call_and_a_shard_map(monkeypatch):
     monkeypatch.delenv("STANDIN_TPU")
     wrapper = Path(__file__).parents[1] / "tools/with-libtpu"

@@ -88,6 +88,7 @@ def compiled():
 
 
 @pytest.mark.parametrize("tokens", TOKENS)
+@pytest.mark.libtpu
 def test_a_layer_is_one_kernel_and_one_all_reduce(compiled, tokens):
     figures = compiled["tenon"][str(tokens)]
     assert compiled["devices"] == 8
@@ -95,20 +96,24 @@ def test_a_layer_is_one_kernel_and_one_all_reduce(compiled, tokens):
     assert 0 < figures["kernel VMEM"] <= IRONWOOD.vmem_bytes
 
 
+@pytest.mark.libtpu
 def test_a_decoding_layer_needs_less_scratch_than_ragged_dot(compiled):
     assert compiled["tenon"]["16"]["HBM scratch"] < compiled["ragged_dot"]["HBM scratch"]
 
 
 @pytest.mark.parametrize("tokens", TOKENS[1:])
+@pytest.mark.libtpu
 def test_a_large_layer_needs_less_scratch_than_the_rows_that_ragged_dot_takes(compiled, tokens):
     """That is a stricter bound than the scratch of the whole `ragged_dot` layer, which is slow to compile."""
     assert compiled["tenon"][str(tokens)]["HBM scratch"] < tokens * 8 * 6144 * 2
 
 
+@pytest.mark.libtpu
 def test_the_kernels_compile_for_every_chip(compiled):
     assert [figures["kernels"] for figures in compiled["kernels"]] == [1] * len(KERNELS)
 
 
+@pytest.mark.libtpu
 def test_the_grouped_kernel_keeps_no_intermediate_or_weight_in_hbm(compiled):
     assert max(figures["HBM scratch"] for figures in compiled["kernels"][:2]) < 2**20
 

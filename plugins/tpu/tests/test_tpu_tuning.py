@@ -191,6 +191,7 @@ def test_a_search_that_could_not_have_the_device_is_refused(monkeypatch):
         tune(pytest.fail)
 
 
+@pytest.mark.libtpu
 def test_libtpu_compiles_winners_and_never_gets_the_stand_ins(monkeypatch):
     monkeypatch.delenv("STANDIN_TPU")
     wrapper = Path(__file__).parents[1] / "tools/with-libtpu"
