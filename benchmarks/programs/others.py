@@ -205,6 +205,22 @@ def spectral_filter(k: float) -> Workload:
 
 
 @workload("fusion")
+def spectrogram(k: float) -> Workload:
+    def run(frames):
+        return jnp.abs(jnp.fft.rfft(frames * jnp.hanning(400))) ** 2
+
+    return run, (normal(extent(2000 * k), 400),)
+
+
+@workload("fusion")
+def cox_likelihood(k: float) -> Workload:
+    def run(risks):
+        return (risks - lax.cumlogsumexp(risks, 1, reverse=True)).mean(1)
+
+    return run, (normal(extent(40 * k), 2500),)
+
+
+@workload("fusion")
 def histogram(k: float) -> Workload:
     return lambda x: jnp.histogram(x, 64, (-4, 4))[0], (normal(extent(500_000 * k)),)
 
@@ -261,6 +277,18 @@ def int8_batch_decode(k: float) -> Workload:
 
     layers = [((30 * normal(1280, 1280)).astype(np.int8), normal(1280)) for _ in range(extent(12 * k))]
     return run, (layers, normal(3, 1280))
+
+
+@workload("dense")
+def bf16_batch_decode(k: float) -> Workload:
+    def run(layers, x):
+        for up, down in layers:
+            x = layer_norm(x + jax.nn.silu(x @ up.T / 28) @ down.T / 45, 1.0)
+        return x
+
+    shapes = [(2048, 768), (768, 2048)]
+    layers = [[normal(*s).astype(jnp.bfloat16) for s in shapes] for _ in range(extent(6 * k))]
+    return run, (layers, normal(12, 768))
 
 
 @workload("dense")
