@@ -26,6 +26,7 @@ _DEEPEST = 150  # keeps recursion over an expression well inside Python's limit
 _MOST_COPIES = 12
 _MOST_NESTED_DIVISIONS = 4
 _MOST_OUTPUTS = 8
+_MOST_PARTS = 64  # of a concatenation in one nest. Work that two nests share has to be stored
 _MOST_REDUCTIONS = 8  # in one nest, since each keeps totals in registers
 _SIBLINGS_TRIED = 3
 _SHORT_AXIS = 4  # the scheduler unrolls a last axis this short, so work is shared along it
@@ -219,7 +220,7 @@ class _Fuser:
         sites: dict[Shape, Site] = {}
         offsets = [0] * value.rank
         for part in value.operands:
-            if part.shape not in sites or len(sites[part.shape].outputs) == 2 * _MOST_OUTPUTS:
+            if part.shape not in sites or len(sites[part.shape].outputs) == _MOST_PARTS:
                 sites[part.shape] = self._new_site(value, part.shape)
             self._write(sites[part.shape], Output(value, part, tuple(offsets)))
             offsets[value.attribute] += part.shape[value.attribute]

@@ -69,7 +69,7 @@ def _transform(planes: Value, outer: int, sign: int, parts: int, count: int) -> 
         planes = _stage(planes, outer, sign, radix, radices[stage + 1 :])
     finished = length // radices[-1]
     rows = -(-count // finished)
-    roots = _roots(sign * np.outer(np.arange(rows), np.arange(radices[-1])), radices[-1])
+    roots = roots_of_unity(sign * np.outer(np.arange(rows), np.arange(radices[-1])), radices[-1])
     digits = xp.along(_mix(xp.along(planes, 2, None), outer, roots, parts), 1, 0)
     whole = xp.reshape(digits, (parts, *columns[:outer], rows * finished, *columns[outer:]))
     return xp.along(xp.move_axis(whole, 1 + outer, 1), 1, slice(count))
@@ -82,8 +82,8 @@ def _stage(planes: Value, outer: int, sign: int, radix: int, later_radices: list
     if math.prod(columns) >= _VECTOR and 4 * radix * length <= _LARGEST_TABLE:
         # A matrix for each position, with the twiddle factors in it, saves a pass.
         positions = np.arange(length).reshape(radix, rest).T
-        return _mix(planes, outer, _roots(sign * digits[:, None] * positions[:, None, :], length), 2)
-    mixed = _mix(planes, outer, _roots(sign * np.outer(digits, digits), radix), 2)
+        return _mix(planes, outer, roots_of_unity(sign * digits[:, None] * positions[:, None, :], length), 2)
+    mixed = _mix(planes, outer, roots_of_unity(sign * np.outer(digits, digits), radix), 2)
     return _twiddle(mixed, outer, sign, later_radices)
 
 
@@ -125,7 +125,7 @@ def _radices(length: int) -> list[int] | None:
     return primes[::-1]
 
 
-def _roots(steps: np.ndarray, length: int) -> np.ndarray:
+def roots_of_unity(steps: np.ndarray, length: int) -> np.ndarray:
     """exp(2 pi i steps / length). Whole quarter turns are taken out first, which keeps them exact."""
     quarters = (8 * steps + length) // (2 * length)
     angle = (4 * steps - quarters * length) * (np.pi / (2 * length))
@@ -137,7 +137,7 @@ def _twiddle(planes: Value, outer: int, sign: int, later_radices: list[int]) -> 
     rest, radix = planes.shape[1], planes.shape[2 + outer]
 
     def table(positions: np.ndarray) -> np.ndarray:
-        roots = _roots(sign * np.outer(positions, np.arange(radix)), radix * rest)
+        roots = roots_of_unity(sign * np.outer(positions, np.arange(radix)), radix * rest)
         return roots.reshape(-1, *[1] * outer, radix)
 
     if radix * rest <= _LARGEST_TABLE:
@@ -170,7 +170,7 @@ def chirp_and_filter(length: int, count: int, sign: int) -> tuple[np.ndarray, np
     """
     needed = length + count - 1
     padded = min(odd << (-(-needed // odd) - 1).bit_length() for odd in (1, 3, 5, 7))
-    chirp = _roots(sign * (np.arange(length, dtype=np.int64) ** 2 % (2 * length)), 2 * length)
+    chirp = roots_of_unity(sign * (np.arange(length, dtype=np.int64) ** 2 % (2 * length)), 2 * length)
     lags = np.arange(1 - length, count)
     kernel = np.zeros(padded, complex)
     kernel[lags] = chirp[abs(lags)].conj()
