@@ -10,6 +10,7 @@ from jax_tenon.graph.ir import Value
 from jax_tenon.graph.ops import DotAxes, Op, Pairs
 
 LAID_OUT = "laid out"  # the attribute of a reshape whose value is kept in memory
+LEAST_INTERLEAVED = 4  # from this many, matrices whose batch axis is innermost are worth parting
 
 
 def with_factor_laid_out(dot: Value, operands: Sequence[Value], side: int, depth_last: bool) -> Value:

@@ -16,7 +16,7 @@ from jax_tenon.graph.ops import Op, Shape
 from jax_tenon.loops.expr import Array, Expr, Form
 from jax_tenon.loops.index import Axis, Index
 from jax_tenon.passes.elements import Elements, Indices, is_dense
-from jax_tenon.passes.factors import LAID_OUT
+from jax_tenon.passes.factors import LAID_OUT, LEAST_INTERLEAVED
 from jax_tenon.passes.layout import preferred_order
 from jax_tenon.passes.recompute import VIEWS, can_inline, cheap_values, deadlines, inlined_cost, is_broadcast
 from jax_tenon.passes.simplify.views import keeps_order
@@ -272,6 +272,8 @@ class _Fuser:
             return False
         if any(demand.depth > _DEEPEST for demand in demands.values()):
             return False
+        if _is_column(value) and any(_rereads(value, *use, demand) for use, demand in demands.items()):
+            return False
         if op in VIEWS:
             return all(index.depth <= _MOST_NESTED_DIVISIONS for _, at in demands for index in at)
         trips = sum(_trips(site, at, demand) for (site, at), demand in demands.items())
@@ -302,6 +304,19 @@ def _pads_rows(pad: Value) -> bool:
     return any(pad.attribute[last])
 
 
+def _is_column(value: Value) -> bool:
+    """Whether it is a long slice that takes one element from each row of its source."""
+    if value.op not in (Op.VIEW, Op.GATHER) or value.size < _SHORT_REDUCTION:
+        return False
+    source = value.operands[0]
+    last = max([d for d, size in enumerate(source.shape) if size > 1], default=0)
+    return value.size < source.size and all(value.shape[d] == 1 for d, _ in value.attribute.terms[last])
+
+
+def _rereads(value: Value, site: Site, at: Indices, demand: Demand) -> bool:
+    return demand.in_reduction and _trips(site, at, demand) > _MOST_COPIES * value.size
+
+
 def _trips(site: Site, at: Indices, demand: Demand) -> int:
     loops = demand.loops
     last = site.axes[-1] if site.axes else None
@@ -316,7 +331,10 @@ def _fits_as_product(value: Value, site: Site, at: tuple[Index, ...], demand: De
     in_bounds = all(i.is_affine and i.low >= 0 and i.high < n for i, n in zip(at, value.shape, strict=True))
     one_to_one = math.prod(site.shape) == value.size and sum(len(i.axes) for i in at) == len(site.axes)
     plain = site.special is None and not site.has_product and not demand.in_reduction
-    return plain and in_bounds and one_to_one and len(demand.loops) == len(site.axes)
+    # Each matrix would write one element of each cache line.
+    last = site.axes[-1:] if site.axes and site.axes[-1].extent >= LEAST_INTERLEAVED else ()
+    interleaves = any(index.axis in last for index in at[: len(value.attribute.batch)])
+    return plain and in_bounds and one_to_one and not interleaves and len(demand.loops) == len(site.axes)
 
 
 def _fits_as_reduction(value: Value, site: Site, demand: Demand) -> bool:

@@ -10,6 +10,7 @@ from jax_tenon.loops.cpu.target import CpuTarget
 from jax_tenon.loops.expr import Array
 from jax_tenon.loops.index import Axis
 from jax_tenon.loops.stage import Stage
+from jax_tenon.loops.values import CACHE_LINE
 
 _LARGEST_TILE_BYTES = 640 << 10
 _LEAST_PRODUCT_SIDE = 48  # a product packs its other factor again for each tile
@@ -58,6 +59,17 @@ def _sides(stage: Stage) -> list[frozenset[Axis]]:
     return [left - right, right - left]
 
 
+def _line_steps(stage: Stage, axis: Axis) -> int:
+    """The fewest steps along the axis that use whole cache lines of the stage's large arrays."""
+    steps = [
+        CACHE_LINE // array.dtype.size
+        for array, indices, _ in (x.detail for x in stage.accesses)
+        for index, stride in zip(indices, array.strides, strict=True)
+        if index.axis is axis and stride == 1 and array.bytes >= _LARGEST_TILE_BYTES // 2
+    ]
+    return max(steps, default=1)
+
+
 class _Tile:
     def __init__(self, stages: list[Stage], cuts: list[Cut]) -> None:
         self._stages = stages
@@ -90,6 +102,7 @@ class _Tile:
     def shrink(self, cut: Cut, wanted_bytes: float) -> None:
         sides, stride = self.sides(cut), self.stride(cut)
         least = max(-(-_LEAST_CONTIGUOUS // stride) if stride < 16 else 1, _LEAST_SUMMED * bool(cut.summing))
+        least = max([least, *(_line_steps(stage, cut.axes[stage]) for stage in self._stages)])
         least = max([least, *(-(-_LEAST_PRODUCT_SIDE * cut.extent // self._length(*side)) for side in sides)])
         size = max(least, int(cut.extent * wanted_bytes / self.bytes))
         multiple = 16 if size > 64 else 2 if sides and size > 2 else 1

@@ -28,6 +28,8 @@ _PARTIAL_BYTES = 256 << 10
 _LONGEST_RUN = 32_768  # elements added one after another, which bounds the rounding error
 _STREAMED_ROWS = 8
 _LOOKAHEAD_BYTES = 2048
+_SHUFFLED = 4  # rows this short are unrolled, and so read once
+_TRANSPOSED_WIDTH = 64
 
 
 def task_count(cycles: float, target: CpuTarget) -> int:
@@ -71,6 +73,8 @@ def kernels_of(stage: Stage, target: CpuTarget) -> list[Kernel]:
         axes = [x for x in axes if x not in model.vector_axes or x.extent >= 512]
     if stage.sort:
         return [_tiled(stage, _cut(stage.axes, tasks), tasks)]
+    if blocks := _transposed_blocks(model, target):
+        return [_tiled(stage, blocks, tasks)]
     if tasks == 1 or not axes:
         return [Kernel([Member(stage, ())], [], Axis(1), schedule=choose_schedule(model))]
     extents = [axis.extent for axis in axes]
@@ -82,6 +86,27 @@ def kernels_of(stage: Stage, target: CpuTarget) -> list[Kernel]:
     kernel = _tiled(stage, dict(zip(axes, sizes, strict=True)), tasks)
     kernel.lookahead = _lookahead(dict.fromkeys(_streamed(stage, target), _LOOKAHEAD_BYTES))
     return [kernel]
+
+
+def _transposed_blocks(model: CostModel, target: CpuTarget) -> dict[Axis, int]:
+    """If vectors run across the rows of a large array, a tile whose cache lines last until used up."""
+    stage = model.stage
+    if stage.reductions or stage.fixed_axes or stage.keep or not model.vector_axes:
+        return {}
+    across = model.vector_axes[0]
+    for x in stage.accesses:
+        offset, size = x.detail.offset, x.dtype.size
+        if not x.axes >= stage.loop_axes or x.detail.array.bytes <= target.l2_bytes // 2:
+            continue
+        along = next((axis for axis in stage.axes if offset.stride(axis) == 1), across)
+        stride = abs(offset.stride(across) or 0)
+        is_transposed = along is not across and min(along.extent, stride) > _SHUFFLED
+        if is_transposed and stride * across.extent * size > target.l1_bytes:
+            width = block_size(along.extent, _TRANSPOSED_WIDTH, 16)
+            height = block_size(across.extent, max(16, target.l1_bytes // (2 * width * size)), 16)
+            rest = [axis for axis in loop_order(model) if axis not in (along, across)]
+            return dict.fromkeys(rest, 1) | {along: width, across: height}
+    return {}
 
 
 def _streamed(stage: Stage, target: CpuTarget) -> list[Array]:

@@ -8,7 +8,8 @@ from jax_tenon.graph import array as a
 from jax_tenon.graph.ir import Graph, Value
 from jax_tenon.graph.ops import Op, identity
 from jax_tenon.graph.rewrite import RuleTable
-from jax_tenon.passes.factors import with_factor_laid_out
+from jax_tenon.passes.elements import is_dense
+from jax_tenon.passes.factors import LEAST_INTERLEAVED, with_factor_laid_out
 
 RULES = RuleTable()
 
@@ -83,6 +84,28 @@ def few_columns(value: Value) -> Value | None:
         return None
     is_tall = right.shape[0] >= 16 and 1 < right.shape[1] <= 4 and left.size >= 256 * right.shape[0]
     return with_factor_laid_out(value, value.operands, 1, depth_last=True) if is_tall else None
+
+
+@RULES.on(Op.DOT)
+def batch_innermost(value: Value) -> Value | None:
+    """Packing one matrix at a time would use one element of each cache line, so all are moved at once."""
+    batch, contracted = value.attribute
+    for side, x in enumerate(value.operands if batch and is_dense(value) else ()):
+        axis = _innermost_axis(x)
+        if axis in [pair[side] for pair in batch] and x.shape[axis] >= LEAST_INTERLEAVED:
+            depth_last = max(pair[side] for pair in contracted) > max(a.free_axes(x, value.attribute, side))
+            return with_factor_laid_out(value, value.operands, side, depth_last)
+    return None
+
+
+def _innermost_axis(x: Value) -> int:
+    """The axis along which memory is contiguous. -1 if there is none, or if a copy would be larger."""
+    source = x.operands[0] if x.op is Op.VIEW else x
+    last = max((d for d, size in enumerate(source.shape) if size > 1), default=-1)
+    if source is x:
+        return last
+    steps = x.attribute.terms[last] if x.size <= source.size else ()
+    return next((axis for axis, step in steps if step == 1), -1)
 
 
 @RULES.on(Op.SCAN)
