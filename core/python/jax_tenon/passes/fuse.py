@@ -11,6 +11,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from jax_tenon.graph.array import free_axes
 from jax_tenon.graph.ir import Graph, Value
 from jax_tenon.graph.ops import Op, Shape
 from jax_tenon.loops.expr import Array, Expr, Form
@@ -331,10 +332,21 @@ def _fits_as_product(value: Value, site: Site, at: tuple[Index, ...], demand: De
     in_bounds = all(i.is_affine and i.low >= 0 and i.high < n for i, n in zip(at, value.shape, strict=True))
     one_to_one = math.prod(site.shape) == value.size and sum(len(i.axes) for i in at) == len(site.axes)
     plain = site.special is None and not site.has_product and not demand.in_reduction
-    # Each matrix would write one element of each cache line.
-    last = site.axes[-1:] if site.axes and site.axes[-1].extent >= LEAST_INTERLEAVED else ()
-    interleaves = any(index.axis in last for index in at[: len(value.attribute.batch)])
-    return plain and in_bounds and one_to_one and not interleaves and len(demand.loops) == len(site.axes)
+    is_whole = plain and in_bounds and one_to_one and len(demand.loops) == len(site.axes)
+    return is_whole and not _scatters_product(value, site, at)
+
+
+def _scatters_product(dot: Value, site: Site, at: Indices) -> bool:
+    """Whether the product's blocks would write one element of each cache line of the nest's result."""
+    if not site.axes or site.axes[-1].extent < LEAST_INTERLEAVED:
+        return False
+    batch = len(dot.attribute.batch)
+    rows = batch + len(free_axes(dot.operands[0], dot.attribute, 0))
+    along = [d for d, index in enumerate(at) if index.axis is site.axes[-1]]
+    if not along or along[0] < batch:
+        return bool(along)
+    later = dot.shape[along[0] + 1 : rows if along[0] < rows else None]
+    return dot.size > _SMALL and math.prod(later) >= LEAST_INTERLEAVED
 
 
 def _fits_as_reduction(value: Value, site: Site, demand: Demand) -> bool:
