@@ -213,6 +213,16 @@ def spectrogram(k: float) -> Workload:
 
 
 @workload("fusion")
+def odd_real_fft(k: float) -> Workload:
+    return lambda x: jnp.abs(jnp.fft.rfft(x)), (normal(extent(1000 * k), 441),)
+
+
+@workload("fusion")
+def diffraction(k: float) -> Workload:
+    return lambda phase: jnp.abs(jnp.fft.fft2(jnp.exp(1j * phase))), (normal(extent(2 * k), 480, 480),)
+
+
+@workload("fusion")
 def cox_likelihood(k: float) -> Workload:
     def run(risks):
         return (risks - lax.cumlogsumexp(risks, 1, reverse=True)).mean(1)
@@ -289,6 +299,15 @@ def bf16_batch_decode(k: float) -> Workload:
     shapes = [(2048, 768), (768, 2048)]
     layers = [[normal(*s).astype(jnp.bfloat16) for s in shapes] for _ in range(extent(6 * k))]
     return run, (layers, normal(12, 768))
+
+
+@workload("dense")
+def triangle_product(k: float) -> Workload:
+    def run(pairs, gates):
+        return jnp.einsum("ikc,jkc->ijc", pairs * jax.nn.sigmoid(gates), pairs)
+
+    shape = (112, 112, extent(48 * k))
+    return run, (normal(*shape), normal(*shape))
 
 
 @workload("dense")

@@ -30,7 +30,9 @@ def test_a_donated_matrix_plus_its_transpose():
     np.testing.assert_array_equal(jax.jit(lambda x: x + x.T, donate_argnums=0)(jnp.array(x)), x + x.T)
 
 
-@pytest.mark.parametrize("form", ["ikc,jkc->ijc", "kic,kjc->cij", "cik,ckj->ijc", "bikc,ckj->bijc", "kic,kj->jci"])
+@pytest.mark.parametrize(
+    "form", ["ikc,jkc->ijc", "kic,kjc->cij", "cik,ckj->ijc", "bikc,ckj->bijc", "kic,kj->jci"]
+)
 @pytest.mark.parametrize("dtype", [np.float32, np.complex64, jnp.bfloat16])
 def test_products_whose_axes_are_shuffled(form, dtype):
     sizes = {"b": 2, "c": 37, "i": 53, "j": 67, "k": 59}
