@@ -12,15 +12,15 @@ unexport PYTHONDONTWRITEBYTECODE
 
 CORE_SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find core -type f -not -path 'core/python/*' -not -path 'core/tests/*')
-PLUGINS := cpu oneapi rocm template tpu
+PLUGINS := cpu oneapi rocm template
 plugin_sources = plugins/$(1)/pyproject.toml \
 	$(shell find plugins/$(1) -type f \( -name CMakeLists.txt -o -path '*/native/*' \) \
 		-not -path '*/tests/*' -not -path '*/emulator/*')
 INSTALLED := $(VENV)/core.stamp $(PLUGINS:%=$(VENV)/%.plugin)
 
 # What `test-all` adds to `test`. CI runs two targets at a time, so the longest come first.
-THOROUGH_TESTS := test-oneapi test-rocm test-slow test-oldest-python test-tpu test-address test-guide \
-	test-installs test-libtpu test-distributed test-thread test-aarch64 test-lower-isas test-own-compiler \
+THOROUGH_TESTS := test-oneapi test-rocm test-slow test-oldest-python test-address test-guide \
+	test-installs test-distributed test-thread test-aarch64 test-lower-isas test-own-compiler \
 	test-choices
 
 .PHONY: help install demo test test-all lint bench examples wheels clean
@@ -67,14 +67,6 @@ test-rocm: $(INSTALLED) $(VENV)/test.tools
 	tools/emulate rocm python -m pytest tests/tuning/test_kernel_triton.py
 	$(call check_gpu,rocm,0.15,7)
 	STANDIN_CHIP=gfx942 tools/emulate rocm tenon conformance tenon_rocm --sample 0.15
-
-test-tpu: $(INSTALLED) $(VENV)/test.tools
-	tools/emulate tpu python -m pytest -m "standin and not libtpu" plugins/tpu/tests
-
-# It installs first, so that a libtpu that cannot be had is one clear failure.
-test-libtpu: $(INSTALLED) $(VENV)/test.tools
-	plugins/tpu/tools/with-libtpu true
-	tools/emulate tpu python -m pytest -m libtpu plugins/tpu/tests
 
 # The template's device, with compilers that tests/portable/own_compilers.py names.
 OWN_KIT := PYTHONPATH=tests/portable:tests/portable/backend tenon conformance tenon_own

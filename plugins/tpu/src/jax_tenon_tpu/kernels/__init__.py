@@ -1,1 +1,0 @@
-"""Pallas kernels that compute a whole MLP with its intermediate in VMEM."""
