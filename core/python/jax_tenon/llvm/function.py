@@ -76,17 +76,25 @@ class Variable:
     """A mutable scalar or vector. LLVM keeps it in a register."""
 
     def __init__(self, initial: Value) -> None:
-        self._like = initial
-        self._place = initial.function.allocate(initial.type)
+        f, dtype, self._like, self._lanes = initial.function, initial.dtype, initial, initial.lanes
+        # LLVM would carry a vector of uneven length round a loop as scalars, unless it fits one register.
+        if 0 < f.machine.vector_bytes < self._lanes * dtype.size:
+            self._lanes = 1 << (self._lanes - 1).bit_length()
+        self._type = type_text(dtype, self._lanes)
+        self._place = f.allocate(self._type)
         self.set(initial)
 
     def get(self) -> Value:
         like = self._like
-        return like.function.effect(f"load {like.type}, {self._place}", like.dtype, like.lanes)
+        value = like.function.effect(f"load {self._type}, {self._place}", like.dtype, self._lanes)
+        return value if like.lanes == self._lanes else value.shuffle(range(like.lanes))
 
     def set(self, value: Operand) -> None:
         f = self._like.function
-        f.line(f"store {f.unify(self._like, value)[1]}, {self._place}")
+        stored = f.unify(self._like, value)[1]
+        if stored.lanes < self._lanes:
+            stored = stored.shuffle([min(i, stored.lanes) for i in range(self._lanes)], stored.like(0))
+        f.line(f"store {stored}, {self._place}")
 
 
 class Function:
