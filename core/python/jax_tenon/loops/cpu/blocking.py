@@ -57,6 +57,11 @@ def block_sizes(extents: Sequence[int], wanted: int, multiple: int = 1) -> list[
     return sizes[::-1]
 
 
+def cut_into(axes: Sequence[Axis], pieces: int, multiple: int = 1) -> dict[Axis, int]:
+    extents = [axis.extent for axis in axes]
+    return dict(zip(axes, block_sizes(extents, -(-math.prod(extents) // pieces), multiple), strict=True))
+
+
 def cover(
     evaluator: Evaluator, spans: Sequence[Span], sizes: Sequence[int], exact: bool
 ) -> Iterator[list[Span]]:

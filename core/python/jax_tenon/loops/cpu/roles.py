@@ -17,6 +17,7 @@ from jax_tenon.loops.expr import Expr, Form, apply, constant, post_order
 from jax_tenon.loops.index import Axis
 from jax_tenon.loops.stage import Stage
 from jax_tenon.loops.substitution import Substitution
+from jax_tenon.loops.values import CACHE_LINE
 
 _MOST_PACKED_BYTES = 4 << 20
 _MOST_STREAMED_USES = 80  # of each element
@@ -151,6 +152,16 @@ def _is_used_too_little_to_pack(stage: Stage, roles: Roles, block_rows: int, tar
     return uses <= (_MOST_STREAMED_USES if row_bytes % _CLASHING_BYTES else 2 * block_rows)
 
 
+def _is_cheap_to_read_across(roles: Roles, block_columns: int, target: CpuTarget) -> bool:
+    """Whether a transposed left factor can stay where it is, though each step then reads another line."""
+    size, depth = roles.left.dtype.size, roles.sizes[2]
+    row_bytes = _stride(roles.left, roles.depth[0]) * size
+    if row_bytes % (_CLASHING_BYTES // 2) == 0 or roles.left.detail.array.bytes > 16 * target.l2_bytes:
+        return False
+    # Wide register blocks have time to wait for the second cache.
+    return depth * CACHE_LINE <= 1.5 * target.l1_bytes or block_columns * size >= 4 * CACHE_LINE
+
+
 def schedule_product(stage: Stage, roles: Roles, target: CpuTarget) -> ProductSchedule:
     """A block of the right factor fills half the second cache, and the left streams past it."""
     dtype = roles.left.dtype
@@ -162,6 +173,8 @@ def schedule_product(stage: Stage, roles: Roles, target: CpuTarget) -> ProductSc
     reach = sum(_stride(roles.left, axis) * axis.extent for axis in roles.depth) * dtype.size
     along_depth = unit_stride_axis(roles.left, roles.depth) is not None
     packs_left = not is_load or (not along_depth and reach > target.l1_bytes // 2)
+    if is_load and packs_left and by_columns:
+        packs_left = not _is_cheap_to_read_across(roles, block_columns, target)
     if is_load:
         packs_left = choose("packs left", packs_left, (False, True))
     # The left factor is packed again for each block of columns, so then the blocks must be wide.
@@ -171,6 +184,8 @@ def schedule_product(stage: Stage, roles: Roles, target: CpuTarget) -> ProductSc
     step = min(step, 64) if ragged in roles.depth else step
     step = choose("depth", step, size_options(depth, 8, 4096))
     width = min(1024, max(block_columns, room // step // block_columns * block_columns))
+    if width < columns < width + block_columns:  # a second block would mostly repeat the first
+        width = columns
     if width < columns or columns > block_columns:
         widths = size_options(columns, block_columns, 2048, block_columns)
         width = choose("columns", width, (n for n in widths if n * step * dtype.size <= _MOST_PACKED_BYTES))

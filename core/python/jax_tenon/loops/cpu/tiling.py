@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from jax_tenon.choices import choose, part
-from jax_tenon.loops.cpu.blocking import block_size, block_sizes, size_options
+from jax_tenon.loops.cpu.blocking import block_size, block_sizes, cut_into
 from jax_tenon.loops.cpu.cost import CostModel
 from jax_tenon.loops.cpu.kernel import Kernel, Member, Tiling
 from jax_tenon.loops.cpu.partials import row_bytes, split_totals, splittable_axes
-from jax_tenon.loops.cpu.roles import Roles, find_roles, schedule_product
+from jax_tenon.loops.cpu.product_tiles import product_cuts
+from jax_tenon.loops.cpu.roles import Roles, find_roles
 from jax_tenon.loops.cpu.scheduler import choose_schedule, loop_order
 from jax_tenon.loops.cpu.target import CpuTarget
 from jax_tenon.loops.cpu.thin import LEAST_SIDE, ThinProduct, find_thin
@@ -72,7 +73,7 @@ def kernels_of(stage: Stage, target: CpuTarget) -> list[Kernel]:
     if stage.ordered:  # every task walks all the indices, so it needs a wide window to itself
         axes = [x for x in axes if x not in model.vector_axes or x.extent >= 512]
     if stage.sort:
-        return [_tiled(stage, _cut(stage.axes, tasks), tasks)]
+        return [_tiled(stage, cut_into(stage.axes, tasks), tasks)]
     if blocks := _transposed_blocks(model, target):
         return [_tiled(stage, blocks, tasks)]
     if tasks == 1 or not axes:
@@ -180,8 +181,7 @@ def _reduction_cuts(model: CostModel, target: CpuTarget) -> dict[Axis, int]:
 
 
 def _product_kernels(stage: Stage, roles: Roles, target: CpuTarget) -> list[Kernel]:
-    rows, columns, depth = roles.sizes
-    dtype = roles.left.dtype
+    depth, dtype = roles.sizes[2], roles.left.dtype
     cycles = stage.points * depth / (2 * target.lanes(dtype)) + stage.points / 4
     if stage.points <= 96 * 96 and depth >= 4096 and splittable_axes(stage):
         sizes = block_sizes([axis.extent for axis in roles.depth], 1024)
@@ -189,38 +189,15 @@ def _product_kernels(stage: Stage, roles: Roles, target: CpuTarget) -> list[Kern
     tasks = _tasks(cycles, stage, target)
     if (thin := find_thin(stage, target)) is not None:
         return [_tiled(stage, _thin_cuts(thin, tasks, target) if tasks > 1 else {}, tasks)]
-    cuts = _cut(roles.batch, tasks)
-    # Tasks with different columns share nothing that is packed, so those are cut before rows.
-    schedule = schedule_product(stage, roles, target)
-    panel, width = schedule.register_columns, schedule.columns
-    if _tile_count(cuts) < tasks and columns > 1:
-        wanted = -(-tasks // _tile_count(cuts))
-        narrowest = max(panel, min(width, rows // 2, columns))
-        size = block_size(columns, min(width, max(narrowest, -(-columns // wanted))), panel)
-        cuts[roles.column] = choose("task columns", size, size_options(columns, panel, multiple=panel))
-    tiles = _tile_count(cuts)
-    if (
-        tasks > 1
-        and (tiles < tasks)
-        and (tiles % target.threads or tiles < 2)
-        and not stage.serial.intersection(roles.rows)
-    ):
-        cuts |= _cut(roles.rows, target.threads // math.gcd(tiles, target.threads), 2)
-    return (
-        [_tiled(stage, cuts, max(tasks, min(tiles, 16 * tasks) * (tasks > 1)))]
-        if tasks > 1
-        else [_tiled(stage, {}, 1)]
-    )
+    if tasks == 1:
+        return [_tiled(stage, {}, 1)]
+    cuts = product_cuts(stage, roles, target, tasks)
+    return [_tiled(stage, cuts, max(tasks, min(_tile_count(cuts), 16 * tasks)))]
 
 
 def _thin_cuts(thin: ThinProduct, tasks: int, target: CpuTarget) -> dict[Axis, int]:
-    cuts, columns = _cut(thin.batch, tasks), thin.column.extent
+    cuts, columns = cut_into(thin.batch, tasks), thin.column.extent
     # A cut across the matrix's rows shortens each run of memory, so there are no more than needed.
     pieces = math.ceil((tasks if thin.along_depth else min(tasks, target.threads)) / _tile_count(cuts))
     size = block_size(columns, math.ceil(columns / pieces), 16)
     return cuts | {thin.column: max(size, LEAST_SIDE)}
-
-
-def _cut(axes: Sequence[Axis], pieces: int, multiple: int = 1) -> dict[Axis, int]:
-    extents = [axis.extent for axis in axes]
-    return dict(zip(axes, block_sizes(extents, -(-math.prod(extents) // pieces), multiple), strict=True))
