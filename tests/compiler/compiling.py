@@ -13,6 +13,7 @@ TARGETS = {
     "baseline": "arch=x86_64;isa=baseline;features=",
     "avx2": f"arch=x86_64;isa=avx2;features={_AVX2}",
     "avx512": f"arch=x86_64;isa=avx512;features={_AVX512}",
+    "avx512 on AMD": f"arch=x86_64;isa=avx512;features={_AVX512},+avx512bf16;vendor=amd",
     "neon": "arch=aarch64;isa=neon;features=+neon,+dotprod",
 }
 

@@ -21,6 +21,8 @@ def parse_target(description: str) -> CpuTarget:
     fields = target_fields(description)
     cpu, vector_bytes, registers = _LEVELS[fields["isa"]]
     features = frozenset(name.removeprefix("+") for name in fields["features"].split(",") if name)
+    if fields.get("vendor") != "amd":  # its dot instruction has been seen to beat widening only on AMD
+        features -= {"avx512bf16"}
     machine = Machine(f"{fields['arch']}-unknown-linux-gnu", cpu, features, vector_bytes, registers)
     return CpuTarget(
         machine, int(fields["threads"]), int(fields["l1"]), int(fields["l2"]), runtime="tenon_cpu"

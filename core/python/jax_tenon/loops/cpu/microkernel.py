@@ -59,6 +59,8 @@ def multiply_block(context: Context, block: Block, *arguments: Value) -> None:
 
 def _multiply_add(x: Value, row: Value, total: Value, group: int) -> Value:
     dtype = total.dtype
+    if dtype.is_float and group == 2:
+        return _dot_halves(x, row, total)
     if dtype.is_float:
         return apply(Op.MUL_ADD, [x, row, total], dtype)
     if group == 1:
@@ -69,6 +71,16 @@ def _multiply_add(x: Value, row: Value, total: Value, group: int) -> Value:
     products = x.splat(row.lanes).bitcast(I16).cast(dtype) * row.bitcast(I16).cast(dtype)
     even, odd = (products.shuffle(range(i, products.lanes, 2)) for i in range(2))
     return total + (even + odd)
+
+
+def _dot_halves(x: Value, row: Value, total: Value) -> Value:
+    """AVX-512's vdpbf16ps, which takes subnormals for zero as all our arithmetic does."""
+    f, name, kind = x.function, "llvm.x86.avx512bf16.dpbf16ps.512", "<32 x bfloat>"
+    before, *pairs = (shuffles.widen(y, 16, 0) for y in (total, x.splat(16), row))
+    left, right = (f.effect(f"bitcast {y} to {kind}", y.dtype).text for y in pairs)
+    f.module.declarations[name] = f"declare {before.type} @{name}({before.type}, {kind}, {kind})"
+    after = f.effect(f"call {before.type} @{name}({before}, {kind} {left}, {kind} {right})", total.dtype, 16)
+    return after.shuffle(range(row.lanes))
 
 
 def _dot_bytes(x: Value, row: Value, total: Value) -> Value:

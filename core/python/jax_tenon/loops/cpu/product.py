@@ -22,7 +22,7 @@ from jax_tenon.loops.cpu.microkernel import Block, multiply_block
 from jax_tenon.loops.cpu.roles import (
     ProductSchedule,
     Roles,
-    group_small_integers,
+    group_narrow_factors,
     schedule_product,
 )
 from jax_tenon.loops.expr import Array, Expr, Form
@@ -38,7 +38,7 @@ _LEAST_UNROLLED_FLOPS = 24 << 20  # below this, unrolling takes longer to compil
 def emit_product(context: Context, stage: Stage, roles: Roles, overlaps: bool, may_repeat: bool) -> None:
     """`overlaps` says that another thread may write some of the same results."""
     if stage.ragged is None:
-        roles = group_small_integers(roles, context.target)
+        roles = group_narrow_factors(roles, context.target)
     with context.frame():
         _Product(context, stage, roles, overlaps, may_repeat).run()
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jax_tenon.choices import choose
 from jax_tenon.graph.ops import Op
-from jax_tenon.graph.types import I8, I16, I32, U8
+from jax_tenon.graph.types import BF16, F32, I8, I16, I32, U8
 from jax_tenon.loops.cpu.blocking import block_size, size_options
 from jax_tenon.loops.cpu.microkernel import register_block
 from jax_tenon.loops.cpu.target import CpuTarget
@@ -33,7 +33,7 @@ class Roles(NamedTuple):
     rows: list[Axis]
     column: Axis
     depth: list[Axis]
-    group: int = 1  # how many small integers, one step of the depth apart, each element of a factor holds
+    group: int = 1  # how many narrow elements, one step of the depth apart, each element of a factor holds
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -112,19 +112,30 @@ def find_roles(stage: Stage) -> Roles | None:
     )
 
 
-def group_small_integers(roles: Roles, target: CpuTarget) -> Roles:
-    """Packs widened small integers into 32 bits, for instructions that multiply and add several at once."""
-    sources = {x.operands[0].dtype if x.op is Op.CONVERT and x.dtype is I32 else None for x in roles[:2]}
-    group = 2 if target.machine.is_x86 else 4 if "dotprod" in target.machine.features else 1
-    last = roles.depth[-1]
-    if group == 1 or last.extent % group or not sources <= ({I8, U8, I16} if group == 2 else {I8}):
+def group_size(left: Expr, right: Expr, target: CpuTarget) -> int:
+    """How many elements one instruction multiplies and adds in each 32-bit lane."""
+    machine, dtype = target.machine, left.dtype
+    sources = {x.operands[0].dtype if x.op is Op.CONVERT else None for x in (left, right)}
+    if dtype is F32:
+        return 2 if sources == {BF16} and "avx512bf16" in machine.features else 1
+    if dtype is I32 and machine.is_x86:
+        return 2 if sources <= {I8, U8, I16} else 1
+    return 4 if dtype is I32 and sources == {I8} and "dotprod" in machine.features else 1
+
+
+def group_narrow_factors(roles: Roles, target: CpuTarget) -> Roles:
+    """Packs widened elements into 32 bits, for instructions that multiply and add several at once."""
+    group, last = group_size(roles.left, roles.right, target), roles.depth[-1]
+    if group == 1 or last.extent % group:
         return roles
     groups, bits = Axis(last.extent // group, last.nesting), 32 // group
 
     def packed(x: Expr) -> Expr:
-        word = None
+        word, integer = None, x
+        if x.dtype is F32:
+            integer = apply(Op.CONVERT, I32, apply(Op.BITCAST, I16, x.operands[0]))
         for i in range(group):
-            (part,) = Substitution({last: groups.index * group + i})([x])
+            (part,) = Substitution({last: groups.index * group + i})([integer])
             part = apply(Op.AND, I32, part, constant((1 << bits) - 1, I32)) if i < group - 1 else part
             word = (
                 apply(Op.OR, I32, word, apply(Op.SHIFT_LEFT, I32, part, constant(bits * i, I32)))

@@ -17,6 +17,7 @@ from jax_tenon.loops.cpu.context import Context
 from jax_tenon.loops.cpu.cost import weight
 from jax_tenon.loops.cpu.epilogue import emit_epilogue
 from jax_tenon.loops.cpu.factors import Matrix, counters, flat, nest_of, starts
+from jax_tenon.loops.cpu.roles import group_size
 from jax_tenon.loops.cpu.target import CpuTarget
 from jax_tenon.loops.expr import Array, Expr, Form, Reduction, post_order
 from jax_tenon.loops.index import ZERO, Axis, Index
@@ -92,6 +93,9 @@ def _fits(thin: ThinProduct, target: CpuTarget) -> bool:
 def _beats_packing(thin: ThinProduct, target: CpuTarget) -> bool:
     # Packing costs the same for any number of rows. Here each total has a cost, for any depth.
     if thin.row_count > min(_MOST_ROWS, thin.depth.extent // 16 + 4):
+        return False
+    has_pairs = thin.depth.extent % 2 == 0 and group_size(thin.few, thin.matrix, target) > 1
+    if has_pairs and thin.row_count > _MOST_ROWS // 2:  # only packed factors are multiplied in pairs
         return False
     if thin.along_depth:
         return True
