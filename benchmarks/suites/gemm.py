@@ -5,7 +5,7 @@ import sides
 from suites import common
 from suites.common import Options, Result, Row
 
-SIZES = (256, 333, 512, 767, 1000, 1024, 1531, 2048)
+SIZES = (256, 333, 450, 512, 767, 1000, 1024, 1531, 2048)
 TRANSPOSED_SIZES = (333, 1024)
 CASES = {f"{size} NN": (size, "NN") for size in SIZES} | {
     f"{size} {form}": (size, form) for size in TRANSPOSED_SIZES for form in ("NT", "TN", "TT")

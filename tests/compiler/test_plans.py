@@ -92,3 +92,18 @@ def test_an_uneven_block_of_a_product_stays_in_registers(target, columns):
         return sum(map(len, program_of(jnp.matmul, f32(6, 200), f32(200, columns), target=target).objects))
 
     assert code_size(columns) < 1.5 * code_size(1 << columns.bit_length())
+
+
+@pytest.mark.parametrize(("target", "columns"), [("avx2", 205), ("avx512", 176)])
+def test_the_last_columns_under_a_few_rows_stay_in_registers(target, columns):
+    def code_size(columns):
+        program = program_of(jnp.matmul, f32(12, 2000), f32(2000, columns), target=target, threads=1)
+        return sum(map(len, program.objects))
+
+    assert code_size(columns) < 2 * code_size(192)
+
+
+def test_padding_by_reflection_copies_once_for_each_axis():
+    x = f32(300, 400)
+    program = program_of(lambda x: jnp.pad(x, 2, "reflect"), x)
+    assert sum(size >= 4 * x.size for size in temporary_sizes(program)) <= 1

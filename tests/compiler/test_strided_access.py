@@ -54,3 +54,39 @@ def test_a_matrix_times_a_column_that_the_loop_overwrites():
     for k in range(7):
         columns[:, k] = matrix @ columns[:, k] + matrix @ columns[:, 0]
     np.testing.assert_array_equal(actual, columns)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_columns_picked_by_index(seed):
+    rng = np.random.default_rng(seed)
+    columns = int(rng.choice([9, 40, 333, 5001]))
+    x = whole(3, 100_000 // columns + seed, columns, dtype=[np.float32, jnp.bfloat16, np.int8][seed % 3])
+    picks = rng.integers(-columns, columns, rng.integers(columns // 2, columns))
+    np.testing.assert_array_equal(jax.jit(lambda x, i: x[..., i] + 1)(x, picks), x[..., picks] + 1)
+
+
+@pytest.mark.parametrize("few", [2, 3, 4, 7])
+@pytest.mark.parametrize("form", ["mf,nf->mn", "mk,kf->mf", "kf,bmk->fbm"])
+def test_products_with_one_short_axis(form, few):
+    sizes = {"b": 3, "f": few, "k": 1003, "m": 301, "n": 907}
+    left, right = (whole(*map(sizes.get, term)) for term in form.partition("->")[0].split(","))
+    expected = np.einsum(form, left, right, optimize=True)
+    np.testing.assert_array_equal(jnp.einsum(form, left, right), expected)
+    add = jax.jit(lambda old: old + jnp.einsum(form, left, right), donate_argnums=0)
+    np.testing.assert_array_equal(add(jnp.array(expected)), 2 * expected)
+
+
+@pytest.mark.parametrize("outputs", [2, 3, 4])
+def test_a_convolution_with_few_outputs(outputs):
+    x, kernel = whole(2, 31, 29, 45), whole(3, 3, 45, outputs)
+    windows = np.lib.stride_tricks.sliding_window_view(
+        np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), (1, 2)
+    )
+    actual = lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+    np.testing.assert_array_equal(actual, np.einsum("nhwcij,ijco->nhwo", windows, kernel, optimize=True))
+
+
+@pytest.mark.parametrize("mode", ["reflect", "symmetric", "wrap", "edge"])
+def test_padding_from_the_array_itself(mode):
+    x, widths = whole(5, 70, 90), [(7, 11), (2, 0), (3, 5)]
+    np.testing.assert_array_equal(jnp.pad(x, widths, mode), np.pad(x, widths, mode))

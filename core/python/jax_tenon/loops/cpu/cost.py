@@ -18,6 +18,7 @@ _WEIGHTS |= {Form.CONSTANT: 0, Form.PICK: 0, Form.ARGUMENT: 0, Op.BITCAST: 0}
 _LANE_REDUCTION = 10
 _MOST_DOUBT = 3
 _CYCLES_PER_SORTED_KEY = 20
+_LONG_ROW_BYTES = 64
 _MOST_SCALARS = 3  # moving so few values between lanes takes longer than computing each alone
 
 
@@ -34,7 +35,7 @@ class CostModel:
 
     def __init__(self, stage: Stage, target: CpuTarget) -> None:
         self.stage = stage
-        self.vector_bytes = target.machine.vector_bytes
+        self.vector_bytes, self.registers = target.machine.vector_bytes, target.machine.vector_registers
         self.weights: Counter[frozenset[Axis]] = Counter()  # by the axes that the work depends on
         sizes: Counter[int] = Counter({4: 0})
         for x in stage.nodes:
@@ -114,6 +115,9 @@ class CostModel:
             return 3 * lanes
         if stride == -1 or (abs(stride) <= 4 and (access.op is Form.LOAD or self.neighbours(access, axis))):
             return 1.5 * abs(stride)
+        is_picked = len(access.inputs) > len(access.operands)
+        if is_picked and abs(stride) * access.dtype.size >= _LONG_ROW_BYTES:
+            return 4 * lanes  # columns that are picked from many long rows at once do not stay in the cache
         # A strided store costs more than a strided load: it has to fetch the line first.
         penalty = 1.25 if access.op is Form.STORE else 1
         return penalty * (4 if self.neighbours(access, axis) else 2 * lanes)

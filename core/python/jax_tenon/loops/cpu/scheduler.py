@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 
 from jax_tenon.choices import choose, current_chooser
 from jax_tenon.loops.cpu.cost import CostModel, weight
@@ -21,6 +22,7 @@ _SHARING_CODE = 1200
 _LIGHT = 8  # a loop body this small is bound by the latency of its running total
 _HOT = 50_000  # instructions run, past which a wider body pays for its compile time
 _FAR_BYTES = 4 << 20
+_SHARING_ROWS = 8
 _ROWS_AHEAD = 12
 _STREAMS = 4
 _STREAMED_BYTES = 128 << 10
@@ -41,7 +43,10 @@ def loop_order(model: CostModel) -> list[Axis]:
     shared = [(x.axes & everything, 8) for x in stage.reductions]
     for axes, cost in model.weights.items():
         # Walking a large array down its columns costs more than all but heavy work does.
-        by_columns = stage.points > _HOT and any(_stride(model, axis) == 1 for axis in axes & everything)
+        by_columns = stage.points > _HOT and any(
+            1 in (_stride(model, axis), stage.stores[0].detail.offset.stride(axis))
+            for axis in axes & everything
+        )
         if axes < everything and cost > (_STRAIGHT_CODE // 2 if by_columns else 3):
             shared.append((axes, cost))
 
@@ -123,12 +128,16 @@ class _Scheduler:
             return Schedule(self._order + reduced, self._splits)
         self._unroll_short_axes()
         self._unroll_for_shuffles(reduced)
+        shares_rows = self._unroll_to_share_weights(reduced)
         for axis in reversed(reduced):
             if axis not in model.vector_axes and axis.extent <= _LONGEST_UNROLLED_REDUCTION:
                 self._unroll(
                     axis, axis.extent, _UNROLLED_CODE * (3 if axis.extent <= _SHORT and self._is_hot else 1)
                 )
-        self._add_totals([axis for axis in reduced if self._split(axis).unroll < axis.extent])
+        self._unroll_to_share_shuffles(reduced)
+        self._unroll_to_share_indices()
+        if not shares_rows:
+            self._add_totals([axis for axis in reduced if self._split(axis).unroll < axis.extent])
         self._peel_edges()
         if current_chooser() is not None:
             self._tune_splits(reduced)
@@ -255,6 +264,46 @@ class _Scheduler:
                     and self._unroll(axis, min(16, CACHE_LINE // x.dtype.size), _STRAIGHT_CODE // 2)
                 ):
                     self._unroll(axis, 4, _SHARING_CODE // 2)
+
+    def _unroll_to_share_shuffles(self, reduced: list[Axis]) -> None:
+        """Several rows use each vector that had to be picked out, as between all pairs of points."""
+        row, vector = next(iter(self._unrollable), None), self._vector
+        if row is None or vector is None or self._split(row) != Split() or not self._is_hot:
+            return
+        if row.extent < 2 * _SHARING_ROWS or any(self._split(x).unroll < x.extent for x in reduced):
+            return
+        if self._model.weight_along(row) > _LIGHT:
+            return
+        shared = (x for x in self._stage.accesses if vector in x.axes and row not in x.axes)
+        if any(x.detail.offset.stride(vector) != 1 for x in shared):
+            any(self._unroll(row, n, _SHARING_CODE) for n in (_SHARING_ROWS, _SHARING_ROWS // 2))
+
+    def _unroll_to_share_weights(self, reduced: list[Axis]) -> bool:
+        """The same for a sum along vectors, such as a layer of three outputs. Each row has its own totals."""
+        model, along = self._model, [axis for axis in reduced if axis in self._model.vector_axes]
+        row = next((axis for axis in self._unrollable if self._split(axis) == Split()), None)
+        if row is None or self._vector is not None or len(along) != 1 or not self._is_hot:
+            return False
+        shared = (x for x in self._stage.accesses if along[0] in x.axes and row not in x.axes)
+        if (
+            all(x.detail.offset.stride(along[0]) == 1 for x in shared)
+            or model.weight_along(*along) > 2 * _LIGHT
+        ):
+            return False
+        totals = len(self._stage.reductions) * math.prod(self._split(axis).unroll for axis in self._order)
+        rows = min(_SHARING_ROWS, model.registers * 3 // 4 // totals, row.extent // 4)
+        return rows > 1 and self._unroll(row, rows, _SHARING_CODE)
+
+    def _unroll_to_share_indices(self) -> None:
+        """Several rows use each index that picks a column."""
+        if len(self._order) < 2 or not self._is_hot or self._stage.reductions:
+            return
+        row, column = self._order[-2:]
+        if row in self._unrollable and self._split(row) == Split() and row.extent >= 4:
+            for x in self._stage.accesses:
+                picking = frozenset().union(*(pick.axes for pick in x.inputs[len(x.operands) :]))
+                if column in picking and row in x.axes - picking:
+                    self._unroll(row, 4, _UNROLLED_CODE)
 
     def _add_totals(self, looping: list[Axis]) -> None:
         """Keeps enough independent totals in flight to hide each one's latency."""

@@ -131,6 +131,15 @@ def concatenate_constants(value: Value) -> Value | None:
     return a.constant(np.concatenate(parts, value.attribute), value.dtype)
 
 
+@RULES.on(Op.CONCATENATE)
+def concatenate_both_ends_at_once(value: Value) -> Value | None:
+    """Padding by reflection adds one end and then the other, which would copy the middle twice."""
+    axis = value.attribute
+    nested = (x.operands if x.op is Op.CONCATENATE and x.attribute == axis else (x,) for x in value.operands)
+    parts = [part for group in nested for part in group]
+    return a.concatenate(parts, axis) if len(value.operands) < len(parts) == 3 else None
+
+
 @RULES.on(Op.IOTA)
 def single_iota(value: Value) -> Value | None:
     return a.full(value.shape, 0, value.dtype) if value.shape[value.attribute] == 1 else None
