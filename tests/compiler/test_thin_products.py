@@ -82,3 +82,14 @@ def test_only_a_small_batch_streams(form, target, monkeypatch):
     for rows in (8, 200):
         program_of(lambda x, w: jnp.einsum(form, x, w), np.zeros((rows, 512), np.float32), w, target=target)
     assert streamed == [(8, form == "mk,nk->mn")]
+
+
+@pytest.mark.parametrize(("outputs", "streams"), [(8, True), (32, False)])
+def test_a_narrow_layer_streams_only_until_it_fills_vectors(outputs, streams, monkeypatch):
+    streamed, emit = [], kernel.emit_thin_product
+    monkeypatch.setattr(kernel, "emit_thin_product", lambda *xs: streamed.append(emit(*xs)))
+    rng = np.random.default_rng(0)
+    x, w = whole(rng, 131, 1500), whole(rng, 1500, outputs)
+    program_of(jnp.matmul, x, w)
+    assert bool(streamed) == streams
+    np.testing.assert_array_equal(jnp.matmul(x, w), x @ w)

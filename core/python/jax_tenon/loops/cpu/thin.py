@@ -17,7 +17,7 @@ from jax_tenon.loops.cpu.context import Context
 from jax_tenon.loops.cpu.cost import weight
 from jax_tenon.loops.cpu.epilogue import emit_epilogue
 from jax_tenon.loops.cpu.factors import Matrix, counters, flat, nest_of, starts
-from jax_tenon.loops.cpu.roles import group_size
+from jax_tenon.loops.cpu.roles import find_roles, group_size
 from jax_tenon.loops.cpu.target import CpuTarget
 from jax_tenon.loops.expr import Array, Expr, Form, Reduction, post_order
 from jax_tenon.loops.index import ZERO, Axis, Index
@@ -62,7 +62,8 @@ def find_thin(stage: Stage, target: CpuTarget) -> ThinProduct | None:
     for few, matrix in (factors, factors[::-1]):
         thin = _as_thin(stage, few, matrix, product.detail.axes[0])
         if thin is not None and _fits(thin, target):
-            return thin if choose("streams the matrix", _beats_packing(thin, target), (False, True)) else None
+            streams = choose("streams the matrix", _beats_packing(stage, thin, target), (False, True))
+            return thin if streams else None
     return None
 
 
@@ -90,12 +91,18 @@ def _fits(thin: ThinProduct, target: CpuTarget) -> bool:
     return is_thin and rows * depth * thin.few.dtype.size <= target.l2_bytes // 2
 
 
-def _beats_packing(thin: ThinProduct, target: CpuTarget) -> bool:
+def _beats_packing(stage: Stage, thin: ThinProduct, target: CpuTarget) -> bool:
     # Packing costs the same for any number of rows. Here each total has a cost, for any depth.
     if thin.row_count > min(_MOST_ROWS, thin.depth.extent // 16 + 4):
         return False
     has_pairs = thin.depth.extent % 2 == 0 and group_size(thin.few, thin.matrix, target) > 1
-    if has_pairs and thin.row_count > _MOST_ROWS // 2:  # only packed factors are multiplied in pairs
+    rows, roles = thin.row_count, find_roles(stage)
+    if thin.along_depth and roles is not None and roles.column in thin.rows:
+        # The few rows can be the vectors of a blocked product, which then packs only them.
+        if has_pairs or (thin.matrix is thin.source and rows % target.lanes(thin.few.dtype)):
+            return rows < _MOST_ROWS * 3 // 4
+        return thin.matrix is not thin.source or rows < _MOST_ROWS // 2
+    if has_pairs and rows > _MOST_ROWS // 2:  # only packed factors are multiplied in pairs
         return False
     if thin.along_depth:
         return True

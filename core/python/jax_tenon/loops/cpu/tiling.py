@@ -199,5 +199,6 @@ def _thin_cuts(thin: ThinProduct, tasks: int, target: CpuTarget) -> dict[Axis, i
     cuts, columns = cut_into(thin.batch, tasks), thin.column.extent
     # A cut across the matrix's rows shortens each run of memory, so there are no more than needed.
     pieces = math.ceil((tasks if thin.along_depth else min(tasks, target.threads)) / _tile_count(cuts))
+    pieces = min(pieces, max(target.threads, columns // LEAST_SIDE))
     size = block_size(columns, math.ceil(columns / pieces), 16)
     return cuts | {thin.column: max(size, LEAST_SIDE)}
