@@ -13,6 +13,7 @@ from jax_tenon.loops.cpu.launches import Launcher, runs_natively
 from jax_tenon.loops.cpu.target import CpuTarget
 from jax_tenon.loops.expr import Buffer
 from jax_tenon.passes.butterflies import BUTTERFLIES
+from jax_tenon.passes.byte_products import MIXED_BYTES
 from jax_tenon.passes.decompose.linalg import SMALL_LAPACK
 from jax_tenon.passes.generator import CodeGenerator, launch_of
 from jax_tenon.passes.parallel_loops import parallelise_loops
@@ -23,6 +24,8 @@ class CpuCodeGenerator(CodeGenerator):
     rules = chain(SMALL_LAPACK, BUTTERFLIES)
 
     def __init__(self, target: CpuTarget) -> None:
+        if target.machine.has_vnni:
+            self.rules = chain(self.rules, MIXED_BYTES)
         self.lanes = target.machine.vector_bytes // 4
         self._target, self._library = target, Library(target.machine)
         self._launcher = Launcher(target, self._library)

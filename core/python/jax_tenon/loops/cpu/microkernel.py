@@ -16,14 +16,13 @@ from jax_tenon.loops.cpu.context import Context
 from jax_tenon.loops.cpu.target import CpuTarget
 from jax_tenon.loops.values import CACHE_LINE
 
-_PAIR_INSTRUCTIONS = frozenset({"avxvnni", "avx512vnni"})
-
 
 class Block(NamedTuple):
     dtype: DType
     rows: int
     columns: int
     group: int
+    unsigned_left: bool
     # For a large product, the depth strides of the left and the right factor. Known strides let the
     # loop be unrolled with no address arithmetic, which matters when the core runs a second thread.
     strides: tuple[int, ...] = ()
@@ -34,9 +33,7 @@ class Block(NamedTuple):
 def register_block(target: CpuTarget, dtype: DType, group: int = 1) -> tuple[int, int]:
     """Rows and columns that fill the registers, less a row of the right operand and a broadcast."""
     machine = target.machine
-    is_fused = (
-        machine.has_fma if dtype.is_float else group > 1 and bool(_PAIR_INSTRUCTIONS & machine.features)
-    )
+    is_fused = machine.has_fma if dtype.is_float else group > 1 and machine.has_vnni
     rows = 6 if is_fused or machine.vector_registers > 16 else 4
     lanes, registers = target.lanes(dtype), machine.vector_registers
     usual = min(64 // lanes, registers // 8)
@@ -50,21 +47,24 @@ def multiply_block(context: Context, block: Block, *arguments: Value) -> None:
     """Arguments: left, its row and depth strides; right, its depth stride; result, its row stride;
     the depth; and whether to add to the result. Strides count elements.
     """
-    name = f"tenon_product_{block.dtype}_{block.rows}x{block.columns}x{block.group}" + "".join(
-        f"_{n}" for n in (*block.strides, block.unrolled_steps, block.lookahead)
-    ).replace("-", "m")
+    name = (
+        f"tenon_product_{block.dtype}_{block.rows}x{block.columns}x{block.group}{'u' * block.unsigned_left}"
+        + "".join(f"_{n}" for n in (*block.strides, block.unrolled_steps, block.lookahead)).replace("-", "m")
+    )
     context.library.share(name, partial(_define, name, block))
     context.function.call(name, *arguments)
 
 
-def _multiply_add(x: Value, row: Value, total: Value, group: int) -> Value:
-    dtype = total.dtype
+def _multiply_add(x: Value, row: Value, total: Value, block: Block) -> Value:
+    dtype, group = total.dtype, block.group
     if dtype.is_float and group == 2:
         return _dot_halves(x, row, total)
     if dtype.is_float:
         return apply(Op.MUL_ADD, [x, row, total], dtype)
     if group == 1:
         return apply(Op.ADD, [apply(Op.MUL, [x, row], dtype), total], dtype)
+    if group == 4 and x.function.machine.is_x86:
+        return _dot_mixed_bytes(*((x, row) if block.unsigned_left else (row, x)), total)
     if group == 4:
         return _dot_bytes(x, row, total)
     # LLVM turns this into pmaddwd, and with the sum into vpdpwssd where there is one.
@@ -83,6 +83,15 @@ def _dot_halves(x: Value, row: Value, total: Value) -> Value:
     return after.shuffle(range(row.lanes))
 
 
+def _dot_mixed_bytes(unsigned: Value, signed: Value, total: Value) -> Value:
+    """x86's vpdpbusd, which wraps round as a sum of int32 does."""
+    f, lanes = total.function, total.lanes
+    whole = f.machine.vector_bytes // 4
+    operands = (shuffles.widen(y.splat(lanes), whole, 0) for y in (total, unsigned, signed))
+    after = f.call_pure(f"llvm.x86.avx512.vpdpbusd.{32 * whole}", total.dtype, whole, *operands)
+    return after.shuffle(range(lanes))
+
+
 def _dot_bytes(x: Value, row: Value, total: Value) -> Value:
     """AArch64's sdot, one register at a time."""
     f, lanes = x.function, row.lanes
@@ -95,7 +104,7 @@ def _dot_bytes(x: Value, row: Value, total: Value) -> Value:
 
 
 def _define(name: str, block: Block, module: Module) -> None:
-    dtype, rows, columns, group, strides, unrolled_steps, lookahead = block
+    dtype, rows, columns, _, _, strides, unrolled_steps, lookahead = block
     f = Function(module, name, [POINTER, I64, I64, POINTER, I64, POINTER, I64, I64, BOOL])
     left, left_row, left_depth, right, right_depth, result, result_row, depth, adds = f.parameters
     # Each total is one register, and the last of a row overlaps the one before. LLVM would carry a
@@ -126,7 +135,7 @@ def _define(name: str, block: Block, module: Module) -> None:
             for i, line in enumerate(lines):
                 factor = memory.load(memory.advance(line, offsets[0], dtype), dtype)
                 for j, part in enumerate(row, i * len(row)):
-                    sums[j] = _multiply_add(factor, part, sums[j], group)
+                    sums[j] = _multiply_add(factor, part, sums[j], block)
         for total, value in zip(totals, sums, strict=True):
             total.set(value)
 

@@ -222,7 +222,7 @@ class _Product:
 
         for first, count in self._register_steps(rows, left.panel_width or rows, balance=False):
             for (row, height), (column, width) in self._register_blocks(count, columns):
-                block = Block(dtype, height, width, self._roles.group)
+                block = Block(dtype, height, width, self._roles.group, self._roles.unsigned_left)
                 is_main = width == self._columns and (height >= self._rows - 2 or rows == height)
                 if self._unrolled_steps > 1 and is_main:
                     block = block._replace(

@@ -34,6 +34,7 @@ class Roles(NamedTuple):
     column: Axis
     depth: list[Axis]
     group: int = 1  # how many narrow elements, one step of the depth apart, each element of a factor holds
+    unsigned_left: bool = False  # in x86's groups of four, where one factor is signed and the other is not
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -118,6 +119,8 @@ def group_size(left: Expr, right: Expr, target: CpuTarget) -> int:
     sources = {x.operands[0].dtype if x.op is Op.CONVERT else None for x in (left, right)}
     if dtype is F32:
         return 2 if sources == {BF16} and "avx512bf16" in machine.features else 1
+    if dtype is I32 and machine.has_vnni and sources == {I8, U8}:
+        return 4
     if dtype is I32 and machine.is_x86:
         return 2 if sources <= {I8, U8, I16} else 1
     return 4 if dtype is I32 and sources == {I8} and "dotprod" in machine.features else 1
@@ -126,6 +129,7 @@ def group_size(left: Expr, right: Expr, target: CpuTarget) -> int:
 def group_narrow_factors(roles: Roles, target: CpuTarget) -> Roles:
     """Packs widened elements into 32 bits, for instructions that multiply and add several at once."""
     group, last = group_size(roles.left, roles.right, target), roles.depth[-1]
+    group = 2 if target.machine.is_x86 and group == 4 and last.extent % 4 else group
     if group == 1 or last.extent % group:
         return roles
     groups, bits = Axis(last.extent // group, last.nesting), 32 // group
@@ -146,7 +150,14 @@ def group_narrow_factors(roles: Roles, target: CpuTarget) -> Roles:
         return word
 
     depth = [*roles.depth[:-1], groups]
-    return roles._replace(left=packed(roles.left), right=packed(roles.right), depth=depth, group=group)
+    is_unsigned = group == 4 and roles.left.operands[0].dtype is U8
+    return roles._replace(
+        left=packed(roles.left),
+        right=packed(roles.right),
+        depth=depth,
+        group=group,
+        unsigned_left=is_unsigned,
+    )
 
 
 def _is_used_too_little_to_pack(stage: Stage, roles: Roles, block_rows: int, target: CpuTarget) -> bool:

@@ -1,0 +1,59 @@
+"""Products of bytes, which some processors multiply four at a time, are exact."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from compiling import program_of
+from jax import lax
+
+FORMS = ["mk,kn->mn", "mk,nk->nm", "bkm,bnk->bmn", "mbk,knb->bmn", "jmbk,bnkj->mn", "bmk,kjn->bmjn"]
+TYPES = [(np.int8, np.int8), (np.int8, np.int8), (np.uint8, np.int8), (np.int8, np.uint8)]
+
+
+def product(form, a, b):
+    return jnp.einsum(form, a, b, preferred_element_type=np.int32)
+
+
+@pytest.mark.parametrize("seed", range(len(TYPES) * len(FORMS)))
+def test_any_form_size_and_sign(seed):
+    rng = np.random.default_rng(seed)
+    form, types = FORMS[seed // len(TYPES)], TYPES[seed % len(TYPES)]
+    sizes = {"b": 3, "j": 2, "m": rng.integers(32, 150), "n": rng.integers(32, 150)}
+    sizes["k"] = rng.integers(4, 200) * rng.choice([2, 4, 4])
+    shapes = [[sizes[x] for x in term] for term in form.partition("->")[0].split(",")]
+    a, b = (rng.integers(0, 256, shape).astype(dtype) for shape, dtype in zip(shapes, types))
+    expected = np.einsum(form, a.astype(np.float64), b.astype(np.float64), optimize=True)
+    np.testing.assert_array_equal(product(form, a, b), expected)
+
+
+@pytest.mark.parametrize("types", TYPES[1:])
+@pytest.mark.parametrize("byte", [0x7F, 0x80, 0xFF])
+def test_a_long_sum_wraps_round_and_never_saturates(byte, types):
+    depth = 140_000
+    a, b = (np.full((32, depth), byte).astype(dtype) for dtype in types)
+    expected = np.int64(int(a[0, 0]) * int(b[0, 0]) * depth).astype(np.int32)
+    found = lax.dot_general(a, b, (([1], [1]), ([], [])), preferred_element_type=np.int32)
+    np.testing.assert_array_equal(found, np.full((32, 32), expected))
+
+
+def test_padding_adds_nothing_to_a_convolution():
+    rng = np.random.default_rng(0)
+    x, kernel = (rng.integers(-128, 128, shape, np.int8) for shape in [(2, 15, 15, 12), (3, 3, 12, 40)])
+
+    def convolve(x, kernel, dtype):
+        options = {"dimension_numbers": ("NHWC", "HWIO", "NHWC"), "preferred_element_type": dtype}
+        return lax.conv_general_dilated(x, kernel, (1, 1), "SAME", **options)
+
+    expected = convolve(np.float32(x), np.float32(kernel), np.float32)  # every sum is below 2 ** 24
+    np.testing.assert_array_equal(convolve(x, kernel, np.int32), expected)
+
+
+@pytest.mark.parametrize(
+    ("target", "depth", "group"), [("avx512", 96, 4), ("avx512", 94, 2), ("avx2", 96, 2)]
+)
+def test_groups_of_four_need_the_instruction_and_the_depth(target, depth, group):
+    a, b = (jax.ShapeDtypeStruct(shape, np.int8) for shape in ((48, depth), (depth, 64)))
+    objects = program_of(lambda a, b: product(FORMS[0], a, b), a, b, target=target).objects
+    name = f"x{64 if target == 'avx512' else 16}x{group}".encode()
+    assert any(name in code for code in objects)
