@@ -8,6 +8,7 @@ import sys
 import threading
 import types
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -138,3 +139,18 @@ def test_post_mortem_opens_where_the_error_was_raised(call, capsys):
     with pytest.raises(ZeroDivisionError):
         call(dividing, 17, typed=["p numerator", "continue"], post_mortem=True)
     assert "(Pdb) 17\n" in capsys.readouterr().out
+
+
+def test_a_reply_arrives_before_more_events_are_asked_for(call, monkeypatch):
+    """Ray may run calls out of order. Here one runs only when it is waited for."""
+    from cluster import decorator
+
+    heard, batches = [], iter([lambda: [("read", None)], lambda: [("result", pickle.dumps(heard))]])
+    ray = mock.MagicMock(get=lambda pending: pending())
+    actor = ray.remote().options().remote()
+    actor.next_events.remote = lambda: next(batches)
+    actor.reply.remote = lambda line: lambda: heard.append(line)
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    monkeypatch.setitem(sys.modules, "ray.cloudpickle", ray.cloudpickle)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("continue\n"))
+    assert decorator.run_in_new_process(None, {}, 1) == ["continue\n"]

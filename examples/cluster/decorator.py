@@ -81,7 +81,10 @@ def run_in_new_process(call: worker.Call, resources: dict[str, Any], wait_second
                 f"The cluster has {ray.cluster_resources()}."
             )
         actor.run.remote(call)
-        return play_back(lambda: ray.get(actor.next_events.remote()), actor.reply.remote)
+        # A reply is waited for, or the next call could overtake it and block the actor's last thread.
+        return play_back(
+            lambda: ray.get(actor.next_events.remote()), lambda line: ray.get(actor.reply.remote(line))
+        )
     finally:
         ray.kill(actor)
 
