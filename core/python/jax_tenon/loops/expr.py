@@ -145,6 +145,11 @@ class Expr:
         self.axes: frozenset[Axis] = axes
         self.reduces: bool = reduces
 
+    @property
+    def index_inputs(self) -> tuple[Expr, ...]:
+        """The values that its indices look up."""
+        return self.inputs[len(self.operands) :]
+
     def __repr__(self) -> str:
         return f"<{self.op} {self.dtype}>"
 

@@ -200,7 +200,7 @@ class Evaluator:
 
     def store(self, stores: Sequence[Expr], values: Sequence[Value]) -> None:
         pending = dict(zip(stores, values, strict=True))
-        self.values([x for store in stores for x in store.inputs[1:]])
+        self.values([x for store in stores for x in store.index_inputs])
         for run, lanes, step in _runs(stores):
             array, (offset,), _ = run[0].detail
             if step == len(run):
@@ -244,7 +244,7 @@ def _runs(accesses: Sequence[Expr]) -> Iterator[tuple[list[Expr], int, int]]:
         array, (offset,), checks = x.detail
         lane = lane_in(offset.axes)
         step = offset.stride(lane) if lane else None
-        if lane and step and abs(step) > 1 and not checks and len(x.inputs) == len(x.operands):
+        if lane and step and abs(step) > 1 and not checks and not x.index_inputs:
             families.setdefault((array, offset.terms, lane.extent, step), {})[offset.offset] = x
     for (_, _, lanes, step), members in families.items():
         run: list[Expr] = []

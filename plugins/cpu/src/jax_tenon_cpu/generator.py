@@ -21,7 +21,7 @@ def parse_target(description: str) -> CpuTarget:
     fields = target_fields(description)
     cpu, vector_bytes, registers = _LEVELS[fields["isa"]]
     features = frozenset(name.removeprefix("+") for name in fields["features"].split(",") if name)
-    if fields.get("vendor") != "amd":  # its dot instruction has been seen to beat widening only on AMD
+    if fields.get("vendor") != "amd":  # the bf16 dot instruction has been timed only on AMD
         features -= {"avx512bf16"}
     machine = Machine(f"{fields['arch']}-unknown-linux-gnu", cpu, features, vector_bytes, registers)
     return CpuTarget(

@@ -62,6 +62,10 @@ def cut_into(axes: Sequence[Axis], pieces: int, multiple: int = 1) -> dict[Axis,
     return dict(zip(axes, block_sizes(extents, -(-math.prod(extents) // pieces), multiple), strict=True))
 
 
+def tile_count(cuts: dict[Axis, int]) -> int:
+    return math.prod(-(-axis.extent // size) for axis, size in cuts.items())
+
+
 def cover(
     evaluator: Evaluator, spans: Sequence[Span], sizes: Sequence[int], exact: bool
 ) -> Iterator[list[Span]]:

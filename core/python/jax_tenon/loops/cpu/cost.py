@@ -12,13 +12,13 @@ from jax_tenon.loops.cpu.target import CpuTarget
 from jax_tenon.loops.expr import Combiner, Expr, Form, post_order
 from jax_tenon.loops.index import Axis
 from jax_tenon.loops.stage import Stage
+from jax_tenon.loops.values import CACHE_LINE
 
 _WEIGHTS: dict[object, int] = dict.fromkeys(TRANSCENDENTAL, 20) | {Op.DIV: 4, Op.SQRT: 4, Op.REM: 8}
 _WEIGHTS |= {Form.CONSTANT: 0, Form.PICK: 0, Form.ARGUMENT: 0, Op.BITCAST: 0}
 _LANE_REDUCTION = 10
 _MOST_DOUBT = 3
 _CYCLES_PER_SORTED_KEY = 20
-_LONG_ROW_BYTES = 64
 _MOST_SCALARS = 3  # moving so few values between lanes takes longer than computing each alone
 
 
@@ -115,8 +115,7 @@ class CostModel:
             return 3 * lanes
         if stride == -1 or (abs(stride) <= 4 and (access.op is Form.LOAD or self.neighbours(access, axis))):
             return 1.5 * abs(stride)
-        is_picked = len(access.inputs) > len(access.operands)
-        if is_picked and abs(stride) * access.dtype.size >= _LONG_ROW_BYTES:
+        if access.index_inputs and abs(stride) * access.dtype.size >= CACHE_LINE:
             return 4 * lanes  # columns that are picked from many long rows at once do not stay in the cache
         # A strided store costs more than a strided load: it has to fetch the line first.
         penalty = 1.25 if access.op is Form.STORE else 1

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from jax_tenon.choices import choose
-from jax_tenon.loops.cpu.blocking import block_size, cut_into, size_options
+from jax_tenon.loops.cpu.blocking import block_size, cut_into, size_options, tile_count
 from jax_tenon.loops.cpu.roles import ProductSchedule, Roles, schedule_product
 from jax_tenon.loops.cpu.target import CpuTarget
 from jax_tenon.loops.index import Axis
@@ -26,7 +26,7 @@ _LEAST_GAIN = 1.03  # the estimate is no better than this
 def product_cuts(stage: Stage, roles: Roles, target: CpuTarget, tasks: int) -> dict[Axis, int]:
     tiles = _Tiles(stage, roles, target, schedule_product(stage, roles, target), tasks)
     cuts = tiles.usual()
-    if stage.ragged is None and _count(tiles.batch_cuts) < tasks:
+    if stage.ragged is None and tile_count(tiles.batch_cuts) < tasks:
         best = min(tiles.others(), key=tiles.duration, default=cuts)
         cuts = best if tiles.duration(best) * _LEAST_GAIN < tiles.duration(cuts) else cuts
     if roles.column in cuts:
@@ -35,10 +35,6 @@ def product_cuts(stage: Stage, roles: Roles, target: CpuTarget, tasks: int) -> d
         if (size := choose("task columns", cuts[roles.column], options)) != cuts[roles.column]:
             return tiles.with_columns(size)
     return cuts
-
-
-def _count(cuts: dict[Axis, int]) -> int:
-    return math.prod(-(-axis.extent // size) for axis, size in cuts.items())
 
 
 @dataclass
@@ -56,10 +52,10 @@ class _Tiles:
     def usual(self) -> dict[Axis, int]:
         """Tiles with different columns share nothing that is packed, so those are cut before rows."""
         rows, columns, _ = self.roles.sizes
-        if _count(self.batch_cuts) >= self.tasks or columns == 1:
+        if tile_count(self.batch_cuts) >= self.tasks or columns == 1:
             return self._with_rows(self.batch_cuts)
         panel, width = self.schedule.register_columns, self.schedule.columns
-        wanted = -(-self.tasks // _count(self.batch_cuts))
+        wanted = -(-self.tasks // tile_count(self.batch_cuts))
         narrowest = max(panel, min(width, rows // 2, columns))
         return self.with_columns(
             block_size(columns, min(width, max(narrowest, -(-columns // wanted))), panel)
@@ -69,7 +65,7 @@ class _Tiles:
         return self._with_rows(self.batch_cuts | {self.roles.column: size})
 
     def _with_rows(self, cuts: dict[Axis, int]) -> dict[Axis, int]:
-        tiles, threads = _count(cuts), self.target.threads
+        tiles, threads = tile_count(cuts), self.target.threads
         if tiles < self.tasks and (tiles % threads or tiles < 2):
             return cuts | self._row_cuts(threads // math.gcd(tiles, threads))
         return cuts
@@ -92,7 +88,7 @@ class _Tiles:
         for size in sorted(sizes, reverse=True):
             if min(panel, columns) <= size < self.schedule.columns + panel:
                 cuts = self.batch_cuts | {self.roles.column: size}
-                for pieces in 1, threads // math.gcd(_count(cuts), threads):
+                for pieces in 1, threads // math.gcd(tile_count(cuts), threads):
                     yield cuts | self._row_cuts(pieces)
 
     def duration(self, cuts: dict[Axis, int]) -> float:
@@ -108,5 +104,5 @@ class _Tiles:
         left, right = (
             _PACKING_COST if x else _READING_COST for x in (schedule.packs_left, schedule.packs_right)
         )
-        rounds = -(-_count(cuts) // self.target.threads)
+        rounds = -(-tile_count(cuts) // self.target.threads)
         return rounds * batch * (rows * (computed + left) + columns * right)

@@ -113,24 +113,24 @@ def find_roles(stage: Stage) -> Roles | None:
     )
 
 
-def group_size(left: Expr, right: Expr, target: CpuTarget) -> int:
+def group_size(left: Expr, right: Expr, depth: Axis, target: CpuTarget) -> int:
     """How many elements one instruction multiplies and adds in each 32-bit lane."""
     machine, dtype = target.machine, left.dtype
     sources = {x.operands[0].dtype if x.op is Op.CONVERT else None for x in (left, right)}
+    pairs = fours = False
     if dtype is F32:
-        return 2 if sources == {BF16} and "avx512bf16" in machine.features else 1
-    if dtype is I32 and machine.has_vnni and sources == {I8, U8}:
-        return 4
-    if dtype is I32 and machine.is_x86:
-        return 2 if sources <= {I8, U8, I16} else 1
-    return 4 if dtype is I32 and sources == {I8} and "dotprod" in machine.features else 1
+        pairs = sources == {BF16} and "avx512bf16" in machine.features
+    elif dtype is I32 and machine.is_x86:
+        pairs, fours = sources <= {I8, U8, I16}, sources == {I8, U8} and machine.has_vnni
+    elif dtype is I32:
+        fours = sources == {I8} and "dotprod" in machine.features
+    return 4 if fours and depth.extent % 4 == 0 else 2 if pairs and depth.extent % 2 == 0 else 1
 
 
 def group_narrow_factors(roles: Roles, target: CpuTarget) -> Roles:
     """Packs widened elements into 32 bits, for instructions that multiply and add several at once."""
-    group, last = group_size(roles.left, roles.right, target), roles.depth[-1]
-    group = 2 if target.machine.is_x86 and group == 4 and last.extent % 4 else group
-    if group == 1 or last.extent % group:
+    last = roles.depth[-1]
+    if (group := group_size(roles.left, roles.right, last, target)) == 1:
         return roles
     groups, bits = Axis(last.extent // group, last.nesting), 32 // group
 

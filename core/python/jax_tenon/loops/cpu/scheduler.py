@@ -175,7 +175,7 @@ class _Scheduler:
         """Rows of a large table that are picked by data, which no hardware prefetcher can foresee."""
         ahead: dict[Axis, list[Expr]] = {}
         for x in self._stage.accesses if self._stage.scan is None else ():
-            picks, array = x.inputs[len(x.operands) :], x.detail.array
+            picks, array = x.index_inputs, x.detail.array
             if (
                 x.op is not Form.LOAD
                 or array.elements is not None
@@ -301,7 +301,7 @@ class _Scheduler:
         row, column = self._order[-2:]
         if row in self._unrollable and self._split(row) == Split() and row.extent >= 4:
             for x in self._stage.accesses:
-                picking = frozenset().union(*(pick.axes for pick in x.inputs[len(x.operands) :]))
+                picking = frozenset().union(*(pick.axes for pick in x.index_inputs))
                 if column in picking and row in x.axes - picking:
                     self._unroll(row, 4, _UNROLLED_CODE)
 

@@ -95,7 +95,7 @@ def _beats_packing(stage: Stage, thin: ThinProduct, target: CpuTarget) -> bool:
     # Packing costs the same for any number of rows. Here each total has a cost, for any depth.
     if thin.row_count > min(_MOST_ROWS, thin.depth.extent // 16 + 4):
         return False
-    has_pairs = thin.depth.extent % 2 == 0 and group_size(thin.few, thin.matrix, target) > 1
+    has_pairs = group_size(thin.few, thin.matrix, thin.depth, target) > 1
     rows, roles = thin.row_count, find_roles(stage)
     if thin.along_depth and roles is not None and roles.column in thin.rows:
         # The few rows can be the vectors of a blocked product, which then packs only them.

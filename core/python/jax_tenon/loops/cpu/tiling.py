@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from jax_tenon.choices import choose, part
-from jax_tenon.loops.cpu.blocking import block_size, block_sizes, cut_into
+from jax_tenon.loops.cpu.blocking import block_size, block_sizes, cut_into, tile_count
 from jax_tenon.loops.cpu.cost import CostModel
 from jax_tenon.loops.cpu.kernel import Kernel, Member, Tiling
 from jax_tenon.loops.cpu.partials import row_bytes, split_totals, splittable_axes
@@ -78,13 +78,8 @@ def kernels_of(stage: Stage, target: CpuTarget) -> list[Kernel]:
         return [_tiled(stage, blocks, tasks)]
     if tasks == 1 or not axes:
         return [Kernel([Member(stage, ())], [], Axis(1), schedule=choose_schedule(model))]
-    extents = [axis.extent for axis in axes]
-    sizes = block_sizes(
-        extents,
-        -(-math.prod(extents) // tasks),
-        64 if axes[-1] in model.vector_axes else 4 if extents[-1] > 16 * tasks else 1,
-    )
-    kernel = _tiled(stage, dict(zip(axes, sizes, strict=True)), tasks)
+    multiple = 64 if axes[-1] in model.vector_axes else 4 if axes[-1].extent > 16 * tasks else 1
+    kernel = _tiled(stage, cut_into(axes, tasks, multiple), tasks)
     kernel.lookahead = _lookahead(dict.fromkeys(_streamed(stage, target), _LOOKAHEAD_BYTES))
     return [kernel]
 
@@ -127,20 +122,16 @@ def _tilings(cuts: dict[Axis, int]) -> list[Tiling]:
     return [Tiling(axis.extent, size) for axis, size in cuts.items()]
 
 
-def _tile_count(cuts: dict[Axis, int]) -> int:
-    return math.prod(tiling.count for tiling in _tilings(cuts))
-
-
 def _tiled(stage: Stage, cuts: dict[Axis, int], tasks: int) -> Kernel:
-    tiles = _tile_count(cuts)
+    tiles = tile_count(cuts)
     return Kernel([Member(stage, tuple(cuts))], _tilings(cuts), Axis(tiles if tiles <= 4 * tasks else tasks))
 
 
 def _with_partials(stage: Stage, cuts: dict[Axis, int], cycles: float, target: CpuTarget) -> list[Kernel]:
-    count = partial_count(cycles, _tile_count(cuts), row_bytes([stage]))
+    count = partial_count(cycles, tile_count(cuts), row_bytes([stage]))
     # Fewer would make each total's run longer, and its rounding error larger.
     fewest = min(count, max(2, math.prod(axis.extent for axis in cuts) // 1024))
-    others = (n for n in (2, 4, 8, 16, 32, 64) if fewest <= n <= min(_tile_count(cuts), 4 * count))
+    others = (n for n in (2, 4, 8, 16, 32, 64) if fewest <= n <= min(tile_count(cuts), 4 * count))
     task = Axis(choose("partial totals", count, others))
     partial, starts, final = split_totals(stage, task)
     kernel = Kernel([Member(partial, tuple(cuts))], _tilings(cuts), task, partials=starts)
@@ -192,13 +183,13 @@ def _product_kernels(stage: Stage, roles: Roles, target: CpuTarget) -> list[Kern
     if tasks == 1:
         return [_tiled(stage, {}, 1)]
     cuts = product_cuts(stage, roles, target, tasks)
-    return [_tiled(stage, cuts, max(tasks, min(_tile_count(cuts), 16 * tasks)))]
+    return [_tiled(stage, cuts, max(tasks, min(tile_count(cuts), 16 * tasks)))]
 
 
 def _thin_cuts(thin: ThinProduct, tasks: int, target: CpuTarget) -> dict[Axis, int]:
     cuts, columns = cut_into(thin.batch, tasks), thin.column.extent
     # A cut across the matrix's rows shortens each run of memory, so there are no more than needed.
-    pieces = math.ceil((tasks if thin.along_depth else min(tasks, target.threads)) / _tile_count(cuts))
+    pieces = math.ceil((tasks if thin.along_depth else min(tasks, target.threads)) / tile_count(cuts))
     pieces = min(pieces, max(target.threads, columns // LEAST_SIDE))
     size = block_size(columns, math.ceil(columns / pieces), 16)
     return cuts | {thin.column: max(size, LEAST_SIDE)}
