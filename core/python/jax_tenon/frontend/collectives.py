@@ -95,6 +95,7 @@ def _reducing(scope: Scope, op: Any, x: Value) -> tuple[Value, Callable[[Value],
     def fold(stack: Value) -> Value:
         if monoid is not None:
             return a.reduce(monoid, stack, 0)
+        (stack,) = bodies.shorten(body, [stack])
         rows = (a.along(stack, 0, i) for i in range(stack.shape[0]))
         return reduce(lambda total, row: bodies.apply(body, [total, row], row.shape)[0], rows)
 

@@ -17,7 +17,7 @@ from jax_tenon.graph.builder import (
     trace,
 )
 from jax_tenon.graph.ir import Graph, Operand, Value
-from jax_tenon.graph.ops import MONOIDS, DotAxes, Op, Shape, TensorType, Window, identity
+from jax_tenon.graph.ops import MONOIDS, DotAxes, Op, Scan, Shape, TensorType, Window, identity
 from jax_tenon.graph.types import BOOL, I32, DType, unsigned
 
 __all__ = ["broadcast_in", "broadcast_to", "constant", "elementwise", "full"]
@@ -120,6 +120,17 @@ def pad_along(x: Value, value: Operand, axis: int, low: int, high: int) -> Value
     return pad(x, value, [(low, high, 0) if d == axis % x.rank else (0, 0, 0) for d in range(x.rank)])
 
 
+def in_blocks(x: Value, filler: Operand, axis: int, sizes: Shape) -> Value:
+    """Pads the end of the axis, and splits it into axes of these sizes."""
+    padded = pad_along(x, filler, axis, 0, math.prod(sizes) - x.shape[axis])
+    return reshape(padded, (*x.shape[:axis], *sizes, *x.shape[axis + 1 :]))
+
+
+def from_blocks(blocks: Value, axis: int, shape: Shape) -> Value:
+    """Undoes `in_blocks` of an array of this shape."""
+    return along(flatten(blocks, axis, axis + 1 + blocks.rank - len(shape)), axis, slice(shape[axis]))
+
+
 def concatenate(parts: Sequence[Value], axis: int) -> Value:
     shape = list(parts[0].shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
@@ -189,8 +200,8 @@ def reduce(op: Op, x: Value, axes: int | Iterable[int]) -> Value:
     return fold([x], [full((), start, x.dtype)], axes, combiner(op, x.dtype))[0]
 
 
-def scan(op: Op, x: Value, axis: int, reverse: bool = False) -> Value:
-    return emit(Op.SCAN, (x,), x.dtype, x.shape, (axis % x.rank, reverse, op))
+def scan(op: Op, x: Value, axis: int, reverse: bool = False, *, sequential: bool = False) -> Value:
+    return emit(Op.SCAN, (x,), x.dtype, x.shape, Scan(axis % x.rank, reverse, op, sequential))
 
 
 def free_axes(x: Value, axes: DotAxes, side: int) -> list[int]:

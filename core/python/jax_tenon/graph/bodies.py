@@ -16,8 +16,11 @@ from jax_tenon.graph.builder import emit, emit_tuple, trace
 from jax_tenon.graph.ir import Graph, Value
 from jax_tenon.graph.ops import Op, Shape, TensorType, Window
 from jax_tenon.graph.rewrite import inline
+from jax_tenon.graph.rounding import BLOCK_TERMS, region_rounds
 from jax_tenon.graph.scalars import as_elementwise, is_elementwise, spread
 from jax_tenon.graph.types import I32, I64
+
+_MAX_NARROW_TERMS = 4
 
 
 class Body(NamedTuple):
@@ -81,12 +84,23 @@ def apply(body: Body, arrays: Sequence[Value], shape: Shape) -> list[Value]:
     return [a.reshape(x, shape) for x in _repeat(size, step, body, blank, [_flat(x) for x in arrays])]
 
 
+def shorten(body: Body, rows: Sequence[Value]) -> list[Value]:
+    """Combines neighbours along the first axis until one accumulator can take the rest accurately."""
+    limit = _MAX_NARROW_TERMS if any(x.dtype.is_narrow for x in rows) else BLOCK_TERMS
+    while (count := rows[0].shape[0]) > limit and region_rounds(body.graph):
+        halves = [a.along(x, 0, slice(i, count - count % 2, 2)) for i in (0, 1) for x in rows]
+        pairs = zip(apply(body, halves, halves[0].shape), rows, strict=True)
+        rows = [a.concatenate([new, a.along(x, 0, slice(count - count % 2, None))], 0) for new, x in pairs]
+    return list(rows)
+
+
 def fold(body: Body, inputs: Sequence[Value], initial: Sequence[Value], axes: Sequence[int]) -> list[Value]:
     """The body takes (*totals, *elements)."""
     if body.fits_kernel:
         return a.fold(inputs, initial, axes, body.graph)
     order = [*sorted(axes), *(d for d in range(inputs[0].rank) if d not in axes)]
     rows = [a.flatten(a.transpose(x, order), 0, len(axes)) for x in inputs]
+    rows = shorten(body, rows)
     count, shape = rows[0].shape[0], rows[0].shape[1:]
 
     def step(i: Value, body: Body, totals: Sequence[Value], rows: Sequence[Value]) -> list[Value]:

@@ -11,6 +11,7 @@ from jax_tenon.graph import array as a
 from jax_tenon.graph.builder import emit_tuple
 from jax_tenon.graph.ir import Value
 from jax_tenon.graph.ops import Call, Op, Shape, TensorType
+from jax_tenon.graph.rounding import BLOCK_TERMS
 from jax_tenon.graph.types import I32, I64
 
 # Ranks, in groups of one size that name each device once. A rank is replica * partitions + partition.
@@ -88,13 +89,18 @@ def _reduce_unevenly(x: Value, groups: Groups, fold: Fold) -> Value:
     return a.reshape(a.dynamic_slice(totals, [own, *[0] * x.rank], (1, *x.shape)), x.shape)
 
 
+def _core_sums(x: Value, groups: Groups) -> bool:
+    """It has one accumulator for all the members."""
+    return x.dtype.name in _SUMMED_BY_CORE and len(groups[0]) <= BLOCK_TERMS
+
+
 def all_reduce(x: Value, groups: Groups, fold: Fold, is_sum: bool) -> Value:
     if x.size and len(set(map(len, groups))) > 1:
         return _reduce_unevenly(x, groups, fold)
     members = len(groups[0])
     if members == 1 or not x.size:
         return x
-    if is_sum and x.dtype.name in _SUMMED_BY_CORE:
+    if is_sum and _core_sums(x, groups):
         return _step("all_reduce", [x], x.type, groups)
     if x.size * x.dtype.size <= _GATHERED_BYTES:
         return fold(_stacked(x, groups))
@@ -108,7 +114,7 @@ def reduce_scatter(x: Value, axis: int, groups: Groups, fold: Fold, is_sum: bool
     parts = _split(x, axis, len(groups[0]))
     if len(groups[0]) == 1 or not x.size:
         return a.along(parts, 0, 0)
-    if is_sum and x.dtype.name in _SUMMED_BY_CORE:
+    if is_sum and _core_sums(x, groups):
         return _step("reduce_scatter", [parts], TensorType(x.dtype, parts.shape[1:]), groups)
     return fold(_swapped(parts, groups))
 

@@ -88,7 +88,7 @@ class Op(StrEnum):
     # writes the update, or region(old, update) if there is a region, in row-major order of updates.
     SCATTER = auto()
     REDUCE = auto()  # (*inputs, *scalars); attribute: axes; a tuple of results; one region
-    SCAN = auto()  # an inclusive running fold; attribute: (axis, reverse, Op)
+    SCAN = auto()  # an inclusive running fold; attribute: Scan
     DOT = auto()  # attribute: DotAxes. The result has batch, then left, then right axes.
     # (left, right, bounds); attribute: whether the contracted axis is the ragged one. Group g is
     # bounds[g] to bounds[g + 1]. [m, k] x [g, k, n] -> [m, n], or [m, k] x [k, n] -> [g, m, n].
@@ -167,6 +167,13 @@ class DotAxes(NamedTuple):
 
     batch: Pairs
     contracted: Pairs
+
+
+class Scan(NamedTuple):
+    axis: int
+    reverse: bool
+    op: Op
+    sequential: bool  # whether each result must be made from the one before it
 
 
 class Sliding(NamedTuple):

@@ -6,6 +6,7 @@ not share or hoist anything themselves, and LLVM has little left to do.
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from typing import Any
 from jax_tenon.graph.ops import Op
 from jax_tenon.graph.types import BOOL, I64, DType
 from jax_tenon.llvm.machine import Machine
+from jax_tenon.llvm.runs import Run
 from jax_tenon.llvm.values import POINTER, Operand, Value, literal_text, type_suffix, type_text
 
 # Instruction names for floats, signed integers and unsigned ones.
@@ -73,24 +75,31 @@ class _Scope:
 
 
 class Variable:
-    """A mutable scalar or vector. LLVM keeps it in a register."""
+    """A mutable scalar or vector. LLVM keeps it in a register.
 
-    def __init__(self, initial: Value) -> None:
+    A float is verified as an accumulator, unless it is declared `exact`: no value that it is set to rounds.
+    """
+
+    def __init__(self, initial: Value, *, exact: bool = False) -> None:
         f, dtype, self._like, self._lanes = initial.function, initial.dtype, initial, initial.lanes
         # LLVM would carry a vector of uneven length round a loop as scalars, unless it fits one register.
         if 0 < f.machine.vector_bytes < self._lanes * dtype.size:
             self._lanes = 1 << (self._lanes - 1).bit_length()
         self._type = type_text(dtype, self._lanes)
         self._place = f.allocate(self._type)
-        self.set(initial)
+        self._run = Run(f.trips) if dtype.is_float and not exact else None
+        self.set(initial, terms=0)
 
     def get(self) -> Value:
         like = self._like
         value = like.function.effect(f"load {self._type}, {self._place}", like.dtype, self._lanes)
         return value if like.lanes == self._lanes else value.shuffle(range(like.lanes))
 
-    def set(self, value: Operand) -> None:
+    def set(self, value: Operand, terms: int = 1) -> None:
+        """`terms` is how many have been added to it since `get`."""
         f = self._like.function
+        if self._run is not None:
+            self._run.add(terms)
         stored = f.unify(self._like, value)[1]
         if stored.lanes < self._lanes:
             stored = stored.shuffle([min(i, stored.lanes) for i in range(self._lanes)], stored.like(0))
@@ -105,6 +114,7 @@ class Function:
         self._count = 0
         self._allocations: list[str] = []
         self._scopes = [_Scope(0)]
+        self.trips: list[float] = []  # the most that each open loop can make
         types = [p if isinstance(p, tuple) else (p, 1) for p in parameters]
         self.parameters = [Value(self, dtype, lanes, f"%p{i}", 0) for i, (dtype, lanes) in enumerate(types)]
 
@@ -281,12 +291,23 @@ class Function:
         return [known[key] for key in keys]
 
     @contextmanager
-    def loop(self, begin: Value | int, end: Value | int, step: int = 1) -> Iterator[Value]:
+    def _repeating(self, trips: float, hoist: bool) -> Iterator[None]:
+        self.trips.append(trips)
+        with self._scope(hoist):
+            yield
+        self.trips.pop()
+
+    @contextmanager
+    def loop(
+        self, begin: Value | int, end: Value | int, step: int = 1, *, max_trips: float = math.inf
+    ) -> Iterator[Value]:
         """Counts from `begin` while below `end`, in their type or else int64. The body runs at least once."""
         dtype = next((x.dtype for x in (begin, end) if isinstance(x, Value)), I64)
         first, last = (x if isinstance(x, Value) else self.constant(x, dtype) for x in (begin, end))
         n, type = self.fresh(), first.type
-        with self._scope(hoist=True):
+        if first.number is not None and last.number is not None:
+            max_trips = max(1, -((first.number - last.number) // step))
+        with self._repeating(max_trips, hoist=True):
             self.line(f"br label %{n}.in\n{n}.in:\nbr label %{n}.top\n{n}.top:")
             self.line(f"%{n} = phi {type} [{first.text}, %{n}.in], [%{n}.next, %{n}.step]")
             yield Value(self, dtype, 1, f"%{n}", len(self._scopes) - 1)
@@ -303,7 +324,7 @@ class Function:
             label = self.fresh()
             self.line(f"br {condition}, label %{label}, label %{name}.end\n{label}:")
 
-        with self._scope(hoist=False):
+        with self._repeating(math.inf, hoist=False):
             self.line(f"br label %{name}.top\n{name}.top:")
             yield go_on_if
             self.line(f"br label %{name}.top\n{name}.end:")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_tenon.graph.ops import Op, Shape
+from jax_tenon.graph.rounding import rounds
 from jax_tenon.graph.types import BOOL, I32, I64, DType
 from jax_tenon.loops.index import Axis, Index, Lookup, combine, intern
 
@@ -245,6 +246,13 @@ def reduce(dtype: DType, operands: tuple[Expr, ...], reduction: Reduction) -> Ex
     if reduction.dense and operands[1].op is not Op.MUL:
         operands = operands[0], Expr(Op.MUL, dtype, (operands[1], constant(1, dtype)))
     return Expr(Form.REDUCE, dtype, operands, reduction)
+
+
+def reduction_rounds(x: Expr) -> bool:
+    combiner = x.detail.combiner
+    if isinstance(combiner, Op):
+        return rounds(combiner, x.dtype)
+    return any(rounds(y.op, y.dtype) for y in post_order(combiner.results))
 
 
 def store(access: Access, value: Expr) -> Expr:

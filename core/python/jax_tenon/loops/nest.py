@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from jax_tenon.graph.ops import Op, identity
 from jax_tenon.llvm import memory, shuffles
 from jax_tenon.llvm.arithmetic import apply
-from jax_tenon.llvm.function import Variable
+from jax_tenon.llvm.runs import LongRunError
 from jax_tenon.llvm.values import Value
 from jax_tenon.loops import expr as e
-from jax_tenon.loops.expr import Expr, Form, post_order
+from jax_tenon.loops.accumulators import Accumulator, Accumulators, FoldAccumulator, plan_blocks
+from jax_tenon.loops.expr import Expr, Form, post_order, reduction_rounds
 from jax_tenon.loops.index import ZERO, Axis, Index, lane_axis, lane_in
 from jax_tenon.loops.schedule import Schedule, Split
 from jax_tenon.loops.stage import Stage
@@ -25,6 +27,7 @@ Body: TypeAlias = Callable[[list[Expr]], None]
 
 def emit_nest(evaluator: Evaluator, stage: Stage, schedule: Schedule, may_repeat: bool) -> None:
     """`may_repeat` says that running a point twice does no harm."""
+    verify_accumulation(evaluator, stage)
     with evaluator.function.section(), evaluator.scope():
         evaluator.changing = stage.writes
         _Nest(evaluator, schedule).run(stage, may_repeat)
@@ -36,20 +39,29 @@ def emit_values(evaluator: Evaluator, roots: list[Expr], schedule: Schedule) -> 
     return evaluator.values(roots)
 
 
-class _Total:
-    """A running total. It needs a variable only if a loop carries it."""
+def verify_accumulation(evaluator: Evaluator, stage: Stage) -> None:
+    """A reduction may start from what it then overwrites only where something counts how often it does."""
+    for x in stage.reductions:
+        start = x.operands[0]
+        in_place = start.op is Form.LOAD and start.detail.array in stage.writes
+        if in_place and start.detail.array not in evaluator.accumulating and reduction_rounds(x):
+            raise LongRunError(f"nothing bounds the terms that {start.detail.array} takes")
 
-    def __init__(self, initial: Value, carried: bool) -> None:
-        self._value = initial
-        self._variable = Variable(initial) if carried else None
 
-    def get(self) -> Value:
-        return self._variable.get() if self._variable else self._value
+class _Loop(NamedTuple):
+    axis: Axis
+    split: Split
+    accumulators: Accumulators = ()
+    blocks: Sequence[int] = ()  # from `plan_blocks`
 
-    def set(self, value: Value) -> None:
-        self._value = value
-        if self._variable:
-            self._variable.set(value)
+
+def _reduction_loops(
+    axes: Sequence[Axis], splits: Sequence[Split], accumulators: Accumulators, ways: int = 1
+) -> list[_Loop]:
+    """The unrolled copies of the body take turns among `ways` accumulators."""
+    trips = [-(-axis.extent // (s.lanes * s.unroll)) for axis, s in zip(axes, splits, strict=True)]
+    plan = plan_blocks(trips, math.prod(s.unroll for s in splits) // ways)
+    return [_Loop(x, s, accumulators, blocks) for x, s, blocks in zip(axes, splits, plan, strict=True)]
 
 
 class _Nest:
@@ -65,35 +77,33 @@ class _Nest:
             for axis in self._schedule.order
             if axis in stage.axes and not (stage.scan and axis is stage.scan[0])
         ]
-        splits = [self._schedule.split(axis) for axis in outer]
+        loops = [_Loop(axis, self._schedule.split(axis)) for axis in outer]
         body = partial(self._scan, *stage.scan) if stage.scan else self._store
-        self._iterate(outer, splits, list(stage.stores), body, may_repeat)
+        self._iterate(loops, list(stage.stores), body, may_repeat)
 
-    def _iterate(
-        self, axes: list[Axis], splits: list[Split], roots: list[Expr], body: Body, repeat: bool = False
-    ) -> None:
+    def _iterate(self, loops: list[_Loop], roots: list[Expr], body: Body, repeat: bool = False) -> None:
         evaluator, guard = self._evaluator, self._guard
         if guard is not None and guard.axes <= evaluator.bound.keys():
             self._guard = None
             self.reduce_ready([guard])
             with evaluator.function.when(evaluator.values([guard])[0], likely=True), evaluator.scope():
-                self._iterate(axes, splits, roots, body, repeat)
+                self._iterate(loops, roots, body, repeat)
             self._guard = guard
             return
         self._guard = None
         self.reduce_ready(roots)
         self._guard = guard
-        if not axes:
+        if not loops:
             body(roots)
             return
-        axis = axes[0]
-        for counter, copies in _pieces(axis, splits[0], repeat):
-            with evaluator.loop(counter):
+        axis, split, accumulators, blocks = loops[0]
+        for counter, copies in _pieces(axis, split, repeat):
+            with evaluator.loop(counter, accumulators, blocks):
                 self._prefetch(self._schedule.ahead.get(counter, ()))
                 copied = (
                     roots if counter is axis else [x for i in copies for x in Substitution({axis: i})(roots)]
                 )
-                self._iterate(axes[1:], splits[1:], copied, body, repeat)
+                self._iterate(loops[1:], copied, body, repeat)
 
     def _prefetch(self, loads: Sequence[Expr]) -> None:
         for x in loads:
@@ -107,22 +117,19 @@ class _Nest:
         evaluator = self._evaluator
         dtype, split = stores[0].dtype, self._schedule.split(axis)
         neutral = identity(op, dtype)
-        totals = [Variable(evaluator.function.constant(neutral, dtype, _lanes(x))) for x in stores]
+        totals = [Accumulator.empty(evaluator.function, op, dtype, _lanes(x)) for x in stores]
 
         def body(copies: list[Expr]) -> None:
             values = []
             for i, value in enumerate(evaluator.values([x.operands[0] for x in copies])):
                 total, local = totals[i % len(totals)], value.splat(_lanes(copies[i]))
-                before = total.get()
                 if split.lanes > 1:
                     local = shuffles.scan_lanes(op, local, neutral)
-                values.append(apply(op, [before, local], dtype))
-                total.set(
-                    apply(op, [before, local.lane(local.lanes - 1)], dtype) if split.lanes > 1 else values[-1]
-                )
+                values.append(total.prefix(local))
+                total.add(local.lane(local.lanes - 1) if split.lanes > 1 else local)
             evaluator.store(copies, values)
 
-        self._iterate([axis], [split], stores, body)
+        self._iterate(_reduction_loops([axis], [split], totals), stores, body)
 
     def reduce_ready(self, roots: list[Expr]) -> None:
         """Computes each reduction whose axes are all bound, with like ones sharing their loops."""
@@ -169,7 +176,9 @@ class _Nest:
             lanes = _lanes(x) if has_lane else width
             return evaluator.function.constant(identity(x.detail.combiner, x.dtype), x.dtype, lanes)
 
-        totals = [[_Total(start(x), loops) for x in members] for _ in range(ways)]
+        totals = [
+            [Accumulator(x.detail.combiner, start(x), carried=loops) for x in members] for _ in range(ways)
+        ]
         # Rides along with the elements to tell how many lanes an iteration fills, which they may not show.
         vector = next((axis.index for axis, split in zip(order, splits) if split.lanes > 1), ZERO)
         roots = [e.position(vector), *(x.operands[1] for x in members)]
@@ -182,7 +191,8 @@ class _Nest:
                 for x, element, total in zip(members, elements, totals[number % ways], strict=True):
                     self._accumulate(x, element, total, _lanes(marker) if width > 1 else None)
 
-        self._iterate(order, splits, roots, body)
+        carried = [total for way in totals for total in way if loops]
+        self._iterate(_reduction_loops(order, splits, carried, ways), roots, body)
         for x, *parts in zip(members, *totals, strict=True):
             op, result = x.detail.combiner, parts[0].get()
             for part in parts[1:]:
@@ -193,7 +203,9 @@ class _Nest:
                 result = apply(op, [evaluator.values(x.operands[:1])[0], result], x.dtype)
             evaluator.known[x] = result
 
-    def _accumulate(self, reduction: Expr, element: Expr, total: _Total, filled_lanes: int | None) -> None:
+    def _accumulate(
+        self, reduction: Expr, element: Expr, total: Accumulator, filled_lanes: int | None
+    ) -> None:
         op, dtype, before = reduction.detail.combiner, reduction.dtype, total.get()
         factors = factors_of(reduction, element)
         if len(factors) == 2 and filled_lanes in (None, before.lanes):
@@ -208,19 +220,21 @@ class _Nest:
         evaluator, count = self._evaluator, len(reduction.operands) // 2
         axes, combiner, _ = reduction.detail
         lanes = _lanes(reduction)
-        totals = [Variable(x.splat(lanes)) for x in evaluator.values(reduction.operands[:count])]
+        total = FoldAccumulator(
+            lambda earlier, later: evaluator.combine(combiner, [*earlier, *later]),
+            [x.splat(lanes) for x in evaluator.values(reduction.operands[:count])],
+            rounds=reduction_rounds(reduction),
+        )
 
         def body(elements: list[Expr]) -> None:
-            values, current = evaluator.values(elements), [total.get() for total in totals]
+            values = evaluator.values(elements)
             for i in range(0, len(values), count):
-                current = evaluator.combine(combiner, [*current, *values[i : i + count]])
-            for total, value in zip(totals, current, strict=True):
-                total.set(value)
+                total.add(values[i : i + count])
 
         # Unrolling an outer axis around an inner loop would change the order, so only the last is.
         splits = [Split()] * (len(axes) - 1) + self._splits(axes[-1:], False)[0]
-        self._iterate(list(axes), splits, list(reduction.operands[count:]), body)
-        return [total.get() for total in totals]
+        self._iterate(_reduction_loops(axes, splits, [total]), list(reduction.operands[count:]), body)
+        return total.get()
 
 
 class _Settled:

@@ -30,7 +30,7 @@ class Stage(Item):
     axes: tuple[Axis, ...]
     stores: tuple[Expr, ...]
     keep: Expr | None = None  # points where this is false are skipped
-    ordered: frozenset[Axis] = frozenset()  # may store to one place twice, so run in order
+    ordered: frozenset[Axis] = frozenset()  # run in order, as each step may need the last one's store
     serial: frozenset[Axis] = frozenset()  # must not be shared out between threads
     scan: tuple[Axis, Op] | None = None  # stores the running fold of the value along this axis
     ragged: Ragged | None = None

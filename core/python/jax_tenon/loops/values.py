@@ -11,6 +11,7 @@ from jax_tenon.llvm import memory, shuffles
 from jax_tenon.llvm.arithmetic import apply
 from jax_tenon.llvm.function import Function
 from jax_tenon.llvm.values import Value
+from jax_tenon.loops.accumulators import Accumulators, blocked_loop
 from jax_tenon.loops.expr import Access, Array, Combiner, Expr, Form, post_order
 from jax_tenon.loops.index import Atom, Axis, Clamped, Compound, Index, Lookup, Quotient, lane_in
 
@@ -28,6 +29,7 @@ class Evaluator:
         self.known: dict[Expr, Value] = {}
         self.lookahead: dict[Array, int] = {}  # bytes to prefetch ahead of each vector load
         self.changing: Sequence[Array] = ()  # arrays whose loads must stay where they are
+        self.accumulating: set[Array] = set()  # arrays that a reduction may add to, since its run is bounded
 
     @contextmanager
     def scope(self, axis: Axis | None = None, value: Value | None = None) -> Iterator[None]:
@@ -41,12 +43,19 @@ class Evaluator:
             self.known.popitem()
 
     @contextmanager
-    def loop(self, axis: Axis) -> Iterator[None]:
-        if axis.extent == 1:
+    def loop(self, axis: Axis, accumulators: Accumulators = (), blocks: Sequence[int] = ()) -> Iterator[None]:
+        if axis.extent == 1 and not blocks:
             yield
-        else:
-            with self.function.loop(0, axis.extent) as counter, self.scope(axis, counter):
-                yield
+            return
+        zero = self.function.constant(0, self._counter_type(axis.extent))
+        with (
+            blocked_loop(accumulators, blocks, zero, zero.like(axis.extent), 1, axis.extent) as counter,
+            self.scope(axis, counter),
+        ):
+            yield
+
+    def _counter_type(self, _limit: int) -> DType:
+        return I64
 
     def values(self, roots: Sequence[Expr]) -> list[Value]:
         """Reductions among the inputs must be known already."""

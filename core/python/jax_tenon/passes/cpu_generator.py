@@ -12,6 +12,7 @@ from jax_tenon.loops.cpu.kernel import Kernel
 from jax_tenon.loops.cpu.launches import Launcher, runs_natively
 from jax_tenon.loops.cpu.target import CpuTarget
 from jax_tenon.loops.expr import Buffer
+from jax_tenon.passes.accuracy import IN_FLOAT64
 from jax_tenon.passes.butterflies import BUTTERFLIES
 from jax_tenon.passes.byte_products import MIXED_BYTES
 from jax_tenon.passes.decompose.linalg import SMALL_LAPACK
@@ -21,7 +22,7 @@ from jax_tenon.program import Launch
 
 
 class CpuCodeGenerator(CodeGenerator):
-    rules = chain(SMALL_LAPACK, BUTTERFLIES)
+    rules = chain(SMALL_LAPACK, BUTTERFLIES, IN_FLOAT64)
 
     def __init__(self, target: CpuTarget) -> None:
         if target.machine.has_vnni:

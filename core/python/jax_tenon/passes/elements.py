@@ -9,6 +9,7 @@ from typing import TypeAlias
 from jax_tenon.graph.array import free_axes, monoid_of
 from jax_tenon.graph.ir import Graph, Value
 from jax_tenon.graph.ops import Op, Shape, Window
+from jax_tenon.graph.rounding import keeps_order
 from jax_tenon.graph.scalars import require_elementwise
 from jax_tenon.graph.types import BOOL, DType
 from jax_tenon.loops import expr as e
@@ -160,12 +161,9 @@ class Elements:
         initial = [self._fetch(x, ()) for x in value.operands[count:]]
         elements = [self._fetch(x, place) for x in value.operands[:count]]
         op = monoid_of(value.regions[0])
-        return Expr(
-            Form.REDUCE,
-            elements[0].dtype,
-            (*initial, *elements),
-            Reduction(axes, op or combiner(value.regions[0])),
-        )
+        dtype = elements[0].dtype
+        join = combiner(value.regions[0]) if op is None or keeps_order(op, dtype) else op
+        return Expr(Form.REDUCE, dtype, (*initial, *elements), Reduction(axes, join))
 
     def _result(self, value: Value, at: Indices) -> Expr:
         whole = self._fetch(value.operands[0], at)

@@ -87,7 +87,7 @@ def _widened_monoid(region: Graph) -> Op | None:
 def scan_wide(value: Value) -> Value | None:
     if not value.dtype.is_narrow:
         return None
-    axis, reverse, op = value.attribute
+    axis, reverse, op, _ = value.attribute
     return xp.convert(xp.scan(op, _widen(value.operands[0]), axis, reverse), value.dtype)
 
 

@@ -17,6 +17,7 @@ from jax_tenon.graph.verifier import verify
 from jax_tenon.loops.block import Block
 from jax_tenon.loops.stage import Stage
 from jax_tenon.passes import control_flow
+from jax_tenon.passes.accuracy import ACCURACY
 from jax_tenon.passes.claims import Offer, claim_library_kernels
 from jax_tenon.passes.complex_numbers import split_complex
 from jax_tenon.passes.contract import contract_products
@@ -76,7 +77,7 @@ def _control_flow_rules() -> Rules:
 
 def run_passes(graph: Graph, generator: CodeGenerator, offers: list[Offer]) -> Block:
     """From the frontend's graph to a block of kernels, whose arrays have layouts but no buffers yet."""
-    rules = chain(SIMPLIFICATIONS, generator.rules, DECOMPOSITIONS)
+    rules = chain(SIMPLIFICATIONS, generator.rules, ACCURACY, DECOMPOSITIONS)
     _inspect("frontend", graph)
     if generator.libraries:
         graph = claim_library_kernels(graph, generator.libraries, offers)

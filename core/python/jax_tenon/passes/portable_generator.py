@@ -17,6 +17,7 @@ from jax_tenon.loops.cpu.kernel import Kernel
 from jax_tenon.loops.cpu.launches import Launcher, runs_natively
 from jax_tenon.loops.cpu.target import CpuTarget
 from jax_tenon.loops.expr import Buffer
+from jax_tenon.passes.accuracy import IN_FLOAT64
 from jax_tenon.passes.butterflies import BUTTERFLIES
 from jax_tenon.passes.decompose.linalg import WITHOUT_LAPACK
 from jax_tenon.passes.generator import CodeGenerator, launch_of
@@ -67,7 +68,7 @@ class PortableTarget:
 
 
 class PortableCodeGenerator(CodeGenerator):
-    rules = chain(WITHOUT_LAPACK, BUTTERFLIES)
+    rules = chain(WITHOUT_LAPACK, BUTTERFLIES, IN_FLOAT64)
 
     def __init__(self, target: PortableTarget, libraries: Sequence[KernelLibrary] = ()) -> None:
         self.lanes, self.libraries = target.vector_bytes // 4, libraries

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from jax_tenon.graph.ir import Origin, Value
 from jax_tenon.graph.ops import Op, Shape
+from jax_tenon.graph.rounding import keeps_order
 from jax_tenon.graph.types import BOOL, I32
 from jax_tenon.loops import expr as e
 from jax_tenon.loops.expr import Access, Array, Form, Reduction
@@ -68,11 +69,13 @@ class Site:
         )
 
     def _scan(self, value: Value, _elements: Elements, fetch: Fetch, array: Array) -> Stage:
-        d, reverse, op = value.attribute
+        d, reverse, op, sequential = value.attribute
         at = (*self.at[:d], self.at[d] * -1 + (self.shape[d] - 1), *self.at[d + 1 :]) if reverse else self.at
         stores = (e.store(Access(array, at), fetch(value.operands[0], at)),)
         axis = self.all_axes[d]
-        return Stage(self.axes, stores, serial=frozenset([axis]), scan=(axis, op), origin=self.origin)
+        serial = frozenset([axis])
+        ordered = serial if sequential or keeps_order(op, value.dtype) else frozenset()
+        return Stage(self.axes, stores, None, ordered, serial, (axis, op), origin=self.origin)
 
     def _grouped_dot(self, value: Value, _elements: Elements, fetch: Fetch, array: Array) -> Stage:
         left, right, bounds = value.operands

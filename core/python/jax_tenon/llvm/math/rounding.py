@@ -64,7 +64,7 @@ def remainder(a: Value, b: Value) -> Value:
     defined = (top < INF) & (bottom >= TINY[dtype])
     divides = defined & (top >= bottom)
     divisor = significand(b)
-    rest = Variable(significand(a))
+    rest = Variable(significand(a), exact=True)
     gap = Variable(divides.select(shift_right_logical(exponent(a) - exponent(b), stored), 0))
     with f.forever() as go_on_if:
         left = gap.get()

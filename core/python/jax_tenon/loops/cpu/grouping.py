@@ -138,8 +138,7 @@ def _kernels(group: _Group, inner: set[Array], target: CpuTarget) -> list[Kernel
     summing = {stage for cut in group.tile for stage in cut.summing}
     tasks = partial_count(cycles, tiles, row_bytes(summing)) if summing else 2 * task_count(cycles, target)
     tasks = min(tiles, tasks if summing or tasks > 2 else 1)
-    fewest = tasks // 4 if summing else 1  # or a total's rounding error would grow
-    task = Axis(choose("tasks", tasks, (n for n in task_options(target, tiles) if n >= fewest)))
+    task = Axis(choose("tasks", tasks, task_options(target, tiles)))
     members, finals = [], []
     partials: dict[Array, Expr] = {}
     for number, stage in enumerate(group.stages):

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jax_tenon.choices import choosing, part
 from jax_tenon.llvm.values import Value
-from jax_tenon.loops import expr as e
 from jax_tenon.loops.block import Item
 from jax_tenon.loops.cpu.context import Context
 from jax_tenon.loops.cpu.product import emit_product
 from jax_tenon.loops.cpu.roles import find_roles
 from jax_tenon.loops.cpu.sorting import emit_sort
 from jax_tenon.loops.cpu.thin import emit_thin_product, find_thin
+from jax_tenon.loops.cpu.tile_accumulator import TileAccumulator
 from jax_tenon.loops.expr import Access, Array, Expr, Form
 from jax_tenon.loops.index import ZERO, Axis, Index
-from jax_tenon.loops.nest import emit_nest
+from jax_tenon.loops.nest import emit_nest, verify_accumulation
 from jax_tenon.loops.normalise import normalise
 from jax_tenon.loops.schedule import Schedule
 from jax_tenon.loops.stage import Stage
@@ -106,15 +107,37 @@ class Kernel(Item):
             emit_nest(evaluator, stage, self.schedule, may_repeat)
             return
         with evaluator.scope(self.task, task):
-            for array, neutral in self.partials.items():
-                column = Axis(array.size // self.task.extent)
-                place = Access(array, (self.task.index * column.extent + column.index,), ())
-                with choosing(None):
-                    context.nest(Stage((column,) * (column.extent > 1), (e.store(place, neutral),)), True)
+            accumulators = list(self._partial_accumulators(context))
             for counters in self._tiles(context, task):
-                for starts, sizes in self._variants(context, counters, may_repeat):
-                    with context.frame():
-                        self._emit_tile(context, starts, sizes, may_repeat)
+                with ExitStack() as stack:
+                    for accumulator in accumulators:
+                        stack.enter_context(accumulator.step())
+                    for starts, sizes in self._variants(context, counters, may_repeat):
+                        with context.frame():
+                            self._emit_tile(context, starts, sizes, may_repeat)
+            for accumulator in accumulators:
+                accumulator.finish()
+
+    @property
+    def _tiles_per_task(self) -> int:
+        return -(-math.prod(tiling.count for tiling in self.tilings) // self.task.extent)
+
+    def _partial_accumulators(self, context: Context) -> Iterator[TileAccumulator]:
+        """This task's row of each array of partial totals, which each of its tiles adds to."""
+        for stage, cut in self.members:
+            sizes = {axis: tiling.size for axis, tiling in zip(cut, self.tilings, strict=True)}
+            for store in stage.stores:
+                if (array := store.detail.array) in self.partials:
+                    axes, op, _ = store.operands[0].detail
+                    size, terms = (
+                        array.size // self.task.extent,
+                        math.prod(sizes.get(x, x.extent) for x in axes),
+                    )
+                    row = TileAccumulator(
+                        context, op, array, self.task.index * size, size, self._tiles_per_task, terms
+                    )
+                    row.fill(self.partials[array])
+                    yield row
 
     def _tiles(self, context: Context, task: Value) -> Iterator[list[Axis]]:
         """Yields, inside a loop over this task's tiles, the tile's number along each tiling."""
@@ -131,7 +154,8 @@ class Kernel(Item):
             bind(task)
             yield counters
         else:
-            with context.function.loop(task * tiles / tasks, (task + 1) * tiles / tasks) as tile:
+            begin, end = task * tiles / tasks, (task + 1) * tiles / tasks
+            with context.function.loop(begin, end, max_trips=self._tiles_per_task) as tile:
                 bind(tile)
                 context.tile_counters = counters
                 written = {array.buffer.final for array in self.writes}
@@ -203,6 +227,7 @@ class Kernel(Item):
 
 def _emit_stage(context: Context, stage: Stage, overlaps: bool, may_repeat: bool) -> None:
     stage = normalise(stage) if stage.product else stage
+    verify_accumulation(context.evaluator, stage)
     if stage.sort:
         emit_sort(context, stage)
     elif (thin := find_thin(stage, context.target)) is not None:

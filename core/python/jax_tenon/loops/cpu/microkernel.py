@@ -7,11 +7,14 @@ from typing import NamedTuple
 
 from jax_tenon.choices import choose
 from jax_tenon.graph.ops import Op
+from jax_tenon.graph.rounding import MATMUL_BLOCK_TERMS, OUTER_BLOCK_TERMS
 from jax_tenon.graph.types import BOOL, I8, I16, I64, DType
 from jax_tenon.llvm import memory, shuffles
 from jax_tenon.llvm.arithmetic import apply
-from jax_tenon.llvm.function import Function, Module, Variable
+from jax_tenon.llvm.function import Function, Module
+from jax_tenon.llvm.runs import LongRunError
 from jax_tenon.llvm.values import POINTER, Value
+from jax_tenon.loops.accumulators import Accumulator, blocked_loop
 from jax_tenon.loops.cpu.context import Context
 from jax_tenon.loops.cpu.target import CpuTarget
 from jax_tenon.loops.values import CACHE_LINE
@@ -23,11 +26,20 @@ class Block(NamedTuple):
     columns: int
     group: int
     unsigned_left: bool
+    is_deep: bool  # whether it sums the depth in blocks
     # For a large product, the depth strides of the left and the right factor. Known strides let the
     # loop be unrolled with no address arithmetic, which matters when the core runs a second thread.
     strides: tuple[int, ...] = ()
     unrolled_steps: int = 1
     lookahead: int = 0  # steps of the depth by which the right factor is prefetched
+
+    @property
+    def block_steps(self) -> int:
+        return MATMUL_BLOCK_TERMS // self.group
+
+    @property
+    def max_depth(self) -> int:
+        return self.block_steps * (OUTER_BLOCK_TERMS if self.is_deep else 1)
 
 
 def register_block(target: CpuTarget, dtype: DType, group: int = 1) -> tuple[int, int]:
@@ -43,12 +55,15 @@ def register_block(target: CpuTarget, dtype: DType, group: int = 1) -> tuple[int
     return rows, vectors * lanes
 
 
-def multiply_block(context: Context, block: Block, *arguments: Value) -> None:
+def multiply_block(context: Context, block: Block, max_depth: int, *arguments: Value) -> None:
     """Arguments: left, its row and depth strides; right, its depth stride; result, its row stride;
     the depth; and whether to add to the result. Strides count elements.
     """
+    if block.dtype.is_float and max_depth > block.max_depth:
+        raise LongRunError(f"a microkernel for a depth of {block.max_depth} would be given {max_depth}")
     name = (
         f"tenon_product_{block.dtype}_{block.rows}x{block.columns}x{block.group}{'u' * block.unsigned_left}"
+        + "_deep" * block.is_deep
         + "".join(f"_{n}" for n in (*block.strides, block.unrolled_steps, block.lookahead)).replace("-", "m")
     )
     context.library.share(name, partial(_define, name, block))
@@ -104,7 +119,7 @@ def _dot_bytes(x: Value, row: Value, total: Value) -> Value:
 
 
 def _define(name: str, block: Block, module: Module) -> None:
-    dtype, rows, columns, _, _, strides, unrolled_steps, lookahead = block
+    dtype, rows, columns, group, _, _, strides, unrolled_steps, lookahead = block
     f = Function(module, name, [POINTER, I64, I64, POINTER, I64, POINTER, I64, I64, BOOL])
     left, left_row, left_depth, right, right_depth, result, result_row, depth, adds = f.parameters
     # Each total is one register, and the last of a row overlaps the one before. LLVM would carry a
@@ -113,7 +128,7 @@ def _define(name: str, block: Block, module: Module) -> None:
     starts = [min(start, columns - lanes) for start in range(0, columns, lanes)]
     result_rows = [memory.advance(result, result_row * i, dtype) for i in range(rows)]
     places = [memory.advance(line, start, dtype) for line in result_rows for start in starts]
-    totals = [Variable(f.constant(0, dtype, lanes)) for _ in places]
+    totals = [Accumulator(Op.ADD, f.constant(0, dtype, lanes)) for _ in places]
     for line in result_rows:
         memory.prefetch(line)
     left_step, right_step = strides or (left_depth, right_depth)
@@ -137,17 +152,23 @@ def _define(name: str, block: Block, module: Module) -> None:
                 for j, part in enumerate(row, i * len(row)):
                     sums[j] = _multiply_add(factor, part, sums[j], block)
         for total, value in zip(totals, sums, strict=True):
-            total.set(value)
+            total.set(value, count * group)
 
-    unrolled = depth & -unrolled_steps if strides else f.constant(0, I64)
+    def repeat(begin: Value, end: Value, count: int, max_steps: int) -> None:
+        blocks = [block.block_steps // count] if max_steps > block.block_steps else []
+        with blocked_loop(totals, blocks, begin, end, count, max_steps // count) as k:
+            advance(k, count)
+
+    zero = f.constant(0, I64)
+    unrolled = depth & -unrolled_steps if strides else zero
     if strides:
-        with f.when(unrolled > 0, likely=True), f.loop(0, unrolled, unrolled_steps) as k:
-            advance(k, unrolled_steps)
-    with f.when(unrolled < depth), f.loop(unrolled, depth) as k:
-        advance(k, 1)
+        with f.when(unrolled > 0, likely=True):
+            repeat(zero, unrolled, unrolled_steps, block.max_depth)
+    with f.when(unrolled < depth):
+        repeat(unrolled, depth, 1, unrolled_steps - 1 if strides else block.max_depth)
     with f.when(adds):
         for place, total in zip(places, totals, strict=True):
-            total.set(apply(Op.ADD, [memory.load(place, dtype, lanes), total.get()], dtype))
+            total.add(memory.load(place, dtype, lanes))
     for place, total in zip(places, totals, strict=True):
         memory.store(place, total.get())
     f.finish(linkage="hidden")

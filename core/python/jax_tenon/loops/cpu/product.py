@@ -5,11 +5,13 @@ Whatever else the stage computes runs on each block of the result while that is 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
 from jax_tenon import choices
 from jax_tenon.graph.ops import Op
+from jax_tenon.graph.rounding import MATMUL_BLOCK_TERMS
 from jax_tenon.graph.types import BOOL, I64
 from jax_tenon.llvm import memory
 from jax_tenon.llvm.values import Value
@@ -17,7 +19,7 @@ from jax_tenon.loops import expr as e
 from jax_tenon.loops.cpu.blocking import Span, block_size, block_sizes, cover, volume, whole
 from jax_tenon.loops.cpu.context import Context
 from jax_tenon.loops.cpu.epilogue import emit_epilogue, is_from_zero
-from jax_tenon.loops.cpu.factors import Factors, Matrix, flat, nest_of, starts, stride_over
+from jax_tenon.loops.cpu.factors import Factors, Matrix, starts, stride_over
 from jax_tenon.loops.cpu.microkernel import Block, multiply_block
 from jax_tenon.loops.cpu.roles import (
     ProductSchedule,
@@ -25,6 +27,7 @@ from jax_tenon.loops.cpu.roles import (
     group_narrow_factors,
     schedule_product,
 )
+from jax_tenon.loops.cpu.tile_accumulator import TileAccumulator, flush_periods
 from jax_tenon.loops.expr import Array, Expr, Form
 from jax_tenon.loops.index import ZERO, Axis, Index, row_major
 from jax_tenon.loops.stage import Stage
@@ -86,7 +89,11 @@ class _Product:
         ragged = stage.ragged and stage.ragged.axis
         self._ragged_rows, self._ragged_depth = ragged in roles.rows, ragged in roles.depth
         self._depth_sizes = block_sizes([axis.extent for axis in roles.depth], self._schedule.depth)
-        self._in_steps = self._ragged_depth or self._depth_sizes != [axis.extent for axis in roles.depth]
+        self._steps = math.prod(
+            -(-x.extent // n) for x, n in zip(roles.depth, self._depth_sizes, strict=True)
+        )
+        self._terms = math.prod(self._depth_sizes) * roles.group  # of each step
+        self._in_steps = self._ragged_depth or self._steps > 1
         store = stage.stores[0]
         self._adds_in_place = _adds_in_place(store, self._product)
         is_bare = self._adds_in_place or (store.operands[0] is self._product and is_from_zero(self._product))
@@ -94,8 +101,13 @@ class _Product:
             stride_over(store, whole(roles.rows)) is not None
             and store.detail.offset.stride(roles.column) == 1
         )
-        is_shared = self._in_steps and overlaps
-        self._direct = is_bare and is_matrix and len(stage.stores) == 1 and not ragged and not is_shared
+        # Steps add to the result itself only if no other thread does, and its run of terms stays short.
+        needs_tile = self._in_steps and (
+            overlaps
+            or store.detail.array in self._evaluator.accumulating
+            or bool(flush_periods(Op.ADD, self._dtype, self._steps, self._terms))
+        )
+        self._direct = is_bare and is_matrix and len(stage.stores) == 1 and not ragged and not needs_tile
         self._factors = Factors(context, roles, self._schedule, self._columns, {})
         self._batch: dict[Axis, Index] = {}
 
@@ -126,9 +138,15 @@ class _Product:
         for chunk in self._row_blocks(tall, not self._may_repeat):
             with self._context.frame():
                 result = self._result(chunk, columns)
-                for step in self._depth_steps(result):
-                    with self._context.frame():
+                accumulator = TileAccumulator(
+                    self._context, Op.ADD, result.array, ZERO, result.array.size, self._steps, self._terms
+                )
+                if self._ragged_depth:
+                    accumulator.fill(e.constant(0, self._dtype))
+                for step in self._depth_steps():
+                    with self._context.frame(), accumulator.step():
                         self._collect(result, chunk, columns, step)
+                accumulator.finish()
                 self._finish(result, chunk, columns)
 
     def _collect(self, result: Matrix, chunk: list[Span], columns: Span, step: _DepthStep) -> None:
@@ -166,7 +184,10 @@ class _Product:
         f, position = self._context.function, Axis(axis.extent + 1)
         for _ in self._unless_group_is_empty():
             low, high = self._group()
-            with f.loop(low, high, size) as at, self._evaluator.scope(position, at):
+            with (
+                f.loop(low, high, size, max_trips=-(-axis.extent // size)) as at,
+                self._evaluator.scope(position, at),
+            ):
                 start = position.index.clamp(axis.extent - size)
                 yield Span(axis, start, size), position.index - start, f.intrinsic("smin", high - at, size)
 
@@ -181,13 +202,9 @@ class _Product:
                 self._evaluator, whole(axes), self._row_sizes([x.extent for x in axes], wanted), exact
             )
 
-    def _depth_steps(self, result: Matrix) -> Iterator[_DepthStep]:
+    def _depth_steps(self) -> Iterator[_DepthStep]:
         axes, f = self._roles.depth, self._context.function
         if self._ragged_depth:
-            fill = Axis(result.array.size)
-            self._context.nest(
-                nest_of([fill], [e.store(flat(result.array, fill.index), e.constant(0, self._dtype))]), True
-            )
             for span, skipped, count in self._walk_group(axes[0], self._depth_sizes[0]):
                 yield _DepthStep([span], skipped, count, f.constant(True, BOOL))
             return
@@ -211,6 +228,7 @@ class _Product:
     ) -> None:
         f, evaluator, dtype = self._context.function, self._evaluator, self._dtype
         rows, columns, depth = sizes
+        is_deep = dtype.is_float and self._terms > MATMUL_BLOCK_TERMS
 
         def number(x: Value | int) -> Value:
             return x if isinstance(x, Value) else f.constant(x, I64)
@@ -222,7 +240,7 @@ class _Product:
 
         for first, count in self._register_steps(rows, left.panel_width or rows, balance=False):
             for (row, height), (column, width) in self._register_blocks(count, columns):
-                block = Block(dtype, height, width, self._roles.group, self._roles.unsigned_left)
+                block = Block(dtype, height, width, self._roles.group, self._roles.unsigned_left, is_deep)
                 is_main = width == self._columns and (height >= self._rows - 2 or rows == height)
                 if self._unrolled_steps > 1 and is_main:
                     block = block._replace(
@@ -231,7 +249,7 @@ class _Product:
                         lookahead=self._lookahead,
                     )
                 multiply_block(
-                    self._context, block,
+                    self._context, block, math.prod(self._depth_sizes),
                     at(left, left.line(first) + row * left.outer), number(left.outer), number(left.inner),
                     at(right, right.line(column)), number(right.inner),
                     at(result, (first + row) * result.outer + column), number(result.outer),

@@ -20,6 +20,7 @@ from jax_tenon.loops.substitution import Substitution
 from jax_tenon.loops.values import CACHE_LINE
 
 _MOST_PACKED_BYTES = 4 << 20
+_MAX_DEPTH_STEP = 4096  # a microkernel sums no more
 _MOST_STREAMED_USES = 80  # of each element
 _CLASHING_BYTES = 2048  # rows that are a multiple of this apart share one or two sets of the first cache
 
@@ -201,10 +202,10 @@ def schedule_product(stage: Stage, roles: Roles, target: CpuTarget) -> ProductSc
         packs_left = choose("packs left", packs_left, (False, True))
     # The left factor is packed again for each block of columns, so then the blocks must be wide.
     narrowest = min(columns, 64 if not packs_left else 256 if by_columns else 128)
-    step = block_size(depth, max(256, room // narrowest))
+    step = block_size(depth, min(_MAX_DEPTH_STEP, max(256, room // narrowest)))
     ragged = stage.ragged and stage.ragged.axis
     step = min(step, 64) if ragged in roles.depth else step
-    step = choose("depth", step, size_options(depth, 8, 4096))
+    step = choose("depth", step, size_options(depth, 8, _MAX_DEPTH_STEP))
     width = min(1024, max(block_columns, room // step // block_columns * block_columns))
     if width < columns < width + block_columns:  # a second block would mostly repeat the first
         width = columns

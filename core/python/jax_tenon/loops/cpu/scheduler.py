@@ -6,6 +6,7 @@ import itertools
 import math
 
 from jax_tenon.choices import choose, current_chooser
+from jax_tenon.graph.rounding import BLOCK_TERMS
 from jax_tenon.loops.cpu.cost import CostModel, weight
 from jax_tenon.loops.expr import Access, Expr, Form
 from jax_tenon.loops.index import ZERO, Axis
@@ -227,7 +228,12 @@ class _Scheduler:
 
     def _try(self, axis: Axis, split: Split, budget: int) -> bool:
         before, self._splits[axis] = self._split(axis), split
-        fits = self._code_size() <= budget
+        # An accumulator's block cannot end inside an unrolled body.
+        fits = self._code_size() <= budget and all(
+            math.prod(self._split(y).unroll for y in x.detail.axes) <= BLOCK_TERMS
+            for x in self._stage.reductions
+            if axis in x.detail.axes
+        )
         if not fits:
             self._splits[axis] = before
         return fits

@@ -19,6 +19,7 @@ from jax_tenon.loops.cpu.epilogue import emit_epilogue
 from jax_tenon.loops.cpu.factors import Matrix, counters, flat, nest_of, starts
 from jax_tenon.loops.cpu.roles import find_roles, group_size
 from jax_tenon.loops.cpu.target import CpuTarget
+from jax_tenon.loops.cpu.tile_accumulator import TileAccumulator
 from jax_tenon.loops.expr import Array, Expr, Form, Reduction, post_order
 from jax_tenon.loops.index import ZERO, Axis, Index
 from jax_tenon.loops.nest import emit_nest
@@ -163,14 +164,17 @@ class _OneOfBatch:
         self._multiply(totals, columns, whole([self._thin.depth])[0], splits, ahead)
 
     def _sum_row_by_row(self, totals: Matrix, columns: Span) -> None:
-        thin, everything = self._thin, Axis(totals.array.size)
-        zero = e.store(flat(totals.array, everything.index), e.constant(0, self._dtype))
-        self._context.nest(nest_of([everything], [zero]), True)
+        thin, array = self._thin, totals.array
         vectors = choose("register vectors", self._registers // 8, (2, 4))
         step = block_size(thin.depth.extent, choose("rows at once", 16, (8, 32)))
         splits = Split(vectors * self._lanes), self._row_split(vectors), Split()
+        steps = -(-thin.depth.extent // step)
+        accumulator = TileAccumulator(self._context, Op.ADD, array, ZERO, array.size, steps, step)
+        accumulator.fill(e.constant(0, self._dtype))
         for (depth,) in cover(self._context.evaluator, whole([thin.depth]), [step], exact=True):
-            self._multiply(totals, columns, depth, splits, step * thin.stride(thin.depth))
+            with accumulator.step():
+                self._multiply(totals, columns, depth, splits, step * thin.stride(thin.depth))
+        accumulator.finish()
 
     def _row_split(self, vectors: int) -> Split:
         """Even blocks of rows whose totals fill the registers, less the matrix's vectors and one more."""

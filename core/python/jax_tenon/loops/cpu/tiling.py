@@ -26,7 +26,7 @@ _TASKS_PER_THREAD = 4
 # Partial totals are cut by shape alone, so that a sum has the same bits for any number of threads.
 _MOST_PARTIALS = 64
 _PARTIAL_BYTES = 256 << 10
-_LONGEST_RUN = 32_768  # elements added one after another, which bounds the rounding error
+_MAX_TILE_TERMS = 32_768
 _STREAMED_ROWS = 8
 _LOOKAHEAD_BYTES = 2048
 _SHUFFLED = 4  # rows this short are unrolled, and so read once
@@ -129,9 +129,7 @@ def _tiled(stage: Stage, cuts: dict[Axis, int], tasks: int) -> Kernel:
 
 def _with_partials(stage: Stage, cuts: dict[Axis, int], cycles: float, target: CpuTarget) -> list[Kernel]:
     count = partial_count(cycles, tile_count(cuts), row_bytes([stage]))
-    # Fewer would make each total's run longer, and its rounding error larger.
-    fewest = min(count, max(2, math.prod(axis.extent for axis in cuts) // 1024))
-    others = (n for n in (2, 4, 8, 16, 32, 64) if fewest <= n <= min(tile_count(cuts), 4 * count))
+    others = (n for n in (2, 4, 8, 16, 32, 64) if n <= min(tile_count(cuts), 4 * count))
     task = Axis(choose("partial totals", count, others))
     partial, starts, final = split_totals(stage, task)
     kernel = Kernel([Member(partial, tuple(cuts))], _tilings(cuts), task, partials=starts)
@@ -164,8 +162,8 @@ def _reduction_cuts(model: CostModel, target: CpuTarget) -> dict[Axis, int]:
     ):
         # Walking down columns would use a little of each row at a time. So take a few whole rows at once.
         wanted = choose("streamed rows", _STREAMED_ROWS, (2, 4, 6, 12, 16, 32))
-    elif (stage.points < 16 and length >= 1024) or length > (4096 if along_columns else 32 * _LONGEST_RUN):
-        wanted = min(max(64, length // _MOST_PARTIALS), _LONGEST_RUN // (32 if along_columns else 1))
+    elif (stage.points < 16 and length >= 1024) or length > (4096 if along_columns else 32 * _MAX_TILE_TERMS):
+        wanted = min(max(64, length // _MOST_PARTIALS), _MAX_TILE_TERMS // (32 if along_columns else 1))
     else:
         return {}
     return dict(zip(order, block_sizes(extents, wanted, 64 if wanted > 256 else 1), strict=True))

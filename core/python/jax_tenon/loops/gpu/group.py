@@ -11,6 +11,7 @@ from jax_tenon.graph.types import BOOL, I32, U8, U32, U64, DType, unsigned
 from jax_tenon.llvm import memory
 from jax_tenon.llvm.function import Function
 from jax_tenon.llvm.values import SHARED_POINTER, Value
+from jax_tenon.loops.accumulators import Accumulators, blocked_loop, plan_blocks
 from jax_tenon.loops.expr import Array, Expr, Form, post_order
 from jax_tenon.loops.gpu.axes import busiest, far_to_near
 from jax_tenon.loops.gpu.target import GpuTarget
@@ -95,11 +96,14 @@ class Group:
             yield
 
     @contextmanager
-    def share_out(self, count: int, member: Value, size: int) -> Iterator[Value]:
-        """Gives the numbers below `count` to `size` members in turn."""
-        first = member.cast(counter_type(count))
+    def share_out(
+        self, count: int, member: Value, size: int, accumulators: Accumulators = (), terms: int = 1
+    ) -> Iterator[Value]:
+        """Gives the numbers below `count` to `size` members in turn. Each adds `terms` to an accumulator."""
+        first, trips = member.cast(counter_type(count)), -(-count // size)
+        (blocks,) = plan_blocks([trips], terms)
         with self.when(first < count if count < size else self.function.constant(True, BOOL)):
-            with self.function.loop(first, count, size) if count > size else nullcontext(first) as number:
+            with blocked_loop(accumulators, blocks, first, first.like(count), size, trips) as number:
                 yield number
 
     # Shared memory.

@@ -25,7 +25,7 @@ from jax_tenon.loops.tunable import planned
 _LITTLE_WORK = 1 << 15  # elements that cost less than one more launch
 _MOST_POINTS_FOR_EACH_ELEMENT = 8  # that a row's team may have to write, for each that it reduces
 _LONG_WALK = 64  # steps of one thread, past which idle threads should share them
-_LONGEST_WALK = 4096  # past which they are shared in any case, which bounds a sum's rounding error
+_LONGEST_WALK = 4096  # past which they are shared in any case
 _LEAST_PART_WALK = 16
 _LEAST_PART_DEPTH = 512
 _LEAST_SPLIT_FOLD = 1 << 16
@@ -77,7 +77,7 @@ def _plan(stage: Stage, target: GpuTarget) -> Sequence[Item]:
         return sort_kernels(stage, target)
     if len(stage.reads) + len(stage.writes) > target.most_arguments:
         return splitting.shed_arrays(stage, target.most_arguments)
-    collides = bool(stage.ordered) and not scatter.runs_in_turn(stage, target)
+    collides = bool(stage.ordered) and not stage.scan and not scatter.runs_in_turn(stage, target)
     if collides and not scatter.old_values(stage):
         return scatter.elect_last_updates(stage)
     stage = normalise(stage)

@@ -12,10 +12,12 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
+from jax_tenon.graph.ops import Op
+from jax_tenon.graph.rounding import MAX_RUN
 from jax_tenon.graph.types import BOOL, I32
-from jax_tenon.llvm.function import Variable
 from jax_tenon.llvm.values import Value
 from jax_tenon.loops import expr as e
+from jax_tenon.loops.accumulators import Accumulator, blocked_loop, plan_blocks
 from jax_tenon.loops.expr import Access, Array, Expr
 from jax_tenon.loops.gpu.axes import busiest, in_runs, nearest_axis, run_length, volume
 from jax_tenon.loops.gpu.group import Group, divide, least
@@ -174,7 +176,7 @@ class _Tile:
         self._columns = [subgroup % across * columns + j for j in range(0, tiles.columns, across * columns)]
         zeros = [group.function.constant(0, multiplier.total_type, n) for n in multiplier.total_lanes(target)]
         self._totals = [
-            [[Variable(zero) for zero in zeros] for _ in self._columns]
+            [[Accumulator(Op.ADD, zero) for zero in zeros] for _ in self._columns]
             for _ in range(tiles.rows // self._band)
         ]
 
@@ -191,7 +193,10 @@ class _Tile:
         shares = product.multiplier.shares(self._lane, group.target)
         left = _Factor(product, group, product.left, product.rows, tiles.rows, shares[0])
         right = _Factor(product, group, product.right, product.columns, tiles.columns, shares[1])
-        with group.function.loop(begin, end + tiles.depth, tiles.depth) as start:
+        trips = -(-volume(product.depth) // tiles.depth) + 1
+        (blocks,) = plan_blocks([trips], tiles.depth, MAX_RUN)
+        accumulators = [total for band in self._totals for totals in band for total in totals]
+        with blocked_loop(accumulators, blocks, begin, end + tiles.depth, tiles.depth, trips) as start:
             fetched = [
                 (factor, factor.fetch(self._thread.index, first, start, end))
                 for factor, first in ((left, self._row), (right, self._column))
@@ -219,7 +224,7 @@ class _Tile:
             for other, totals in zip(rights, blocks, strict=True):
                 sums = self._product.multiplier.multiply(share, other, [x.get() for x in totals])
                 for total, value in zip(totals, sums, strict=True):
-                    total.set(value)
+                    total.set(value, self._unit_depth)
 
     def _finish(self) -> None:
         product, group, f, width = (
@@ -258,4 +263,4 @@ class _Tile:
         flat = [[total for totals in blocks for total in totals] for blocks in self._totals]
         for earlier, later in pairwise(flat):
             for total, source in zip(earlier, later, strict=True):
-                total.set(source.get())
+                total.set(source.get(), terms=0)

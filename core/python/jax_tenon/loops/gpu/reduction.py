@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
 
-from jax_tenon.graph.ops import Op, identity
+from jax_tenon.graph.ops import Op
 from jax_tenon.graph.types import I64
 from jax_tenon.llvm.arithmetic import apply
-from jax_tenon.llvm.function import Variable
 from jax_tenon.llvm.values import Value
-from jax_tenon.loops.expr import Expr, Form, post_order
+from jax_tenon.loops.accumulators import Accumulator, FoldAccumulator, Join, blocked_loop, plan_blocks
+from jax_tenon.loops.expr import Expr, Form, post_order, reduction_rounds
 from jax_tenon.loops.gpu.axes import busiest, far_to_near, in_runs, run_length, volume
 from jax_tenon.loops.gpu.group import Group, divide
 from jax_tenon.loops.gpu.kernel import StageKernel, groups_for
@@ -19,9 +17,6 @@ from jax_tenon.loops.gpu.target import GpuTarget
 from jax_tenon.loops.gpu.values import WIDEST_ACCESS_BYTES, counter_type
 from jax_tenon.loops.index import Axis
 from jax_tenon.loops.nest import factors_of
-
-# Joins earlier totals and later ones.
-Join: TypeAlias = Callable[[list[Value], list[Value]], list[Value]]
 
 _LEAST_SHARED_LENGTH = 16
 # Only a long fold is cut into a tree, which StableHLO allows, since its body may not be associative.
@@ -102,8 +97,11 @@ class Rows(StageKernel):
             length(members[0]) // self.team, _MOST_RUN_NODES // len(self.stage.nodes), self.longest_run
         )
         axes, copies = in_runs(order, run_length(order, elements, most))
-        totals = [Variable(f.constant(identity(x.detail.combiner, x.dtype), x.dtype)) for x in members]
-        with group.share_out(volume(axes), member, self.team) as step, group.at(axes, step):
+        totals = [Accumulator.empty(f, x.detail.combiner, x.dtype) for x in members]
+        with (
+            group.share_out(volume(axes), member, self.team, totals, len(copies)) as step,
+            group.at(axes, step),
+        ):
             terms = [
                 (x, total, factors_of(x, element))
                 for copy in copies
@@ -134,12 +132,15 @@ class Rows(StageKernel):
         begin, end = (
             divide((member + i).cast(I64) * size, self.team)[0].cast(counter_type(size)) for i in (0, 1)
         )
-        totals = [Variable(f.constant(0, x.dtype)) for x in elements]
-        with f.loop(begin, end) as step, group.at(axes, step):
-            values = group.values(elements)
-            for total, first, later in zip(totals, values, join([x.get() for x in totals], values)):
-                total.set(step.eq(begin).select(first, later))
-        joined = self._across_team(group, [total.get() for total in totals], join, commutes=False)
+        blank = [f.constant(0, x.dtype) for x in elements]
+        total = FoldAccumulator(join, blank, rounds=reduction_rounds(reduction), empty=True)
+        trips = -(-size // self.team)
+        with (
+            blocked_loop([total], plan_blocks([trips])[0], begin, end, 1, trips) as step,
+            group.at(axes, step),
+        ):
+            total.add(group.values(elements))
+        joined = self._across_team(group, total.get(), join, commutes=False)
         results = join(group.values(initial), joined)
         for x in self.stage.nodes:
             if x.op is Form.PICK and x.operands[0] is reduction:

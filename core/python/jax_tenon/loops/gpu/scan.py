@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from jax_tenon.graph.ops import identity
 from jax_tenon.llvm.arithmetic import apply
-from jax_tenon.llvm.function import Variable
 from jax_tenon.llvm.values import Value
+from jax_tenon.loops.accumulators import Accumulator
 from jax_tenon.loops.gpu.axes import far_to_near, nearest_axis, power_of_two_from, volume
 from jax_tenon.loops.gpu.group import Group, divide, least
 from jax_tenon.loops.gpu.kernel import StageKernel, groups_for
 from jax_tenon.loops.gpu.target import GpuTarget
-from jax_tenon.loops.gpu.values import WIDEST_ACCESS_BYTES, counter_type
+from jax_tenon.loops.gpu.values import WIDEST_ACCESS_BYTES
 from jax_tenon.loops.index import Axis
 from jax_tenon.loops.stage import Stage
 
@@ -36,49 +35,52 @@ class Scan(StageKernel):
 
     def emit(self, group: Group, number: Value) -> None:
         assert self.stage.scan is not None
-        f, axis, (store,) = group.function, self.stage.scan[0], self.stage.stores
+        (axis, op), (store,) = self.stage.scan, self.stage.stores
         row, member, has_work = group.team(number, self.team, volume(self.rows))
-        carried = Variable(self._neutral(group))
-        zero = f.constant(0, counter_type(axis.extent))
-        with group.at(self.rows, row), f.loop(zero, axis.extent, self.team) as start:
+        carried = Accumulator.empty(group.function, op, store.dtype)
+        whole = -(-axis.extent // self.team) * self.team  # so that the team stays together
+        with group.at(self.rows, row), group.share_out(whole, member.like(0), self.team, [carried]) as start:
             position = start + member.cast(start.dtype)
             with group.at([axis], least(position, axis.extent - 1)):
                 running, total = self._across_team(group, group.values(store.operands)[0])
                 with group.when(has_work & (position < axis.extent)):
-                    group.evaluator.store([store], [self._join(carried.get(), running)])
-            carried.set(self._join(carried.get(), total))
-
-    def _neutral(self, group: Group) -> Value:
-        assert self.stage.scan is not None
-        dtype = self.stage.stores[0].dtype
-        return group.function.constant(identity(self.stage.scan[1], dtype), dtype)
+                    group.evaluator.store([store], [carried.prefix(running)])
+            carried.add(total)
 
     def _join(self, earlier: Value, later: Value) -> Value:
         assert self.stage.scan is not None
         return apply(self.stage.scan[1], [earlier, later], later.dtype)
 
-    def _across_lanes(self, group: Group, value: Value, count: int) -> Value:
-        for distance in (1 << i for i in range(count.bit_length() - 1)):
-            earlier = group.shuffle(value, group.lane - distance & group.target.subgroup - 1)
-            value = ((group.lane & count - 1) >= distance).select(self._join(earlier, value), value)
-        return value
+    def _sklansky_step(self, group: Group, value: Value, position: Value, source: Value, half: int) -> Value:
+        """The second half of each block takes in the last of the first, as that lane has it in `source`.
+
+        Every prefix is so grouped as the one before it is, which keeps a running total from falling.
+        """
+        earlier = group.shuffle(source, (position & -half) - 1 & group.target.subgroup - 1)
+        return (position & half).ne(0).select(self._join(earlier, value), value)
 
     def _across_team(self, group: Group, value: Value) -> tuple[Value, Value]:
         """The fold up to this member, and the whole team's."""
         subgroup = group.target.subgroup
-        running = self._across_lanes(group, value, min(self.team, subgroup))
+        for half in _halves(min(self.team, subgroup)):
+            value = self._sklansky_step(group, value, group.lane, value, half)
         if self.team <= subgroup:
-            return running, group.shuffle(running, group.lane | self.team - 1)
+            return value, group.shuffle(value, group.lane | self.team - 1)
         count, (own, lane) = self.team // subgroup, divide(group.thread, subgroup)
         totals = group.shared(value.dtype, (group.target.threads // subgroup,))
         with group.when(lane.eq(subgroup - 1)):
-            group.write(totals, own, running)
+            group.write(totals, own, value)
         group.barrier()
-        sums = self._across_lanes(group, group.read(totals, own & -count | lane & count - 1), count)
+        sums = group.read(totals, own & -count | lane & count - 1)
         group.barrier()
-        before = group.shuffle(sums, own - 1 & count - 1)
-        running = (own & count - 1).eq(0).select(running, self._join(before, running))
-        return running, group.shuffle(sums, lane.like(count - 1))
+        for half in _halves(count):
+            value = self._sklansky_step(group, value, own & count - 1, sums, half)
+            sums = self._sklansky_step(group, sums, lane, sums, half)
+        return value, group.shuffle(sums, lane.like(count - 1))
+
+
+def _halves(count: int) -> list[int]:
+    return [1 << i for i in range(count.bit_length() - 1)]
 
 
 def scan(stage: Stage, target: GpuTarget) -> Scan | None:
@@ -87,7 +89,7 @@ def scan(stage: Stage, target: GpuTarget) -> Scan | None:
     axis, store = stage.scan[0], stage.stores[0]
     rows = far_to_near((x for x in stage.axes if x is not axis), store)
     is_along_memory = nearest_axis(store, stage.axes) is axis
-    if axis.extent < _LEAST_LENGTH or not (is_along_memory or volume(rows) < target.threads):
+    if stage.ordered or axis.extent < _LEAST_LENGTH or not (is_along_memory or volume(rows) < target.threads):
         return None
     most = target.subgroup if volume(rows) * target.subgroup >= target.busy_threads else target.threads
     return Scan(stage, rows, min(most, power_of_two_from(axis.extent)))

@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from jax_tenon.errors import UnsupportedError
 from jax_tenon.graph.ops import Op, identity
+from jax_tenon.graph.types import BOOL
 from jax_tenon.loops import expr as e
-from jax_tenon.loops.expr import Access, Array, Expr, Form, Reduction, post_order
+from jax_tenon.loops.expr import Access, Array, Combiner, Expr, Form, Reduction, post_order
 from jax_tenon.loops.gpu.axes import busiest, far_to_near
 from jax_tenon.loops.gpu.reduction import is_monoid
 from jax_tenon.loops.index import ZERO, Axis
@@ -59,26 +60,42 @@ def split_reduction(stage: Stage, x: Expr, wanted: int) -> list[Stage] | None:
     (axes, combiner, dense), count = x.detail, len(x.operands) // 2
     axis = max(axes, key=lambda axis: axis.extent) if is_monoid(x) else axes[0]
     fewer = range(min(wanted, axis.extent), 1, -1)
-    parts = next((n for n in fewer if axis.extent % n == 0 and (2 * n > wanted or not is_monoid(x))), 0)
-    if not parts and (not is_monoid(x) or not fewer):
+    if not fewer:
         return None
-    within = Axis(-(-axis.extent // (parts or fewer[0])), axis.nesting)
+    parts = next((n for n in fewer if axis.extent % n == 0 and 2 * n > wanted), fewer[0])
+    within = Axis(-(-axis.extent // parts), axis.nesting)
     part, finished = Axis(-(-axis.extent // within.extent)), Axis(-(-axis.extent // within.extent), 1)
     position = part.index * within.extent + within.index
     elements = Substitution({axis: position.clamp(axis.extent - 1)})(x.operands[count:])
-    starts = x.operands[:count]
-    if is_monoid(x):
-        starts = (e.constant(0 if dense else identity(combiner, x.dtype), x.dtype),)
-        elements = [_masked(x, elements[0], e.within(position, axis.extent))]
+    inside = e.within(position, axis.extent)
     inner = tuple(y for y in (within if y is axis else y for y in axes) if y.extent > 1)
-    partial = Expr(Form.REDUCE, x.dtype, (*starts, *elements), Reduction(inner, combiner, dense))
-    picks = [Expr(Form.PICK, y.dtype, (partial,), i) for i, y in enumerate(starts)]
+    if is_monoid(x):
+        start = e.constant(0 if dense else identity(combiner, x.dtype), x.dtype)
+        operands = start, _masked(x, elements[0], inside)
+        results = [Expr(Form.REDUCE, x.dtype, operands, Reduction(inner, combiner, dense))]
+    else:
+        starts = *x.operands[:count], e.constant(False, BOOL)
+        fold = Expr(Form.REDUCE, x.dtype, (*starts, *elements, inside), Reduction(inner, _optional(combiner)))
+        results = [Expr(Form.PICK, y.dtype, (fold,), i) for i, y in enumerate(elements)]
     outer = _axes_of(x)
-    first, arrays = _stored([partial] if is_monoid(x) else picks, (part, *outer), stage)
+    first, arrays = _stored(results, (part, *outer), stage)
     at = (finished.index, *(axis.index for axis in outer))
-    operands = (*x.operands[:count], *(e.load(Access(array, at)) for array in arrays))
-    total = Expr(Form.REDUCE, x.dtype, operands, Reduction((finished,), combiner))
+    loads = (e.load(Access(array, at)) for array in arrays)
+    total = Expr(Form.REDUCE, x.dtype, (*x.operands[:count], *loads), Reduction((finished,), combiner))
     return [first, stage.substituted(replace={x: total})]
+
+
+def _optional(combiner: Combiner) -> Combiner:
+    """The combiner with one more operand, which says whether the others are there. So it has an identity."""
+    count = len(combiner.results)
+    earlier, later = combiner.arguments[:count], combiner.arguments[count:]
+    has_earlier, has_later = Expr(Form.ARGUMENT, BOOL), Expr(Form.ARGUMENT, BOOL)
+    results = (
+        e.apply(Op.SELECT, x.dtype, has_later, e.apply(Op.SELECT, x.dtype, has_earlier, both, y), x)
+        for x, y, both in zip(earlier, later, combiner.results, strict=True)
+    )
+    either = e.apply(Op.OR, BOOL, has_earlier, has_later)
+    return Combiner((*earlier, has_earlier, *later, has_later), (*results, either))
 
 
 def _masked(reduction: Expr, element: Expr, inside: Expr) -> Expr:

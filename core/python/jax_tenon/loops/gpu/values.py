@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 
 from jax_tenon.graph.types import BOOL, I32, I64, DType
 from jax_tenon.llvm import memory
 from jax_tenon.llvm.values import SHARED_POINTER, Value
 from jax_tenon.loops.expr import Access, Array, Expr
-from jax_tenon.loops.index import Axis, Index
+from jax_tenon.loops.index import Index
 from jax_tenon.loops.values import Evaluator
 
 WIDEST_ACCESS_BYTES = 16
@@ -27,14 +26,8 @@ def widest_run(dtype: DType) -> int:
 
 
 class ThreadEvaluator(Evaluator):
-    @contextmanager
-    def loop(self, axis: Axis) -> Iterator[None]:
-        if axis.extent == 1:
-            yield
-            return
-        zero = self.function.constant(0, counter_type(axis.extent))
-        with self.function.loop(zero, axis.extent) as counter, self.scope(axis, counter):
-            yield
+    def _counter_type(self, limit: int) -> DType:
+        return counter_type(limit)
 
     def index(self, index: Index) -> Value:
         dtype = I32 if index.reach < 1 << 31 else I64

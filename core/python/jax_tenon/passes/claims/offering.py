@@ -17,6 +17,7 @@ from jax_tenon.graph.rewrite import chain, copy_values, remake
 from jax_tenon.graph.types import U8, unsigned
 from jax_tenon.kernel_library import (
     Arrangement,
+    Attention,
     Declined,
     KernelLibrary,
     LibraryKernel,
@@ -30,6 +31,8 @@ from jax_tenon.passes.claims.sites import PatternSite
 from jax_tenon.passes.simplify import empty, views
 
 _GENERATED = "Tenon"  # as an option beside the libraries' names
+# A library may add all of K to one accumulator, so a longer sum is left to our blocked schedules.
+_MAX_K, _MAX_NARROW_K = 1 << 14, 1 << 18
 
 
 def _reshape_of_source(value: Value) -> Value | None:
@@ -89,11 +92,13 @@ class Claims:
     def _decide(self, site: PatternSite) -> dict[Value, Value]:
         """Tuning may have another library asked first, or none at all."""
         names = [library.name for library in self._libraries]
+        if _sums_too_many_terms(site):
+            self._withhold(site, "its sums are too long for one accumulator")
+            return {}
         with choosing(chooser := self._chooser(site)):
             first = choose("library", names[0], [*names, _GENERATED])
             if first == _GENERATED:
-                verdicts = (Verdict(name, False, "tuning found Tenon's own code faster") for name in names)
-                self._offers.append(Offer(site.forms[-1].pattern, site.value.origin, tuple(verdicts)))
+                self._withhold(site, "tuning found Tenon's own code faster")
                 replacement = {}
             else:
                 order = sorted(range(len(names)), key=lambda number: names[number] != first)
@@ -102,6 +107,10 @@ class Claims:
         if chooser is not None and (replacement or chooser.choices.applied):
             self._sites[site.name].origins.update(site.own_origins())
         return replacement
+
+    def _withhold(self, site: PatternSite, reason: str) -> None:
+        verdicts = (Verdict(library.name, False, reason) for library in self._libraries)
+        self._offers.append(Offer(site.forms[-1].pattern, site.value.origin, tuple(verdicts)))
 
     def _chooser(self, site: PatternSite) -> Chooser | None:
         tuning = current_tuning()
@@ -145,6 +154,15 @@ class Claims:
             if key not in self._answers:
                 self._answers[key] = library.claim(pattern)
         return self._answers[key]
+
+
+def _sums_too_many_terms(site: PatternSite) -> bool:
+    """Attention is offered at any length, since nothing else spares its memory."""
+    form, value = site.forms[-1], site.value
+    if isinstance(form.pattern, Attention) or not value.dtype.is_float:
+        return False
+    is_narrow = all(x.dtype.size < 4 for x in form.operands[:2])
+    return form.flops > 2 * value.size * (_MAX_NARROW_K if is_narrow else _MAX_K)
 
 
 def _verdicts(asked: list[tuple[Pattern, Verdict]], shown: Pattern) -> tuple[Verdict, ...]:

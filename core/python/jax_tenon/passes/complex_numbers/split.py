@@ -16,7 +16,7 @@ from jax_tenon.graph.builder import Builder, Rules, emit, emit_tuple, open_build
 from jax_tenon.graph.ir import Graph, Value
 from jax_tenon.graph.ops import Op, TensorType
 from jax_tenon.graph.rewrite import remake
-from jax_tenon.graph.types import BOOL, I32
+from jax_tenon.graph.types import BOOL
 from jax_tenon.passes.complex_numbers import functions
 from jax_tenon.passes.complex_numbers.pair import Pair, is_zero, select
 from jax_tenon.passes.decompose.scatter import separate
@@ -207,19 +207,24 @@ def _product(value: Value, operands: list[Split]) -> Split:
 
 
 def _scan(value: Value, operands: list[Split]) -> Pair:
-    axis, reverse, op = value.attribute
+    """A running product goes step by step. A long one has been cut into short blocks."""
+    axis, reverse, op, _ = value.attribute
     if op is Op.ADD:
         return _each_part(value, operands)
-    length = value.shape[axis]
+    shape = tuple(1 if d == axis else n for d, n in enumerate(value.shape))
+    steps = value.shape[axis] - 1
 
-    def double_reach(step: Value, re: Value, im: Value) -> list[Value]:
-        own, position, reach = Pair(re, im), xp.iota(value.shape, axis, I32), 1 << step
-        source = position + reach if reverse else position - reach
-        folded = _as_pair(_ELEMENTWISE[op](own.map(lambda part: xp.take_along(part, source, axis)), own))
-        return _parts([select((source >= 0) & (source < length), folded, own)])
+    def step(i: Value, re: Value, im: Value) -> list[Value]:
+        def starts(count: Value) -> list[Value | int]:
+            return [(steps - count if reverse else count) if d == axis else 0 for d in range(value.rank)]
 
-    steps = (length - 1).bit_length() if value.size else 0
-    return Pair(*(xp.for_loop(steps, double_reach, _parts(operands)) if steps else _parts(operands)))
+        def element(count: Value) -> Pair:
+            return Pair(re, im).map(lambda part: xp.dynamic_slice(part, starts(count), shape))
+
+        new = _parts([_ELEMENTWISE[op](element(i), element(i + 1))])
+        return [xp.dynamic_update(old, x, starts(i + 1)) for old, x in zip((re, im), new, strict=True)]
+
+    return Pair(*xp.for_loop(steps, step, _parts(operands)))
 
 
 def _with_regions(value: Value, operands: list[Split]) -> list[Split]:

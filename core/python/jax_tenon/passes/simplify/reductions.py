@@ -8,14 +8,15 @@ from jax_tenon.graph import array as a
 from jax_tenon.graph.ir import Graph, Value
 from jax_tenon.graph.ops import Op, identity
 from jax_tenon.graph.rewrite import RuleTable
+from jax_tenon.graph.rounding import BLOCK_TERMS, keeps_order
 from jax_tenon.passes.elements import is_dense
 from jax_tenon.passes.factors import LEAST_INTERLEAVED, with_factor_laid_out
 
 RULES = RuleTable()
 
 _SHORTEST_SEARCH = 32
-_SCAN_BLOCK = 1024
-_LONGEST_SCAN = 64 * _SCAN_BLOCK
+_MIN_SCAN_BLOCK, _MAX_SCAN_BLOCK = 1 << 10, 1 << 14
+_MAX_SERIAL_SCAN = 1 << 16
 
 
 @RULES.on(Op.REDUCE)
@@ -110,19 +111,26 @@ def _innermost_axis(x: Value) -> int:
 
 @RULES.on(Op.SCAN)
 def long_scan(value: Value) -> Value | None:
-    """Scans blocks, then their totals. That runs in parallel, and rounding errors grow slowly."""
-    (x,), (axis, reverse, op) = value.operands, value.attribute
+    """Scans blocks in parallel, and adds to each the total of those before it."""
+    (x,), (axis, reverse, op, _) = value.operands, value.attribute
     length = x.shape[axis]
     if length == 1:
         return x
-    if length <= _LONGEST_SCAN or x.dtype.is_narrow or x.dtype.is_complex:
+    if length <= _MAX_SERIAL_SCAN or x.dtype.is_narrow or x.dtype.is_complex or keeps_order(op, x.dtype):
         return None
     if reverse:
         backwards = slice(None, None, -1)
         return a.along(a.scan(op, a.along(x, axis, backwards), axis), axis, backwards)
-    neutral, count = identity(op, x.dtype), -(-length // _SCAN_BLOCK)
-    padded = a.pad_along(x, neutral, axis, 0, count * _SCAN_BLOCK - length)
-    blocks = a.reshape(padded, (*x.shape[:axis], count, _SCAN_BLOCK, *x.shape[axis + 1 :]))
-    within = a.scan(op, blocks, axis + 1)
-    before = a.pad_along(a.scan(op, a.along(within, axis + 1, slice(-1, None)), axis), neutral, axis, 1, -1)
-    return a.along(a.reshape(a.elementwise(op, before, within), padded.shape), axis, slice(length))
+    size = min(max(1 << (length // BLOCK_TERMS).bit_length(), _MIN_SCAN_BLOCK), _MAX_SCAN_BLOCK)
+    sizes = [-(-length // size), size]
+    while sizes[0] > BLOCK_TERMS:
+        groups = -(-sizes[0] // BLOCK_TERMS)
+        sizes[:1] = groups, -(-sizes[0] // groups)
+    neutral, innermost = identity(op, x.dtype), axis + len(sizes) - 1
+    result = running = a.scan(op, a.in_blocks(x, neutral, axis, tuple(sizes)), innermost)
+    # Each level's offsets are summed one by one, and added from the inside. A block then starts from
+    # exactly what the one before it ended with, and a running total cannot fall between them.
+    for d in reversed(range(axis, innermost)):
+        running = a.scan(op, a.along(running, d + 1, slice(-1, None)), d, sequential=True)
+        result = a.elementwise(op, a.pad_along(running, neutral, d, 1, -1), result)
+    return a.from_blocks(result, axis, x.shape)

@@ -1,0 +1,57 @@
+"""Gives a combiner of 16-bit or smaller floats accumulators of float32."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from jax_tenon.graph import array as a
+from jax_tenon.graph.builder import emit, emit_tuple, trace
+from jax_tenon.graph.ir import Graph, Value
+from jax_tenon.graph.ops import Op, TensorType
+from jax_tenon.graph.rewrite import RuleTable, remake
+from jax_tenon.graph.rounding import region_rounds
+from jax_tenon.graph.types import C64, C128, F32, F64, DType
+
+RULES = RuleTable()
+
+
+def at_least_float32(dtype: DType) -> DType:
+    return dtype.wide if dtype.is_float else dtype
+
+
+def doubled(dtype: DType) -> DType:
+    return {F32: F64, C64: C128}.get(dtype, dtype)
+
+
+def widened(region: Graph, wider: Callable[[DType], DType]) -> Graph:
+    """An elementwise region with each value in a wider type."""
+
+    def copy(*parameters: Value) -> list[Value]:
+        copies = dict(zip(region.parameters, parameters, strict=True))
+        for v in region.values:
+            operands = [copies[x] for x in v.operands]
+            if v.op is Op.CONSTANT or v.op is Op.BITCAST:  # these depend on the type's bits
+                own = [a.convert(x, old.dtype) for x, old in zip(operands, v.operands, strict=True)]
+                copies[v] = a.convert(remake(v, own), wider(v.dtype))
+            elif v.op is Op.CONVERT:
+                copies[v] = a.convert(operands[0], wider(v.dtype))
+            else:
+                copies[v] = emit(v.op, operands, wider(v.dtype), (), v.attribute)
+        return [copies[x] for x in region.results]
+
+    return trace(copy, [TensorType(wider(p.dtype), ()) for p in region.parameters])
+
+
+def fold_widened(value: Value, wider: Callable[[DType], DType]) -> list[Value]:
+    """A REDUCE or REDUCE_WINDOW that rounds to its own types only at the end."""
+    operands = [a.convert(x, wider(x.dtype)) for x in value.operands]
+    types = [TensorType(wider(dtype), shape) for dtype, shape in value.types]
+    results = emit_tuple(value.op, operands, types, value.attribute, (widened(value.regions[0], wider),))
+    return [a.convert(x, type.dtype) for x, type in zip(results, value.types, strict=True)]
+
+
+@RULES.on(Op.REDUCE, Op.REDUCE_WINDOW)
+def fold_in_float32(value: Value) -> list[Value] | None:
+    """reduce(x: bf16, f)  ->  bf16(reduce(f32(x), f))"""
+    is_narrow = any(at_least_float32(dtype) is not dtype for dtype, _ in value.types)
+    return fold_widened(value, at_least_float32) if is_narrow and region_rounds(value.regions[0]) else None
