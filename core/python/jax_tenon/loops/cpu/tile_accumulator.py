@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from jax_tenon.choices import choosing
 from jax_tenon.graph.ops import Op, identity
-from jax_tenon.graph.rounding import BLOCK_TERMS, OUTER_BLOCK_TERMS, rounds
+from jax_tenon.graph.rounding import BLOCK_TERMS, MAX_RUN, OUTER_BLOCK_TERMS, rounds
 from jax_tenon.graph.types import I64, DType
 from jax_tenon.llvm.function import Variable
 from jax_tenon.llvm.runs import Run
@@ -37,7 +37,10 @@ class TileAccumulator:
     ) -> None:
         self._context, self._op, self._array = context, op, array
         self._periods = flush_periods(op, array.dtype, steps, terms)
-        self._run = Run(context.function.trips, steps)
+        # Each level takes the steps of its period, in lots of the period of the level inside it.
+        assert all(outer <= MAX_RUN * inner for inner, outer in pairwise([1, *self._periods]))
+        self._run = Run(context.function.trips, MAX_RUN * max(self._periods, default=1))
+        self._rounds = rounds(op, array.dtype)
         self._element = Axis(size)
         self._neutral = e.constant(identity(op, array.dtype), array.dtype)
         outer = [(context.local(Array(array.dtype, (size,))), ZERO) for _ in self._periods]
@@ -53,7 +56,7 @@ class TileAccumulator:
     def step(self) -> Iterator[None]:
         """Only inside this may a nest add to the elements, and then once."""
         accumulating = self._context.evaluator.accumulating
-        self._run.add()
+        self._run.add(self._rounds)
         accumulating.add(self._array)
         yield
         accumulating.remove(self._array)
