@@ -1,7 +1,6 @@
 """Long reductions against float64, on JAX's first platform. Equal terms make rounding errors pile up."""
 
 import itertools
-import os
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +14,9 @@ TENTH = float(np.float32(0.1))
 
 @pytest.fixture
 def n():
-    """A prime length that one accumulator gets wrong. An emulator is given a shorter one."""
+    """A prime length that one accumulator gets wrong, and that an emulator gets through."""
     assert "tenon" in jax.devices()[0].client.platform_version
-    return 20_011 if "STANDIN_BACKEND" in os.environ else 300_007
+    return 60_013
 
 
 def tenths(*shape, dtype=np.float32):
@@ -228,6 +227,14 @@ NARROW = [jnp.bfloat16, np.float16, jnp.float8_e5m2]
 def test_a_narrow_scatter_add_rounds_once(dtype, rows):
     result = jax.ops.segment_sum(jnp.ones(4096, dtype), np.ones(4096, np.int32), rows)
     np.testing.assert_array_equal(np.asarray(result, float), 4096 * (np.arange(rows) == 1))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+@pytest.mark.parametrize("in_order", [False, True])
+def test_a_crowded_scatter_add(dtype, in_order):
+    segments = np.arange(120_000) // 20_000 if in_order else np.arange(120_000) % 6
+    add = lambda x, v: x.at[segments].add(v)  # noqa: E731
+    check(add, np.ones((6, 2), dtype), tenths(120_000, 2, dtype=dtype), right=1 + 20_000 * TENTH)
 
 
 def add_windows(x, at, updates):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 
+from jax_tenon.graph.rewrite import chain
 from jax_tenon.kernel_library import KernelLibrary
 from jax_tenon.loops.block import Block, Item, Loop
 from jax_tenon.loops.expr import Buffer
@@ -13,6 +14,7 @@ from jax_tenon.loops.gpu.modules import Modules
 from jax_tenon.loops.gpu.planning import make_kernels
 from jax_tenon.loops.gpu.resident import Resident, resident
 from jax_tenon.loops.gpu.target import GpuTarget
+from jax_tenon.passes.accuracy import PRIVATISED
 from jax_tenon.passes.decompose.linalg import WITHOUT_LAPACK
 from jax_tenon.passes.generator import CodeGenerator, launch_of
 from jax_tenon.program import Launch, Repeat, Step, While
@@ -23,7 +25,7 @@ _ITEMS_PER_LAUNCH = 1 << 17
 
 
 class GpuCodeGenerator(CodeGenerator):
-    rules = WITHOUT_LAPACK
+    rules = chain(WITHOUT_LAPACK, PRIVATISED)
 
     def __init__(self, target: GpuTarget, libraries: Sequence[KernelLibrary] = ()) -> None:
         self.lanes, self.libraries = target.subgroup, libraries

@@ -1,22 +1,24 @@
-"""Scatters whose updates may pile up on one element accumulate in a wider type."""
+"""Scatters whose updates may pile up on one element accumulate in a wider type, or in several copies."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from jax_tenon.graph import array as a
 from jax_tenon.graph.builder import emit
 from jax_tenon.graph.ir import Value
-from jax_tenon.graph.ops import Op, Window
+from jax_tenon.graph.ops import Op, Window, identity
 from jax_tenon.graph.rewrite import RuleTable
-from jax_tenon.graph.rounding import MAX_RUN, region_rounds
-from jax_tenon.graph.types import BOOL, I32, U32, U64, DType
+from jax_tenon.graph.rounding import BLOCK_TERMS, MAX_RUN, region_rounds
+from jax_tenon.graph.types import BOOL, F32, F64, I32, U32, U64, DType
 from jax_tenon.passes.accuracy.widening import at_least_float32, doubled, widened
 
-RULES, IN_FLOAT64 = RuleTable(), RuleTable()
+RULES, IN_FLOAT64, PRIVATISED = RuleTable(), RuleTable(), RuleTable()
 
 # Elements of the array for each update, up to which converting it all is quicker than sorting the updates.
 _MAX_CONVERTED = 8
+_GOLDEN_RATIO = 0x9E3779B1  # Fibonacci hashing, which spreads sorted and periodic indices alike
 
 
 def _colliding_axes(scatter: Value) -> set[int]:
@@ -29,6 +31,11 @@ def _accumulates(scatter: Value) -> bool:
     return bool(scatter.regions and _colliding_axes(scatter)) and region_rounds(scatter.regions[0])
 
 
+def _is_crowded(scatter: Value) -> bool:
+    """Whether the mean element takes a long run of terms."""
+    return scatter.operands[1].size > MAX_RUN * scatter.size and _accumulates(scatter)
+
+
 def _scatter_widened(
     scatter: Value, operands: list[Value], window: Window, wider: Callable[[DType], DType]
 ) -> Value:
@@ -39,11 +46,28 @@ def _scatter_widened(
 
 @IN_FLOAT64.on(Op.SCATTER)
 def crowded_scatter_in_float64(value: Value) -> Value | None:
-    """x.at[i].add(v)  ->  f32(f64(x).at[i].add(v)), where the mean element takes a long run of terms."""
-    is_crowded = value.operands[1].size > MAX_RUN * value.size
-    if doubled(value.dtype) is value.dtype or not is_crowded or not _accumulates(value):
+    """x.at[i].add(v)  ->  f32(f64(x).at[i].add(v))"""
+    if doubled(value.dtype) is value.dtype or not _is_crowded(value):
         return None
     return _scatter_widened(value, list(value.operands), value.attribute, doubled)
+
+
+@PRIVATISED.on(Op.SCATTER)
+def crowded_scatter_in_copies(value: Value) -> Value | None:
+    """x.at[i].add(v)  ->  x + zeros.at[hash(iota), i].add(v).sum(0), which also spares atomics contention."""
+    if value.dtype not in (F32, F64) or not _is_crowded(value) or a.monoid_of(value.regions[0]) is not Op.ADD:
+        return None
+    (x, updates, keep, *starts), window = value.operands, value.attribute
+    count, axes = updates.size // (BLOCK_TERMS * x.size), sorted(_colliding_axes(value))
+    shape = [updates.shape[d] for d in axes]
+    turn = a.reshape(a.iota([math.prod(shape)], 0, U32), shape)
+    copy = a.broadcast_in((turn * _GOLDEN_RATIO >> 4) % count, updates.shape, axes)
+    dynamic = (0, count - 1), *((d + 1, limit) for d, limit in window.dynamic)
+    window = Window((0, *window.offsets), ((), *window.terms), dynamic)
+    zero = a.full((), identity(Op.ADD, x.dtype), x.dtype)
+    zeros = a.broadcast_to(zero, (count, *x.shape))
+    copies = emit(Op.SCATTER, (zeros, updates, keep, copy, *starts), *zeros.type, window, value.regions)
+    return x + a.fold([copies], [zero], [0], value.regions[0])[0]
 
 
 @RULES.on(Op.SCATTER)
