@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "check.h"
+#include "runtime/idle_memory.h"
 
 namespace tenon::testing {
 namespace {
@@ -43,6 +44,7 @@ bool Matches(const Error& error, Code code, std::string_view words) {
 }  // namespace tenon::testing
 
 int main(int count, char** arguments) {
+  tenon::IdleMemory::Shared().SetPeriod({});  // time passes only when a test says so
   int ran = 0;
   for (const auto& test : tenon::testing::Tests()) {
     if (count > 1 && test.suite != arguments[1]) continue;

@@ -182,6 +182,11 @@ typedef struct TenonDriver {
    * second is for one whose work has finished. */
   void (*communicator_abort)(TenonCommunicator* communicator);
   void (*communicator_destroy)(TenonCommunicator* communicator);
+
+  /* For a driver that keeps released memory for reuse. It stamps each such block with the latest
+   * `epoch`, at first 0, and here frees those whose stamp is below `keep_from`. The core decides
+   * when, so the driver needs neither a clock nor a thread. */
+  void (*trim)(TenonDevice* device, uint64_t epoch, uint64_t keep_from);
 } TenonDriver;
 
 /* A driver library exports a function of this type under the name `TenonGetDriver`. */

@@ -113,6 +113,7 @@ class DriverTable(ctypes.Structure):
         ("communicator_query", _with_status(c_void_p, c_void_p)),
         ("communicator_abort", _without_status(c_void_p)),
         ("communicator_destroy", _without_status(c_void_p)),
+        ("trim", _without_status(c_void_p, c_uint64, c_uint64)),
     )
 
 

@@ -1,5 +1,6 @@
 #include "runtime/completion_queue.h"
 
+#include <atomic>
 #include <deque>
 #include <utility>
 
@@ -24,7 +25,7 @@ struct CompletionQueue::State {
     }
   }
 
-  void Finish(Entry& entry) const {
+  void Finish(Entry& entry) {
     Outcome outcome;
     try {
       device->Check(device->driver().event_wait(entry.marker.get()));
@@ -35,6 +36,7 @@ struct CompletionQueue::State {
     // Freed first, so that whoever waits for the event finds the memory available.
     entry.work = {};
     entry.marker.reset();
+    --unfinished;
     entry.event->Complete(std::move(outcome));
   }
 
@@ -49,6 +51,7 @@ struct CompletionQueue::State {
   std::mutex mutex;
   std::condition_variable changed;
   std::deque<Entry> entries;
+  std::atomic<size_t> unfinished = 0;
   EventPtr newest;
   bool closed = false;
 };
@@ -78,6 +81,7 @@ EventPtr CompletionQueue::Add(DriverEvent marker, InFlight work) {
   auto event = std::make_shared<Event>();
   const std::scoped_lock lock(state_->mutex);
   state_->entries.push_back({std::move(marker), std::move(work), event});
+  ++state_->unfinished;
   state_->newest = event;
   state_->changed.notify_one();
   return event;
@@ -86,6 +90,8 @@ EventPtr CompletionQueue::Add(DriverEvent marker, InFlight work) {
 void CompletionQueue::Flush() {
   if (thread_.get_id() != std::this_thread::get_id()) state_->Flush();
 }
+
+bool CompletionQueue::HasWork() const { return state_->unfinished > 0; }
 
 EventPtr CompletionQueue::DownTo(size_t count) {
   if (thread_.get_id() == std::this_thread::get_id()) return nullptr;

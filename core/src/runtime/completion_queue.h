@@ -30,6 +30,7 @@ class CompletionQueue {
   EventPtr Add(DriverEvent marker, InFlight work);
   // Waits for all that was added so far. Does nothing on the queue's own thread.
   void Flush();
+  bool HasWork() const;
   // The event after which at most `count` entries wait their turn. Null if that is so already, and
   // on the queue's own thread.
   EventPtr DownTo(size_t count);

@@ -6,14 +6,13 @@
 #include <thread>
 #include <utility>
 
+#include "runtime/idle_memory.h"
+
 namespace tenon {
 namespace {
 
 constexpr size_t kMinIdleArenas = 4;
 constexpr size_t kMostQueuedWork = 64;
-// A large arena is freed once programs have needed only a quarter of it for this long.
-constexpr size_t kLargeArena = size_t{64} << 20U;
-constexpr std::chrono::seconds kLargeArenaPatience{10};
 
 }  // namespace
 
@@ -27,7 +26,10 @@ Device::Device(const TenonDriver& driver, int ordinal, DiskCache* disk)
     only_stream_ = std::make_shared<Stream>(hardware_, /*shared=*/true);
     completions_.emplace(hardware_);
   }
+  IdleMemory::Shared().Add(*this);
 }
+
+Device::~Device() { IdleMemory::Shared().Remove(*this); }
 
 std::shared_ptr<Storage> Device::Allocate(size_t size) {
   RefuseForkedChild();
@@ -61,6 +63,35 @@ void Device::WaitForRoom(const volatile int32_t* stop) {
   WaitUnlessStopped(completions_->DownTo(kMostQueuedWork), stop);
 }
 
+bool Device::IsRunning() {
+  if (IsLeftToParent()) return false;
+  if (completions_ && completions_->HasWork()) return true;
+  const std::scoped_lock lock(mutex_);
+  return leases_ > 0;
+}
+
+void Device::TrimArenas(uint64_t epoch, uint64_t keep_from) {
+  if (IsLeftToParent()) return;
+  std::vector<std::shared_ptr<Storage>> stale;  // freed after the lock
+  const std::scoped_lock lock(mutex_);
+  epoch_ = epoch;
+  keep_from_ = keep_from;
+  for (Workspace& workspace : idle_) {
+    if (workspace.last_needed < keep_from) stale.push_back(std::move(workspace.arena));
+  }
+}
+
+void Device::TrimCache(uint64_t epoch, uint64_t keep_from) {
+  if (IsLeftToParent()) return;
+  // Freeing may wait for the device, and hold up the thread that feeds it.
+  hardware_->memory().Trim(epoch, completions_ && IsRunning() ? 0 : keep_from);
+}
+
+// A vendor's library may not be called in a forked child.
+bool Device::IsLeftToParent() const {
+  return !(has_host_memory() && is_synchronous()) && getpid() != process_;
+}
+
 void Device::RefuseForkedChild() const {
   // The threads that finish an asynchronous device's work are not copied by `fork`.
   if (completions_ && getpid() != process_) {
@@ -82,42 +113,42 @@ Device::Workspace Device::TakeWorkspace(size_t arena_bytes) {
       std::iter_swap(best, idle_.end() - 1);
       Workspace workspace = std::move(idle_.back());
       idle_.pop_back();
+      ++leases_;
       return workspace;
     }
   }
-  return {only_stream_ ? only_stream_ : std::make_shared<Stream>(hardware_, /*shared=*/false),
-          nullptr,
-          {}};
-}
-
-void Device::FitArena(Workspace& workspace, size_t arena_bytes) {
-  if (workspace.capacity() < arena_bytes) {
-    workspace.arena.reset();
-    workspace.arena = Allocate(arena_bytes);
-  }
-  if (workspace.capacity() < kLargeArena) return;
-  const auto now = std::chrono::steady_clock::now();
-  if (arena_bytes <= workspace.capacity() / 4) {
-    if (now - workspace.last_needed < kLargeArenaPatience) return;
-    workspace.arena.reset();
-    workspace.arena = Allocate(arena_bytes);
-  }
-  workspace.last_needed = now;
-}
-
-void Device::ReturnWorkspace(Workspace workspace) {
+  auto stream = only_stream_ ? only_stream_ : std::make_shared<Stream>(hardware_, /*shared=*/false);
   const std::scoped_lock lock(mutex_);
+  ++leases_;
+  return {.stream = std::move(stream)};
+}
+
+void Device::ReturnWorkspace(Workspace workspace, size_t arena_bytes) {
+  std::shared_ptr<Storage> stale;  // freed after the lock
+  const std::scoped_lock lock(mutex_);
+  --leases_;
+  if (arena_bytes > workspace.capacity() / 4) workspace.last_needed = epoch_;
+  // A loop of small programs may hold a large arena at every tick.
+  if (workspace.last_needed < keep_from_) stale = std::move(workspace.arena);
   if (idle_.size() < max_idle_) idle_.push_back(std::move(workspace));
 }
 
 Device::Lease::Lease(Device& device, size_t arena_bytes)
-    : device_(device), workspace_(device.TakeWorkspace(arena_bytes)) {
-  device.FitArena(workspace_, arena_bytes);
+    : device_(device), workspace_(device.TakeWorkspace(arena_bytes)), arena_bytes_(arena_bytes) {
+  IdleMemory::Shared().Touch();
+  if (workspace_.capacity() >= arena_bytes) return;
+  workspace_.arena.reset();
+  try {
+    workspace_.arena = device.Allocate(arena_bytes);
+  } catch (const std::exception&) {
+    device.ReturnWorkspace(std::move(workspace_), 0);
+    throw;
+  }
 }
 
 Device::Lease::~Lease() {
   if (!finished_) stream().Drain();
-  device_.ReturnWorkspace(std::move(workspace_));
+  device_.ReturnWorkspace(std::move(workspace_), arena_bytes_);
 }
 
 EventPtr Device::Lease::Mark() const {

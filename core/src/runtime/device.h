@@ -3,7 +3,7 @@
 
 #include <sys/types.h>
 
-#include <chrono>
+#include <cstdint>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -24,7 +24,7 @@ class Device {
   struct Workspace {
     std::shared_ptr<Stream> stream;
     std::shared_ptr<Storage> arena;
-    std::chrono::steady_clock::time_point last_needed;
+    uint64_t last_needed = 0;  // the epoch in which a program last needed much of the arena
 
     size_t capacity() const { return arena != nullptr ? arena->size() : 0; }
   };
@@ -52,13 +52,14 @@ class Device {
    private:
     Device& device_;
     Workspace workspace_;
+    size_t arena_bytes_;
     bool finished_ = false;
   };
 
   Device(const TenonDriver& driver, int ordinal, DiskCache* disk = nullptr);
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
-  ~Device() = default;
+  ~Device();
 
   int ordinal() const { return ordinal_; }
   const std::shared_ptr<DriverDevice>& hardware() const { return hardware_; }
@@ -71,12 +72,17 @@ class Device {
   // Keeps a caller from running far ahead of the device, since queued work holds its memory.
   void WaitForRoom(const volatile int32_t* stop);
 
+  // For `IdleMemory`. The last two free what has not been needed since the epoch `keep_from`.
+  bool IsRunning();
+  void TrimArenas(uint64_t epoch, uint64_t keep_from);
+  void TrimCache(uint64_t epoch, uint64_t keep_from);
+
  private:
+  bool IsLeftToParent() const;
   void RefuseForkedChild() const;
   void Reclaim();
   Workspace TakeWorkspace(size_t arena_bytes);
-  void FitArena(Workspace& workspace, size_t arena_bytes);
-  void ReturnWorkspace(Workspace workspace);
+  void ReturnWorkspace(Workspace workspace, size_t arena_bytes);
 
   int ordinal_;
   pid_t process_;
@@ -85,6 +91,9 @@ class Device {
   size_t max_idle_;
   std::mutex mutex_;
   std::vector<Workspace> idle_;
+  size_t leases_ = 0;
+  uint64_t epoch_ = 0;
+  uint64_t keep_from_ = 0;
   std::optional<CompletionQueue> completions_;  // last, so that it drains first
 };
 

@@ -7,6 +7,7 @@
 
 #include "base/array_type.h"
 #include "base/error.h"
+#include "runtime/idle_memory.h"
 #include "runtime/native_code.h"
 
 namespace tenon {
@@ -112,8 +113,11 @@ Storage::Storage(std::shared_ptr<DriverDevice> device, size_t size)
 
   AllocationStats& stats = device_->stats();
   ++stats.allocations;
-  RaiseTo(stats.peak_bytes_in_use, stats.bytes_in_use += size);
+  const size_t in_use = stats.bytes_in_use += size;
+  RaiseTo(stats.peak_bytes_in_use, in_use);
+  RaiseTo(stats.recent_peak_bytes, in_use);
   RaiseTo(stats.largest_allocation, size);
+  IdleMemory::Shared().Touch();
 }
 
 Storage::Storage(const void* data, size_t size, std::function<void()> on_release)
@@ -126,6 +130,7 @@ Storage::~Storage() {
   if (device_ == nullptr || size_ == 0) return;
   device_->memory().Release(data_, size_);
   device_->stats().bytes_in_use -= size_;
+  IdleMemory::Shared().Touch();
 }
 
 Stream::Stream(std::shared_ptr<DriverDevice> device, bool shared)

@@ -26,6 +26,7 @@ int CountDevices(const TenonDriver& driver, int wanted);
 struct AllocationStats {
   std::atomic<size_t> bytes_in_use = 0;
   std::atomic<size_t> peak_bytes_in_use = 0;
+  std::atomic<size_t> recent_peak_bytes = 0;  // `IdleMemory` resets it
   std::atomic<size_t> largest_allocation = 0;
   std::atomic<size_t> allocations = 0;
 };

@@ -55,20 +55,39 @@ void MemoryCache::Release(void* memory, size_t size) noexcept {
   const std::scoped_lock lock(mutex_);
   used_bytes_ -= size;
   if (size > capacity_) return driver_.release(device_, memory, size);
-  idle_by_size_.emplace(size, idle_.insert(idle_.end(), {memory, size}));
+  idle_by_size_.emplace(size, idle_.insert(idle_.end(), {memory, size, epoch_}));
   idle_bytes_ += size;
   ShrinkTo(capacity_);
 }
 
-void MemoryCache::ShrinkTo(size_t bytes) {
-  while (idle_bytes_ > bytes || idle_.size() > kMostIdleBlocks) {
-    const Block oldest = idle_.front();
-    // Equal keys stay in the order of their insertion.
-    idle_by_size_.erase(idle_by_size_.lower_bound(oldest.size));
-    idle_.pop_front();
-    idle_bytes_ -= oldest.size;
-    driver_.release(device_, oldest.memory, oldest.size);
+void MemoryCache::Trim(uint64_t epoch, uint64_t keep_from) {
+  {
+    const std::scoped_lock lock(mutex_);
+    epoch_ = epoch;
   }
+  while (true) {
+    // One block at a time, so that a caller never waits for them all.
+    const std::scoped_lock lock(mutex_);
+    if (idle_.empty() || idle_.front().epoch >= keep_from) break;
+    ReleaseOldest();
+  }
+  if (driver_.struct_size >= offsetof(TenonDriver, trim) + sizeof(void*) &&
+      driver_.trim != nullptr) {
+    driver_.trim(device_, epoch, keep_from);
+  }
+}
+
+void MemoryCache::ShrinkTo(size_t bytes) {
+  while (idle_bytes_ > bytes || idle_.size() > kMostIdleBlocks) ReleaseOldest();
+}
+
+void MemoryCache::ReleaseOldest() {
+  const Block oldest = idle_.front();
+  // Equal keys stay in the order of their insertion.
+  idle_by_size_.erase(idle_by_size_.lower_bound(oldest.size));
+  idle_.pop_front();
+  idle_bytes_ -= oldest.size;
+  driver_.release(device_, oldest.memory, oldest.size);
 }
 
 }  // namespace tenon

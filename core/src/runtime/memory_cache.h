@@ -2,6 +2,7 @@
 #define TENON_RUNTIME_MEMORY_CACHE_H_
 
 #include <cstddef>
+#include <cstdint>
 #include <list>
 #include <map>
 #include <mutex>
@@ -23,14 +24,18 @@ class MemoryCache {
   TenonStatus Allocate(size_t size, void** memory);
   // No work may still use the memory.
   void Release(void* memory, size_t size) noexcept;
+  // As the driver's `trim`, which this also calls.
+  void Trim(uint64_t epoch, uint64_t keep_from);
 
  private:
   struct Block {
     void* memory;
     size_t size;
+    uint64_t epoch;
   };
   using Blocks = std::list<Block>;
 
+  void ReleaseOldest();
   void ShrinkTo(size_t bytes);
 
   const TenonDriver& driver_;
@@ -43,6 +48,7 @@ class MemoryCache {
   std::multimap<size_t, Blocks::iterator> idle_by_size_;
   size_t idle_bytes_ = 0;
   size_t used_bytes_ = 0;
+  uint64_t epoch_ = 0;
 };
 
 }  // namespace tenon

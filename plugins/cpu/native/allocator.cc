@@ -34,7 +34,7 @@ Allocator::Allocator(uint64_t memory_bytes) : memory_bytes_(memory_bytes) {
   idle_.reserve(kMaxIdleBlocks + 1);  // so that releasing cannot fail
 }
 
-Allocator::~Allocator() { Trim(0, 0); }
+Allocator::~Allocator() { ShrinkTo(0, 0); }
 
 void* Allocator::Allocate(size_t size) {
   if (size >= kLarge - kHeaderRoom) return AllocateLarge(size);
@@ -54,14 +54,14 @@ void* Allocator::AllocateLarge(size_t size) {
   const auto match = std::find_if(idle_.rbegin(), idle_.rend(),
                                   [&](const Block& idle) { return idle.size == padded; });
   if (match != idle_.rend()) {
-    block = *match;
+    block = {match->base, match->size};
     idle_.erase(std::next(match).base());
     idle_bytes_ -= padded;
   } else {
-    Trim((memory_bytes_ - live_bytes_ - size) / 2, kMaxIdleBlocks);
+    ShrinkTo((memory_bytes_ - live_bytes_ - size) / 2, kMaxIdleBlocks);
     block = Obtain(padded);
     if (block.base == nullptr) {
-      Trim(0, 0);
+      ShrinkTo(0, 0);
       block = Obtain(padded);
     }
     if (block.base == nullptr) Exhausted(size);
@@ -86,9 +86,22 @@ void Allocator::Release(void* memory) {
     Free(block);
     return;
   }
-  idle_.push_back(block);
+  idle_.push_back({block, epoch_});
   idle_bytes_ += block.size;
-  Trim(bound, kMaxIdleBlocks);
+  ShrinkTo(bound, kMaxIdleBlocks);
+}
+
+void Allocator::Trim(uint64_t epoch, uint64_t keep_from) {
+  std::unique_lock lock(mutex_);
+  epoch_ = epoch;
+  while (!idle_.empty() && idle_.front().epoch < keep_from) {
+    const IdleBlock oldest = idle_.front();
+    idle_.erase(idle_.begin());
+    idle_bytes_ -= oldest.size;
+    lock.unlock();  // unmapping is slow, and programs may be running
+    Free(oldest);
+    lock.lock();
+  }
 }
 
 size_t Allocator::idle_bytes() {
@@ -96,7 +109,7 @@ size_t Allocator::idle_bytes() {
   return idle_bytes_;
 }
 
-void Allocator::Trim(size_t bytes, size_t blocks) {
+void Allocator::ShrinkTo(size_t bytes, size_t blocks) {
   auto kept = idle_.begin();
   for (; idle_bytes_ > bytes || static_cast<size_t>(idle_.end() - kept) > blocks; ++kept) {
     idle_bytes_ -= kept->size;

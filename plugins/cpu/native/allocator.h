@@ -20,6 +20,8 @@ class Allocator {
   // Aligned to 64 bytes.
   void* Allocate(size_t size);
   void Release(void* memory);
+  // As `trim` in the driver's table.
+  void Trim(uint64_t epoch, uint64_t keep_from);
 
   size_t idle_bytes();
   std::mutex& mutex() { return mutex_; }
@@ -31,18 +33,23 @@ class Allocator {
     size_t size;
   };
 
+  struct IdleBlock : Block {
+    uint64_t epoch;
+  };
+
   static Block Obtain(size_t size);
   static void Free(Block block);
   static void* Stamp(Block block, size_t offset);
   void* AllocateLarge(size_t size);
-  void Trim(size_t bytes, size_t blocks);
+  void ShrinkTo(size_t bytes, size_t blocks);
   [[noreturn]] void Exhausted(size_t size) const;
 
   const uint64_t memory_bytes_;
   std::mutex mutex_;
-  std::vector<Block> idle_;  // oldest first
+  std::vector<IdleBlock> idle_;  // oldest first
   size_t idle_bytes_ = 0;
   size_t live_bytes_ = 0;
+  uint64_t epoch_ = 0;
   uint32_t next_colour_ = 0;
 };
 

@@ -52,6 +52,8 @@ void AfterFork() {
 void AfterForkInChild() {
   AfterFork();
   Host().pool.ForgetThreads();
+  // Reusing these would copy their pages, and keeping them would pin what the parent gives back.
+  Host().allocator.Trim(0, UINT64_MAX);
 }
 
 // Never destroyed: other threads may still launch kernels or release arrays during exit.
@@ -138,6 +140,10 @@ void Release(TenonDevice* device, void* memory, size_t /*size*/) {
   device->allocator.Release(memory);
 }
 
+void Trim(TenonDevice* device, uint64_t epoch, uint64_t keep_from) {
+  device->allocator.Trim(epoch, keep_from);
+}
+
 TenonStatus StreamCreate(TenonDevice* device, TenonStream** stream) {
   *stream = reinterpret_cast<TenonStream*>(device);
   return TENON_OK;
@@ -189,6 +195,14 @@ constexpr TenonDriver kDriver{
     .kernel_spill_bytes = nullptr,
     .device_compiler = nullptr,
     .module_export = nullptr,
+    .collective_library = nullptr,
+    .group_id = nullptr,
+    .communicator_join = nullptr,
+    .communicator_submit = nullptr,
+    .communicator_query = nullptr,
+    .communicator_abort = nullptr,
+    .communicator_destroy = nullptr,
+    .trim = Trim,
 };
 
 }  // namespace

@@ -47,6 +47,19 @@ void LargeBlocksAreReusedAtStaggeredOffsets() {
   CHECK(huge_pages.size() == 1 && offsets.size() == 8);
 }
 
+void TrimFreesOnlyBlocksOfEarlierEpochs() {
+  Allocator allocator(256 * kMebibyte);
+  allocator.Release(allocator.Allocate(8 * kMebibyte));
+  allocator.Release(allocator.Allocate(kMebibyte));
+  allocator.Trim(1, 0);
+  CHECK(allocator.idle_bytes() >= 9 * kMebibyte);
+  allocator.Release(allocator.Allocate(kMebibyte));
+  allocator.Trim(2, 1);
+  CHECK(allocator.idle_bytes() >= kMebibyte && allocator.idle_bytes() < 2 * kMebibyte);
+  allocator.Trim(3, 2);
+  CHECK(allocator.idle_bytes() == 0);
+}
+
 void MemoryIsNotOverpromised() {
   Allocator allocator(100 * kMebibyte);
   const auto exhausts = [&](size_t size) {
@@ -65,5 +78,6 @@ void MemoryIsNotOverpromised() {
 int main() {
   tenon::cpu::LiveBlocksAreAlignedAndKeepTheirContents();
   tenon::cpu::LargeBlocksAreReusedAtStaggeredOffsets();
+  tenon::cpu::TrimFreesOnlyBlocksOfEarlierEpochs();
   tenon::cpu::MemoryIsNotOverpromised();
 }
