@@ -60,7 +60,7 @@ else()
   locate_in_distribution(nanobind_ROOT nanobind nanobind/cmake)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_core STABLE_ABI NB_STATIC NB_DOMAIN tenon NB_SUPPRESS_WARNINGS
-    core/src/bindings/module.cc)
+    core/src/bindings/headroom.cc core/src/bindings/module.cc)
   target_link_libraries(_core PRIVATE tenon_core)
 
   add_library(tenon_pjrt MODULE core/src/library/library.cc)

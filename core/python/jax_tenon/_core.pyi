@@ -1,3 +1,14 @@
+from collections.abc import Callable
+from typing import TypeVar
+
+_T = TypeVar("_T")
+
+def call_with_headroom(function: Callable[[], _T], /) -> _T:
+    """Calls it with thousands of frames to spare, whatever the caller's depth and the recursion limit."""
+
+def tick_idle_memory() -> bool:
+    """Ages idle memory as if half a second had passed. False once all has been given back."""
+
 def pjrt_api(stablehlo_major: int, stablehlo_minor: int, stablehlo_patch: int, /) -> object:
     """The `PJRT_Api` table, in a capsule."""
 

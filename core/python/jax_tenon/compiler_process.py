@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 
+from jax_tenon._core import call_with_headroom
 from jax_tenon.compiler_version import compiler_version
 from jax_tenon.disk_cache import Compiled, find_or_compile
 from jax_tenon.errors import TenonError
@@ -30,7 +31,7 @@ def _compile(name: str, version: str, target: str, key: str) -> Compiled:
 
 def main() -> None:
     try:
-        payload, temporary = _compile(*sys.argv[1:])
+        payload, temporary = call_with_headroom(lambda: _compile(*sys.argv[1:]))
         code = _TEMPORARY if temporary else 0
     except (Exception, KeyboardInterrupt) as error:
         code, payload = describe_error(error)

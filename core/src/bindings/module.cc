@@ -11,11 +11,13 @@
 #include "base/array_type.h"
 #include "base/error.h"
 #include "base/thread_id.h"
+#include "bindings/headroom.h"
 #include "pjrt/api.h"
 #include "runtime/compiler.h"
 #include "runtime/driver_device.h"
 #include "runtime/exit_hook.h"
 #include "runtime/ffi_host.h"
+#include "runtime/idle_memory.h"
 #include "runtime/interrupts.h"
 #include "runtime/peers.h"
 #include "runtime/recorder.h"
@@ -101,6 +103,28 @@ auto WithPython(const Use& use) {
   }
 }
 
+// As `WithPython`, for the steps of compiling, which must work wherever JAX's own do.
+template <typename Use>
+auto WithHeadroom(const Use& use) {
+  if (Py_IsInitialized() == 0) Fail(Code::kCancelled, "Python is shutting down.");
+  const GilScope gil;
+  const RecursionHeadroom headroom;
+  return WithPython(use);
+}
+
+class WithoutGil {
+ public:
+  WithoutGil() = default;
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+  ~WithoutGil() {
+    OrSleepThroughExit([&] { PyEval_RestoreThread(state_); });
+  }
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
 // What JAX attaches to an execution that has callbacks: XLA's `FfiLoadedHostCallbacks`.
 struct LoadedCallbacks {
   PyObject** callables;
@@ -171,18 +195,30 @@ ffi::Status CallPython(ffi::CallFrame* frame) {
 class PythonHost final : public Host {
  public:
   std::string CompilerVersion(std::string_view backend) override {
-    return WithPython([&](const nb::module_& host) {
+    return WithHeadroom([&](const nb::module_& host) {
       return std::string(View(Call(host, "compiler_version", ToPython(backend))));
     });
   }
 
   Compiled Compile(const CompileRequest& request) override {
-    return WithPython([&](const nb::module_& host) {
-      const nb::object reply =
-          Call(host, "find_or_compile", ToPython(request.backend), ToBytes(request.source),
-               ToPython(request.target), ToPython(request.cache_key));
-      const nb::object program = reply[0];
-      return Compiled{std::string(View(program)), nb::cast<bool>(reply[1])};
+    return WithHeadroom([&](const nb::module_& host) {
+      const nb::object context = Call(nb::module_::import_("contextvars"), "copy_context");
+      Compiled compiled;
+      const auto compile = [&](const nb::module_& /*host*/) {
+        const nb::object reply =
+            Call(context, "run", host.attr("find_or_compile"), ToPython(request.backend),
+                 ToBytes(request.source), ToPython(request.target), ToPython(request.cache_key));
+        const nb::object program = reply[0];
+        compiled = {std::string(View(program)), nb::cast<bool>(reply[1])};
+      };
+      // In place if it can be: Ctrl-C, profilers and the locks of imports belong to a thread.
+      if (HasStackHeadroom()) {
+        compile(host);
+      } else {
+        const WithoutGil released;
+        RunOnLargeStack([&] { WithHeadroom(compile); });
+      }
+      return compiled;
     });
   }
 
@@ -207,7 +243,7 @@ class PythonHost final : public Host {
         name == "xla_ffi_partitioned_python_cpu_callback") {
       return {.execute = CallPython, .packs_sub_byte = false};
     }
-    return WithPython([&](const nb::module_& host) {
+    return WithHeadroom([&](const nb::module_& host) {
       const nb::object stages = Call(host, "find_handler", ToPython(name));
       const auto function = [](const nb::object& capsule) {
         if (capsule.is_none()) return ffi::HandlerFunction{};
@@ -233,7 +269,13 @@ void FinishDevicesAtExit(bool release) {
     RunExitHooks(ExitStage::kFinishWork);
     RunExitHooks(ExitStage::kRelease);
   };
+  IdleMemory::Shared().Stop();
   Py_AtExit(release ? +finish_and_release : +finish);
+}
+
+nb::object CallWithHeadroom(nb::handle function) {
+  const RecursionHeadroom headroom;
+  return Call(function, "__call__");
 }
 
 void RegisterFfiType(const char* name, const nb::capsule& type_id, nb::handle type_info) {
@@ -333,6 +375,10 @@ nb::tuple MeasureCache() {
 }  // namespace tenon
 
 NB_MODULE(_core, module) {
+  nb::module_::import_("os").attr("register_at_fork")(
+      nb::arg("after_in_child") = nb::cpp_function(&tenon::RecursionHeadroom::ForgetOtherThreads));
+  module.def("call_with_headroom", &tenon::CallWithHeadroom);
+  module.def("tick_idle_memory", [] { return tenon::IdleMemory::Shared().Tick(); });
   module.def("pjrt_api", &tenon::PjrtApi);
   module.def("register_ffi_type", &tenon::RegisterFfiType, nb::arg("name"), nb::arg("type_id"),
              nb::arg("type_info").none());

@@ -3,6 +3,15 @@
 
 def initialize() -> None:
     """Registers every installed backend. JAX calls this through the `jax_plugins` entry point."""
+    try:
+        from jax_tenon._core import call_with_headroom
+    except ImportError:
+        _register()  # each backend reports it when it is asked for
+    else:
+        call_with_headroom(_register)  # JAX starts at its first use, which may be deep in a recursion
+
+
+def _register() -> None:
     from jax_tenon.jax_bridge import fit
 
     try:

@@ -66,7 +66,9 @@ class Platform:
         return driver_topology(self.backend, own_api(), name, **options)
 
     def _create_client(self) -> Any:
-        return driver_client(self.backend, self.backend.platform, own_api())
+        from jax_tenon._core import call_with_headroom
+
+        return call_with_headroom(lambda: driver_client(self.backend, self.backend.platform, own_api()))
 
 
 def driver_topology(backend: Backend, api: Any, target: str, device_count: int = 0) -> Any:
