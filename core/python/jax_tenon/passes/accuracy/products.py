@@ -14,16 +14,17 @@ import numpy as np
 from jax_tenon.graph import array as a
 from jax_tenon.graph.builder import trace
 from jax_tenon.graph.ir import Value
-from jax_tenon.graph.ops import Op, TensorType
+from jax_tenon.graph.ops import Op, Shape, TensorType
 from jax_tenon.graph.rewrite import RuleTable
 from jax_tenon.graph.rounding import BLOCK_TERMS, keeps_order
 from jax_tenon.graph.types import F32, F64, I64, DType, signed
-from jax_tenon.passes.accuracy.widening import doubled, fold_widened
+from jax_tenon.passes.accuracy.widening import doubled
 
 RULES, IN_FLOAT64 = RuleTable(), RuleTable()
 
 # So many mantissas cannot overflow. The largest, a complex one, is under 6.
 _MAX_FACTORS = {F32: 32, F64: BLOCK_TERMS}
+_MAX_UNSCALED = 6  # nor can so many float32 numbers in float64
 _LANES = 64  # neighbours go to different groups, so that the groups are the lanes of a vector
 
 
@@ -34,18 +35,6 @@ def _is_long_product(value: Value) -> bool:
     else:
         op, length = a.monoid_of(value.regions[0]), math.prod(x.shape[d] for d in value.attribute)
     return op is not None and keeps_order(op, x.dtype) and not x.dtype.is_narrow and length > BLOCK_TERMS
-
-
-@IN_FLOAT64.on(Op.REDUCE, Op.SCAN)
-def multiply_in_float64(value: Value) -> Value | list[Value] | None:
-    """prod(x)  ->  f32(prod(f64(x))), since in any grouping each factor adds a rounding error."""
-    x = value.operands[0]
-    if doubled(x.dtype) is x.dtype or not _is_long_product(value):
-        return None
-    if value.op is Op.REDUCE:
-        return fold_widened(value, doubled)
-    axis, reverse, op, _ = value.attribute
-    return a.convert(a.scan(op, a.convert(x, doubled(x.dtype)), axis, reverse), x.dtype)
 
 
 def _format(dtype: DType) -> tuple[int, int]:
@@ -101,17 +90,38 @@ def _multiply_groups(x: Value, exponent: Value, axis: int) -> tuple[Value, Value
     return x, exponent
 
 
+def _product(x: Value, initial: Value, axes: Shape) -> Value:
+    """It keeps the axes, with a length of 1."""
+    exponent = a.full(x.shape, 0, I64)
+    for axis in sorted(axes, key=lambda d: -x.shape[d]):
+        while x.shape[axis] > 1:
+            x, exponent = _multiply_groups(x, exponent, axis)
+    if initial.splat != 1:
+        mantissa, own = _frexp(initial)
+        x, exponent = x * mantissa, exponent + own
+    return _ldexp(x, exponent)
+
+
 @RULES.on(Op.REDUCE)
 def long_product(value: Value) -> list[Value] | None:
     """prod(m * 2^e)  ->  prod(m) * 2^sum(e)"""
     if not _is_long_product(value):
         return None
     x, initial = value.operands
-    exponent = a.full(x.shape, 0, I64)
-    for axis in sorted(value.attribute, key=lambda d: -x.shape[d]):
-        while x.shape[axis] > 1:
-            x, exponent = _multiply_groups(x, exponent, axis)
-    return [a.reshape(_ldexp(x if initial.splat == 1 else x * initial, exponent), value.types[0].shape)]
+    return [a.reshape(_product(x, initial, value.attribute), value.types[0].shape)]
+
+
+@IN_FLOAT64.on(Op.REDUCE)
+def long_product_in_float64(value: Value) -> list[Value] | None:
+    """prod(x)  ->  f32(prod(f64(x))), since in any grouping each factor adds a rounding error."""
+    dtype, shape = value.types[0]
+    if doubled(dtype) is dtype or not _is_long_product(value):
+        return None
+    x, initial = (a.convert(y, doubled(dtype)) for y in value.operands)
+    axis = max(value.attribute, key=lambda d: x.shape[d])
+    groups = a.in_blocks(x, 1, axis, (_MAX_UNSCALED, -(-x.shape[axis] // _MAX_UNSCALED)))
+    product = _product(a.reduce(Op.MUL, groups, axis), initial, value.attribute)
+    return [a.convert(a.reshape(product, shape), dtype)]
 
 
 def _running_product(x: Value, axis: int) -> tuple[Value, Value]:
@@ -138,3 +148,12 @@ def long_running_product(value: Value) -> Value | None:
     axis = value.attribute.axis
     order = slice(None, None, -1 if value.attribute.reverse else 1)
     return a.along(_ldexp(*_running_product(a.along(value.operands[0], axis, order), axis)), axis, order)
+
+
+@IN_FLOAT64.on(Op.SCAN)
+def long_running_product_in_float64(value: Value) -> Value | None:
+    """cumprod(x)  ->  f32(cumprod(f64(x)))"""
+    (x,), (axis, reverse, op, _) = value.operands, value.attribute
+    if doubled(x.dtype) is x.dtype or not _is_long_product(value):
+        return None
+    return a.convert(a.scan(op, a.convert(x, doubled(x.dtype)), axis, reverse), x.dtype)

@@ -42,16 +42,13 @@ def widened(region: Graph, wider: Callable[[DType], DType]) -> Graph:
     return trace(copy, [TensorType(wider(p.dtype), ()) for p in region.parameters])
 
 
-def fold_widened(value: Value, wider: Callable[[DType], DType]) -> list[Value]:
-    """A REDUCE or REDUCE_WINDOW that rounds to its own types only at the end."""
-    operands = [a.convert(x, wider(x.dtype)) for x in value.operands]
-    types = [TensorType(wider(dtype), shape) for dtype, shape in value.types]
-    results = emit_tuple(value.op, operands, types, value.attribute, (widened(value.regions[0], wider),))
-    return [a.convert(x, type.dtype) for x, type in zip(results, value.types, strict=True)]
-
-
 @RULES.on(Op.REDUCE, Op.REDUCE_WINDOW)
 def fold_in_float32(value: Value) -> list[Value] | None:
     """reduce(x: bf16, f)  ->  bf16(reduce(f32(x), f))"""
-    is_narrow = any(at_least_float32(dtype) is not dtype for dtype, _ in value.types)
-    return fold_widened(value, at_least_float32) if is_narrow and region_rounds(value.regions[0]) else None
+    (region,) = value.regions
+    types = tuple(TensorType(at_least_float32(dtype), shape) for dtype, shape in value.types)
+    if types == value.types or not region_rounds(region):
+        return None
+    operands = [a.convert(x, at_least_float32(x.dtype)) for x in value.operands]
+    results = emit_tuple(value.op, operands, types, value.attribute, (widened(region, at_least_float32),))
+    return [a.convert(x, type.dtype) for x, type in zip(results, value.types, strict=True)]

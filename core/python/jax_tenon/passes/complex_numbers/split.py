@@ -19,7 +19,7 @@ from jax_tenon.graph.rewrite import remake
 from jax_tenon.graph.types import BOOL
 from jax_tenon.passes.complex_numbers import functions
 from jax_tenon.passes.complex_numbers.pair import Pair, is_zero, select
-from jax_tenon.passes.decompose.scatter import separate
+from jax_tenon.passes.decompose.variadic import separate
 
 Split: TypeAlias = Value | Pair
 

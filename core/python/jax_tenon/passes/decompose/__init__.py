@@ -5,8 +5,8 @@ from jax_tenon.passes.decompose import (  # noqa: F401
     fft,
     linalg,
     random_bits,
-    scatter,
     sorting,
+    variadic,
     windows,
 )
 from jax_tenon.passes.decompose.table import DECOMPOSITIONS

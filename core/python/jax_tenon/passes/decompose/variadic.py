@@ -1,4 +1,4 @@
-"""A scatter into several arrays at once, as scatters into one."""
+"""A scatter or a reduction of several arrays at once, as one for each."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from jax_tenon.graph.builder import trace
 from jax_tenon.graph.ir import Graph, Value
 from jax_tenon.graph.ops import Op
 from jax_tenon.graph.rewrite import inline
+from jax_tenon.graph.rounding import keeps_order
 from jax_tenon.passes.decompose.table import decomposes
 
 
@@ -31,6 +32,20 @@ def separate(region: Graph) -> list[Graph] | None:
         return trace(combine, [p.type for p in region.parameters[i::count]])
 
     return [only(i) for i in range(count)]
+
+
+@decomposes(Op.REDUCE)
+def joint_monoids(value: Value) -> list[Value] | None:
+    """reduce((x, y), (add, max))  ->  sum(x), max(y), which vectorise and still share their loop."""
+    count = len(value.types)
+    regions = separate(value.regions[0]) if count > 1 else None
+    if regions is None:
+        return None
+    for region, x in zip(regions, value.operands):
+        if (op := xp.monoid_of(region)) is None or keeps_order(op, x.dtype):
+            return None
+    folds = zip(value.operands, value.operands[count:], regions)
+    return [xp.fold([x], [initial], value.attribute, region)[0] for x, initial, region in folds]
 
 
 @decomposes(Op.JOINT_SCATTER)
