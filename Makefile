@@ -20,8 +20,8 @@ INSTALLED := $(VENV)/core.stamp $(PLUGINS:%=$(VENV)/%.plugin)
 
 # What `test-all` adds to `test`. CI runs two targets at a time, so the longest come first.
 THOROUGH_TESTS := test-oneapi test-rocm test-slow test-oldest-python test-address test-guide \
-	test-installs test-distributed test-thread test-aarch64 test-lower-isas test-own-compiler \
-	test-choices
+	test-installs test-distributed test-thread test-aarch64 test-lower-isas test-accuracy \
+	test-own-compiler test-choices
 
 .PHONY: help install demo test test-all lint bench examples wheels clean
 .PHONY: test-native test-python test-sharding $(THOROUGH_TESTS)
@@ -50,10 +50,17 @@ test-sharding: $(INSTALLED) $(VENV)/test.tools
 test-distributed: $(INSTALLED) $(VENV)/test.tools
 	$(VENV)/bin/python -m pytest tests/distributed
 
-# check_gpu BACKEND SHARE STRIDE runs the core's tests, and samples of both conformance suites.
+# The count of programs ends these runs, not the clock, so every machine runs the same ones.
+ACCURACY := --fuzz 3600 --accuracy
+# These seeds span three processes, and so each instruction set, and one device and several.
+test-accuracy: $(INSTALLED)
+	tenon conformance tenon_cpu $(ACCURACY) --seed 30 --programs 100
+
+# check_gpu BACKEND SHARE STRIDE runs the core's tests, and samples of both conformance suites and the fuzzer.
 define check_gpu
 tools/emulate $(1) python -m pytest tests/gpu tests/runtime/test_accelerator.py
 tools/emulate $(1) tenon conformance tenon_$(1) --sample $(2)
+tools/emulate $(1) tenon conformance tenon_$(1) $(ACCURACY) --max-terms 30000 --seed 200 --programs 25
 if [ -d ../shared/yardstick ]; then tools/emulate $(1) python ../shared/yardstick/conform.py \
 	--platform tenon_$(1) --every $(3) --at-least 100; fi
 endef
@@ -73,6 +80,7 @@ OWN_KIT := PYTHONPATH=tests/portable:tests/portable/backend tenon conformance te
 test-own-compiler: $(INSTALLED)
 	OWN_COMPILER=sanitized $(OWN_KIT) --sample 0.01 --seed 1
 	OWN_COMPILER=llvm $(OWN_KIT) --sample 0.01 --seed 2
+	OWN_COMPILER=cc $(OWN_KIT) $(ACCURACY) --max-terms 300000 --seed 300 --programs 30
 
 test-guide: wheels
 	tools/test-guide

@@ -36,6 +36,12 @@ def add_parser(subparsers: Any) -> None:
     fuzzer = parser.add_argument_group("random programs")
     fuzzer.add_argument("--fuzz", type=_positive, metavar="SECONDS", help="run the fuzzer instead of the kit")
     fuzzer.add_argument("--programs", type=_count, metavar="N", help="stop after this many programs")
+    fuzzer.add_argument(
+        "--accuracy", action="store_true", help="check the rounding error of long reductions instead"
+    )
+    fuzzer.add_argument(
+        "--max-terms", type=_terms, metavar="N", help="of one reduction, with --accuracy (default: 2^26)"
+    )
     parser.set_defaults(run=_run)
 
 
@@ -52,6 +58,7 @@ def _checked(convert: Callable[[str], float], suits: Callable[[float], bool], wa
 _positive = _checked(float, lambda x: 0 < x < math.inf, "a positive number")
 _share = _checked(float, lambda x: 0 < x <= 1, "a number above 0 and up to 1")
 _count = _checked(int, lambda x: x > 0, "a positive integer")
+_terms = _checked(int, lambda x: 32 <= x <= 1 << 26, "an integer from 32 to 67108864")
 _seed = _checked(int, lambda x: x >= 0, "an integer from 0 up")
 
 
@@ -67,6 +74,10 @@ def _run(arguments: argparse.Namespace) -> int:
         )
     if arguments.programs and not arguments.fuzz:
         raise TenonError("--programs needs --fuzz")
+    if arguments.accuracy and not arguments.fuzz:
+        raise TenonError("--accuracy needs --fuzz")
+    if arguments.max_terms and not arguments.accuracy:
+        raise TenonError("--max-terms needs --accuracy")
     if _is_library(arguments.platform):
         if not Path(arguments.platform).is_file():
             raise TenonError(f"there is no driver library at {arguments.platform}")
@@ -89,9 +100,15 @@ def _is_library(subject: str) -> bool:
 
 
 def _run_fuzzer(arguments: argparse.Namespace) -> int:
+    from jax_tenon.conformance.fuzz.accuracy.generator import MAX_TERMS
+    from jax_tenon.conformance.fuzz.accuracy.mode import AccuracyMode
     from jax_tenon.conformance.fuzz.campaign import fuzz
+    from jax_tenon.conformance.fuzz.exact import ExactMode
 
-    failures = fuzz(arguments.platform, arguments.fuzz, arguments.seed, arguments.programs, arguments.save)
+    mode = AccuracyMode(arguments.max_terms or MAX_TERMS) if arguments.accuracy else ExactMode()
+    failures = fuzz(
+        mode, arguments.platform, arguments.fuzz, arguments.seed, arguments.programs, arguments.save
+    )
     return 1 if failures else 0
 
 

@@ -47,9 +47,13 @@ def check(program: Callable[..., Any], arguments: Sequence[Any], donated: Sequen
             raise WrongAnswerError(f"result {number} has other bits in the second run")
 
 
+def require_type(what: str, actual: Any, dtype: Any, shape: tuple[int, ...]) -> None:
+    if (actual.dtype, actual.shape) != (dtype, shape):
+        raise WrongAnswerError(f"{what} is {actual.dtype}{actual.shape}, not {dtype}{shape}")
+
+
 def require_equal(what: str, actual: Any, wanted: Any) -> None:
-    if (actual.dtype, actual.shape) != (wanted.dtype, wanted.shape):
-        raise WrongAnswerError(f"{what} is {actual.dtype}{actual.shape}, not {wanted.dtype}{wanted.shape}")
+    require_type(what, actual, wanted.dtype, wanted.shape)
     wrong = np.argwhere(actual != wanted)
     if len(wrong):
         first, last = tuple(wrong[0].tolist()), tuple(wrong[-1].tolist())

@@ -53,7 +53,7 @@ lax.argmax = lambda x, axis, dtype: np.argmax(widened(x), axis).astype(dtype)
 lax.argmin = lambda x, axis, dtype: np.argmin(widened(x), axis).astype(dtype)
 
 
-def _grouped(x: Array, *groups: Ints) -> Array:
+def grouped(x: Array, *groups: Ints) -> Array:
     """The array with one axis for each group of its axes."""
     moved = np.transpose(x, [d for group in groups for d in group])
     return moved.reshape([math.prod(x.shape[d] for d in group) for group in groups])
@@ -62,7 +62,7 @@ def _grouped(x: Array, *groups: Ints) -> Array:
 @provides
 def reduce(xs: Sequence[Array], identities: Sequence[Array], combine: Any, axes: Ints) -> tuple[Array, ...]:
     kept = [d for d in range(xs[0].ndim) if d not in axes]
-    parts = [_grouped(x, axes, kept) for x in xs]
+    parts = [grouped(x, axes, kept) for x in xs]
     while (length := len(parts[0])) != 1:
         padding = [(0, length % 2 if length else 2, 0), (0, 0, 0)]
         parts = [pad(x, identity, padding) for x, identity in zip(parts, identities)]
@@ -104,7 +104,7 @@ def dot_general(x: Array, y: Array, numbers: Any, preferred_element_type: Any = 
     (x_summed, y_summed), (x_batch, y_batch) = numbers
     rows = [d for d in range(x.ndim) if d not in (*x_summed, *x_batch)]
     columns = [d for d in range(y.ndim) if d not in (*y_summed, *y_batch)]
-    left, right = _grouped(x, x_batch, rows, x_summed), _grouped(y, y_batch, y_summed, columns)
+    left, right = grouped(x, x_batch, rows, x_summed), grouped(y, y_batch, y_summed, columns)
     shape = [x.shape[d] for d in (*x_batch, *rows)] + [y.shape[d] for d in columns]
     return _bilinear(np.matmul, left, right, preferred_element_type).reshape(shape)
 
