@@ -52,15 +52,15 @@ test-distributed: $(INSTALLED) $(VENV)/test.tools
 
 # The count of programs ends these runs, not the clock, so every machine runs the same ones.
 ACCURACY := --fuzz 3600 --accuracy
-# These seeds span three processes, and so each instruction set, and one device and several.
+# These seeds span six processes, and so each instruction set and thread count, and sharding.
 test-accuracy: $(INSTALLED)
-	tenon conformance tenon_cpu $(ACCURACY) --seed 30 --programs 100
+	tenon conformance tenon_cpu $(ACCURACY) --programs 300
 
 # check_gpu BACKEND SHARE STRIDE runs the core's tests, and samples of both conformance suites and the fuzzer.
 define check_gpu
 tools/emulate $(1) python -m pytest tests/gpu tests/runtime/test_accelerator.py
 tools/emulate $(1) tenon conformance tenon_$(1) --sample $(2)
-tools/emulate $(1) tenon conformance tenon_$(1) $(ACCURACY) --max-terms 30000 --seed 200 --programs 25
+tools/emulate $(1) tenon conformance tenon_$(1) $(ACCURACY) --max-terms 100000 --seed 300 --programs 100
 if [ -d ../shared/yardstick ]; then tools/emulate $(1) python ../shared/yardstick/conform.py \
 	--platform tenon_$(1) --every $(3) --at-least 100; fi
 endef
@@ -80,7 +80,7 @@ OWN_KIT := PYTHONPATH=tests/portable:tests/portable/backend tenon conformance te
 test-own-compiler: $(INSTALLED)
 	OWN_COMPILER=sanitized $(OWN_KIT) --sample 0.01 --seed 1
 	OWN_COMPILER=llvm $(OWN_KIT) --sample 0.01 --seed 2
-	OWN_COMPILER=cc $(OWN_KIT) $(ACCURACY) --max-terms 300000 --seed 300 --programs 30
+	OWN_COMPILER=cc $(OWN_KIT) $(ACCURACY) --max-terms 300000 --seed 400 --programs 150
 
 test-guide: wheels
 	tools/test-guide
