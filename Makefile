@@ -58,7 +58,7 @@ test-accuracy: $(INSTALLED)
 
 # check_gpu BACKEND SHARE STRIDE runs the core's tests, and samples of both conformance suites and the fuzzer.
 define check_gpu
-tools/emulate $(1) python -m pytest tests/gpu tests/runtime/test_accelerator.py
+tools/emulate $(1) python -m pytest tests/gpu tests/accuracy tests/runtime/test_accelerator.py
 tools/emulate $(1) tenon conformance tenon_$(1) --sample $(2)
 tools/emulate $(1) tenon conformance tenon_$(1) $(ACCURACY) --max-terms 100000 --seed 300 --programs 100
 if [ -d ../shared/yardstick ]; then tools/emulate $(1) python ../shared/yardstick/conform.py \
@@ -77,9 +77,10 @@ test-rocm: $(INSTALLED) $(VENV)/test.tools
 
 # The template's device, with compilers that tests/portable/own_compilers.py names.
 OWN_KIT := PYTHONPATH=tests/portable:tests/portable/backend tenon conformance tenon_own
-test-own-compiler: $(INSTALLED)
+test-own-compiler: $(INSTALLED) $(VENV)/test.tools
 	OWN_COMPILER=sanitized $(OWN_KIT) --sample 0.01 --seed 1
 	OWN_COMPILER=llvm $(OWN_KIT) --sample 0.01 --seed 2
+	JAX_PLATFORMS=tenon_template $(VENV)/bin/python -m pytest tests/accuracy
 	OWN_COMPILER=cc $(OWN_KIT) $(ACCURACY) --max-terms 300000 --seed 400 --programs 150
 
 test-guide: wheels
@@ -107,7 +108,7 @@ test-thread: $(VENV)/build.tools
 test-aarch64: $(VENV)/build.tools
 	tools/test-native aarch64 plugins/cpu
 
-KERNEL_TESTS := -m "not slow" plugins/cpu/tests tests/compiler tests/conformance tests/ops
+KERNEL_TESTS := -m "not slow" plugins/cpu/tests tests/accuracy tests/compiler tests/conformance tests/ops
 test-lower-isas: $(INSTALLED) $(VENV)/test.tools
 	TENON_CPU_ISA=baseline $(PYTEST) $(KERNEL_TESTS)
 	if grep -qw avx512vl /proc/cpuinfo; then TENON_CPU_ISA=avx2 $(PYTEST) $(KERNEL_TESTS); fi
@@ -115,7 +116,8 @@ test-lower-isas: $(INSTALLED) $(VENV)/test.tools
 # The compiler takes the tuner's options at random. Another seed: make test-choices SEED=2
 test-choices: $(INSTALLED) $(VENV)/test.tools
 	RANDOM_CHOICES=$(or $(SEED),1) $(PYTEST) -m "not slow" tests/compiler/test_schedules.py \
-		tests/compiler/test_fusion_corners.py $(patsubst %,tests/ops/test_%.py,windows ragged indexing sorting)
+		tests/accuracy tests/compiler/test_fusion_corners.py \
+		$(patsubst %,tests/ops/test_%.py,windows ragged indexing sorting)
 
 lint: $(INSTALLED) $(VENV)/lint.tools $(VENV)/training.tools $(VENV)/examples.stamp ## Check format, types, imports and C++
 	$(VENV)/bin/ruff check .

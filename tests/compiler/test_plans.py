@@ -107,3 +107,11 @@ def test_padding_by_reflection_copies_once_for_each_axis():
     x = f32(300, 400)
     program = program_of(lambda x: jnp.pad(x, 2, "reflect"), x)
     assert sum(size >= 4 * x.size for size in temporary_sizes(program)) <= 1
+
+
+def test_a_long_sum_is_not_computed_again_along_another_sums_axes():
+    """A schedule may put either axis of the outer sum outermost."""
+    program = program_of(
+        lambda x, y, w: (x.sum(1, keepdims=True) + y).sum() + w.sum(), f32(64, 9000), f32(8000), f32(9)
+    )
+    assert 64 * 4 in temporary_sizes(program)

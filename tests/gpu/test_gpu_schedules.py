@@ -251,3 +251,12 @@ def test_a_counted_loop_of_large_kernels_never_waits(whole):
     agree_with_stock(run, whole(200, 200))
     steps = [line.split()[0] for line in steps_of(run, whole(200, 200)).splitlines() if line.strip()]
     assert "repeat" in steps and "while" not in steps
+
+
+def test_idle_teams_do_not_read_what_a_loop_overwrites():
+    """The counter is both read inside the sum and stored by the same kernel. The emulator sees the race."""
+    x = np.arange(64, dtype=np.float32)
+    total = jax.jit(
+        lambda x: lax.fori_loop(0, 20, lambda i, total: total + jnp.where(i < x, x, 0).sum(), 0.0)
+    )(x)
+    assert total == sum(x[i < x].sum() for i in range(20))

@@ -16,7 +16,7 @@ from jax_tenon.graph.ir import Graph, Value
 from jax_tenon.graph.ops import Op, Shape
 from jax_tenon.loops.expr import Array, Expr, Form
 from jax_tenon.loops.index import Axis, Index
-from jax_tenon.passes.elements import Elements, Indices, is_dense
+from jax_tenon.passes.elements import Elements, Indices, is_dense, product_sizes
 from jax_tenon.passes.factors import LAID_OUT, LEAST_INTERLEAVED
 from jax_tenon.passes.layout import preferred_order
 from jax_tenon.passes.recompute import VIEWS, can_inline, cheap_values, deadlines, inlined_cost, is_broadcast
@@ -34,6 +34,7 @@ _SHORT_AXIS = 4  # the scheduler unrolls a last axis this short, so work is shar
 _SHORT_REDUCTION = 64
 _SMALL = 16384
 _MOST_SCALAR_OPS = 12
+_MAX_RECOMPUTED_TERMS = 8
 
 
 class Demand(NamedTuple):
@@ -42,6 +43,8 @@ class Demand(NamedTuple):
     in_reduction: bool
     in_product: bool  # in a factor of a dense product, which may be packed more than once
     in_inner_loop: bool  # of a small product or a gather, where even cheap work shows
+    # It varies along only some axes of a reduction, whose schedule may compute it again along the others.
+    splits_reduction: bool = False
 
 
 class Copy(NamedTuple):
@@ -139,7 +142,9 @@ class _Fuser:
         if len(used) != len(loops) or not used.issuperset(loops):
             loops += tuple(sorted(used.difference(loops), key=lambda axis: axis.serial))
             while loops and loops[-1] not in used:
-                loops = loops[:-1]
+                loops, last = loops[:-1], loops[-1]
+                if last.nesting and any(axis.nesting == last.nesting for axis in used):
+                    context = context._replace(splits_reduction=True)
         demands = self._demands.setdefault(value, {})
         if (site, at) not in demands or demands[site, at].depth <= context.depth:
             demands[site, at] = Demand(loops, context.depth + 1, *context[2:])
@@ -352,6 +357,8 @@ def _scatters_product(dot: Value, site: Site, at: Indices) -> bool:
 def _fits_as_reduction(value: Value, site: Site, demand: Demand) -> bool:
     """A long reduction stays outermost, to be streamed and shared out, unless it runs along rows."""
     direction = _direction(value)
+    if demand.splits_reduction and _terms(value) > _MAX_RECOMPUTED_TERMS:
+        return False
     if site.reductions >= _MOST_REDUCTIONS or demand.in_product:
         return False
     if direction is None:
@@ -360,6 +367,13 @@ def _fits_as_reduction(value: Value, site: Site, demand: Demand) -> bool:
         return False
     is_outermost = not demand.in_reduction and math.prod(site.shape) == value.size and site.special is None
     return is_outermost or (value.size > 1 and direction == "rows")
+
+
+def _terms(value: Value) -> int:
+    """Of each element of a reduction or a matmul."""
+    if value.op is Op.DOT:
+        return product_sizes(value)[2]
+    return value.operands[0].operands[0].size // value.size
 
 
 def _direction(value: Value) -> str | None:

@@ -9,8 +9,8 @@ from jax_tenon.graph.types import I64
 from jax_tenon.llvm.arithmetic import apply
 from jax_tenon.llvm.values import Value
 from jax_tenon.loops.accumulators import Accumulator, FoldAccumulator, Join, blocked_loop, plan_blocks
-from jax_tenon.loops.expr import Expr, Form, post_order, reduction_rounds
-from jax_tenon.loops.gpu.axes import busiest, far_to_near, in_runs, run_length, volume
+from jax_tenon.loops.expr import Array, Expr, Form, post_order, reduction_rounds
+from jax_tenon.loops.gpu.axes import accesses, busiest, far_to_near, in_runs, run_length, volume
 from jax_tenon.loops.gpu.group import Group, divide
 from jax_tenon.loops.gpu.kernel import StageKernel, groups_for
 from jax_tenon.loops.gpu.target import GpuTarget
@@ -49,6 +49,11 @@ class Rows(StageKernel):
         totals = sum(len(x.operands) // 2 for x in self.stage.reductions)
         each = max(WIDEST_ACCESS_BYTES, 8 * target.threads // target.subgroup)
         return totals * each if self.team > target.subgroup else 0
+
+    def may_overwrite(self, written: Array, read: Array) -> bool:
+        """A team with no row of its own reduces the last one again, while that row's team may be storing."""
+        inside = accesses(self.stage.reductions)
+        return all(x.detail.array is not read for x in inside) and super().may_overwrite(written, read)
 
     def describe_schedule(self) -> str:
         return f"{self.team} threads for each row"

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from jax_tenon.llvm.arithmetic import apply
 from jax_tenon.llvm.values import Value
 from jax_tenon.loops.accumulators import Accumulator
+from jax_tenon.loops.expr import Array
 from jax_tenon.loops.gpu.axes import far_to_near, nearest_axis, power_of_two_from, volume
 from jax_tenon.loops.gpu.group import Group, divide, least
 from jax_tenon.loops.gpu.kernel import StageKernel, groups_for
@@ -29,6 +30,10 @@ class Scan(StageKernel):
     def shared_bytes(self, target: GpuTarget) -> int:
         each = max(WIDEST_ACCESS_BYTES, 8 * target.threads // target.subgroup)
         return each if self.team > target.subgroup else 0
+
+    def may_overwrite(self, written: Array, read: Array) -> bool:
+        """Threads past the end read the last row or element again, while another may be storing it."""
+        return False
 
     def describe_schedule(self) -> str:
         return f"a scan by {self.team} threads for each row"
