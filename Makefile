@@ -12,19 +12,19 @@ unexport PYTHONDONTWRITEBYTECODE
 
 CORE_SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find core -type f -not -path 'core/python/*' -not -path 'core/tests/*')
-PLUGINS := cpu oneapi rocm template
+PLUGINS := cpu oneapi rocm template tpu
 plugin_sources = plugins/$(1)/pyproject.toml \
 	$(shell find plugins/$(1) -type f \( -name CMakeLists.txt -o -path '*/native/*' \) \
 		-not -path '*/tests/*' -not -path '*/emulator/*')
 INSTALLED := $(VENV)/core.stamp $(PLUGINS:%=$(VENV)/%.plugin)
 
 # What `test-all` adds to `test`. CI runs two targets at a time, so the longest come first.
-THOROUGH_TESTS := test-oneapi test-rocm test-slow test-oldest-python test-address test-guide \
+THOROUGH_TESTS := test-oneapi test-rocm test-slow test-oldest-python test-tpu test-address test-guide \
 	test-installs test-distributed test-thread test-aarch64 test-lower-isas test-accuracy \
 	test-own-compiler test-choices
 
 .PHONY: help install demo test test-all lint bench examples wheels clean
-.PHONY: test-native test-python test-sharding $(THOROUGH_TESTS)
+.PHONY: test-native test-python test-sharding test-libtpu $(THOROUGH_TESTS)
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 10
@@ -74,6 +74,15 @@ test-rocm: $(INSTALLED) $(VENV)/test.tools
 	tools/emulate rocm python -m pytest tests/tuning/test_kernel_triton.py
 	$(call check_gpu,rocm,0.15,7)
 	STANDIN_CHIP=gfx942 tools/emulate rocm tenon conformance tenon_rocm --sample 0.15
+
+test-tpu: $(INSTALLED) $(VENV)/test.tools
+	tools/emulate tpu python -m pytest -m "standin and not libtpu" plugins/tpu/tests
+
+# Outside test-all and CI, where libtpu cannot be had. It installs first,
+# so that a libtpu that cannot be had is one clear failure.
+test-libtpu: $(INSTALLED) $(VENV)/test.tools
+	plugins/tpu/tools/with-libtpu true
+	tools/emulate tpu python -m pytest -m libtpu plugins/tpu/tests
 
 # The template's device, with compilers that tests/portable/own_compilers.py names.
 OWN_KIT := PYTHONPATH=tests/portable:tests/portable/backend tenon conformance tenon_own

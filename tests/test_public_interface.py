@@ -17,7 +17,7 @@ import pytest
 from jax_tenon.codegen import CodeGenerator
 
 ROOT = Path(__file__).parents[1]
-MODULES = ("jax_tenon", "jax_tenon.codegen", "jax_tenon.tuning")
+MODULES = ("jax_tenon", "jax_tenon.codegen", "jax_tenon.forwarding", "jax_tenon.tuning")
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module in map(importlib.import_module, MODULES)

@@ -12,6 +12,7 @@ import numpy as np
 
 from jax_tenon import compiler, installed, program_format
 
+MLP_SHAPES = (512, 1024), (1024, 32768), (32768, 1024)
 TARGETS = {
     "oneapi": "device=0xe223;ip=20.2.0;subgroup=16;threads=1024;shared=131072;units=32;dpas=1;f64=1;"
     "argument_bytes=2048",
@@ -29,6 +30,10 @@ def use(name, backend):
         compiled = compiler.compile_program(backend, stablehlo(lambda x: x + x, (64,)), TARGETS[name])
         assert program_format.decode(compiled).objects
         return "compiles"
+    if name == "tpu":
+        code = stablehlo(lambda x, up, down: jax.nn.relu(x @ up) @ down, *MLP_SHAPES)
+        assert b"tpu_custom_call" in backend.rewrite(code, "TPU7x").code
+        return "rewrites"
     x = jax.device_put(np.arange(4, dtype=np.float32), jax.devices(f"tenon_{name}")[0])
     total = jax.jit(lambda x: x @ x)(x)
     assert total.item() == 14 and f"tenon_{name}" in total.device.client.platform_version

@@ -21,6 +21,8 @@ jobs:
           python-version: "3.12"
       - run: pip install -c tools/requirements.lock build
       - run: for folder in . plugins/{cpu,oneapi,rocm}; do python -m build --sdist --outdir dist "$folder"; done
+      # It is pure Python, so one wheel serves every machine.
+      - run: python -m build --outdir dist plugins/tpu
       - uses: actions/upload-artifact@v4
         with:
           name: sources

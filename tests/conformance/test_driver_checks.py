@@ -62,6 +62,12 @@ def test_a_bad_table_fails_one_check_and_blocks_the_rest(tenon, tmp_path, member
     assert results(tmp_path) == dict.fromkeys(CHECKS, "blocked") | {"table.entries": "failed"}
 
 
+def test_a_backend_that_forwards_has_no_driver_to_check(tenon):
+    status, printed = tenon("tenon_tpu", "--only", "driver")
+    assert status == 2
+    assert "tenon_tpu forwards to another PJRT library, so it has no driver to check" in printed
+
+
 def test_missing_hardware_is_no_failure_of_the_driver(tenon, tmp_path, monkeypatch):
     (tmp_path / "libze_loader.so.1").touch()  # hides any that the machine has
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))

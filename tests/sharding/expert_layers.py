@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_tenon_tpu import expert_parallel_mlp
+
 AXIS = "experts"
 
 
@@ -20,24 +22,8 @@ def arguments(tokens: int, hidden: int, width: int, experts: int, top: int) -> t
     return x, choices, generator.random((tokens, top), np.float32), *weights
 
 
-def by_all_reduce(mesh: Any, *operands: Any) -> Any:
-    """Each device has all the tokens, and runs only its own experts. One all-reduce adds the results."""
-    specs = (jax.P(),) * 3 + (jax.P(AXIS),) * 3
-    return jax.shard_map(_sum, mesh=mesh, in_specs=specs, out_specs=jax.P(), check_vma=False)(*operands)
-
-
-def _sum(x: Any, choices: Any, shares: Any, gate: Any, up: Any, down: Any) -> Any:
-    local = len(up)
-    wanted = jnp.where(choices // local == lax.axis_index(AXIS), choices % local, local).ravel()
-    order, sizes = jnp.argsort(wanted), jnp.bincount(wanted, length=local)
-    tokens = order // choices.shape[1]
-    results = _experts(x[tokens], sizes, gate, up, down)  # zero for the rows of other devices' experts
-    return lax.psum(jnp.zeros_like(x).at[tokens].add(results * shares.ravel()[order, None]), AXIS)
-
-
-def _experts(rows: Any, sizes: Any, gate: Any, up: Any, down: Any) -> Any:
-    middle = jax.nn.silu(lax.ragged_dot(rows, gate, sizes)) * lax.ragged_dot(rows, up, sizes)
-    return lax.ragged_dot(middle, down, sizes)
+def by_all_reduce(mesh: Any, x: Any, choices: Any, shares: Any, gate: Any, up: Any, down: Any) -> Any:
+    return expert_parallel_mlp(x, choices, shares, gate=gate, up=up, down=down, mesh=mesh, axis_name=AXIS)
 
 
 def by_all_to_all(mesh: Any, *operands: Any) -> Any:
@@ -61,8 +47,9 @@ def _exchange(x: Any, choices: Any, shares: Any, gate: Any, up: Any, down: Any) 
     room = devices * len(order)
     arrived, wanted = send(x[tokens], room, 0, counts), send(experts % local, room, local, counts)
     by_expert, sizes = jnp.argsort(wanted), jnp.bincount(wanted, length=local)
-    results = _experts(arrived[by_expert], sizes, gate, up, down)
-    returned = send(results[jnp.argsort(by_expert)], len(order), 0, counts.T)
+    rows = arrived[by_expert]
+    middle = jax.nn.silu(lax.ragged_dot(rows, gate, sizes)) * lax.ragged_dot(rows, up, sizes)
+    returned = send(lax.ragged_dot(middle, down, sizes)[jnp.argsort(by_expert)], len(order), 0, counts.T)
     return jnp.zeros_like(x).at[tokens].add(returned * shares.ravel()[order, None])
 
 

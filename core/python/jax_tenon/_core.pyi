@@ -12,6 +12,12 @@ def tick_idle_memory() -> bool:
 def pjrt_api(stablehlo_major: int, stablehlo_minor: int, stablehlo_patch: int, /) -> object:
     """The `PJRT_Api` table, in a capsule."""
 
+def load_pjrt_library(path: bytes, /) -> object:
+    """Another library's table, in a capsule."""
+
+def forward(library: object, backend: str, version: str, /) -> object:
+    """A copy of a table that has `backend` rewrite each program, and adds `version` to the platform's."""
+
 def register_ffi_type(name: str, type_id: object, type_info: object | None) -> None:
     """Records how to free FFI states of a type. The arguments are `jax.ffi.register_ffi_type`'s capsules."""
 

@@ -11,6 +11,7 @@ from importlib.util import find_spec
 import jaxlib.version
 
 from jax_tenon.backend import Backend
+from jax_tenon.forwarding import ForwardingBackend
 
 # These never shape a program.
 _SKIPPED_FOLDERS = frozenset(["__pycache__", "cli", "conformance", "explain", "template"])
@@ -19,7 +20,11 @@ _SKIPPED_FOLDERS = frozenset(["__pycache__", "cli", "conformance", "explain", "t
 def compiler_version(backend: Backend) -> str:
     """A hash of contents, not of dates, so it is the same wherever the same wheels are installed."""
     package = type(backend).__module__.partition(".")[0]
-    files = [*_sources("jax_tenon"), *_sources(package), os.fspath(backend.driver_library())]
+    files = [*_sources("jax_tenon"), *_sources(package)]
+    if isinstance(backend, ForwardingBackend):  # its kernels are written in JAX
+        files += [os.path.join(top, "version.py") for top in _folders("jax")]
+    else:
+        files.append(os.fspath(backend.driver_library()))
     if (llvmlite := find_spec("llvmlite")) and llvmlite.origin:
         files.append(os.path.join(os.path.dirname(llvmlite.origin), "_version.py"))
     digest = hashlib.blake2b(repr((jaxlib.version.__version__, backend.cache_key())).encode(), digest_size=32)

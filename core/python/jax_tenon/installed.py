@@ -9,6 +9,7 @@ from pathlib import Path
 
 from jax_tenon.backend import BACKEND_GROUP, Backend
 from jax_tenon.errors import TenonError
+from jax_tenon.forwarding import ForwardingBackend
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class BackendReport:
     driver_library: Path | None
     devices: tuple[DeviceReport, ...]
     problem: str | None
-    failed_stage: str | None  # "import", "core", "library", "driver", "compiler" or "hardware"
+    failed_stage: str | None  # "import", "core", "library", "driver", "compiler", "forwarding" or "hardware"
 
 
 def report_backends() -> list[BackendReport]:
@@ -44,6 +45,14 @@ def report_backend(entry: EntryPoint) -> BackendReport:
         stage = "core"
         from jax_tenon import _core
 
+        if isinstance(backend, ForwardingBackend):  # whose library may be opened by only one process
+            stage = "hardware"
+            if (missing := backend.missing_hardware()) is not None:
+                raise TenonError(missing)
+            stage = "forwarding"
+            inner = backend.library()
+            library = inner.driver_library() if isinstance(inner, Backend) else inner
+            return BackendReport(entry.name, *package, library, (), None, None)
         stage = "library"
         library = backend.driver_library()
         stage = "driver"

@@ -13,6 +13,7 @@
 #include "base/thread_id.h"
 #include "bindings/headroom.h"
 #include "pjrt/api.h"
+#include "pjrt/forwarding.h"
 #include "runtime/compiler.h"
 #include "runtime/driver_device.h"
 #include "runtime/exit_hook.h"
@@ -262,6 +263,29 @@ nb::capsule PjrtApi(int64_t major, int64_t minor, int64_t patch) {
   return {pjrt::GetApi({host, {major, minor, patch}, &DiskCache::Shared()}), kApiCapsule};
 }
 
+nb::capsule LoadPjrtLibrary(const nb::bytes& path) {
+  return {&pjrt::LoadPjrtLibrary(std::string(View(path))), kApiCapsule};
+}
+
+nb::capsule Forward(const nb::capsule& library, const char* backend, const char* version) {
+  const auto rewrite = [backend = std::string(backend)](std::string_view code,
+                                                        std::string_view device_kind) {
+    return WithPython([&](const nb::module_& host) -> std::optional<std::string> {
+      const nb::object rewritten =
+          Call(host, "rewrite_program", ToPython(backend), ToBytes(code), ToPython(device_kind));
+      if (rewritten.is_none()) return std::nullopt;
+      return std::string(View(rewritten));
+    });
+  };
+  const auto report_refusal = [backend = std::string(backend)](std::string_view cause) {
+    WithPython([&](const nb::module_& host) {
+      Call(host, "report_refusal", ToPython(backend), ToPython(cause));
+    });
+  };
+  const auto& api = *static_cast<const PJRT_Api*>(library.data(kApiCapsule));
+  return {pjrt::Forward(api, version, {rewrite, report_refusal}), kApiCapsule};
+}
+
 // Acts once Python has ended, when nothing of the user's can run any more.
 void FinishDevicesAtExit(bool release) {
   const auto finish = [] { RunExitHooks(ExitStage::kFinishWork); };
@@ -380,6 +404,8 @@ NB_MODULE(_core, module) {
   module.def("call_with_headroom", &tenon::CallWithHeadroom);
   module.def("tick_idle_memory", [] { return tenon::IdleMemory::Shared().Tick(); });
   module.def("pjrt_api", &tenon::PjrtApi);
+  module.def("load_pjrt_library", &tenon::LoadPjrtLibrary);
+  module.def("forward", &tenon::Forward);
   module.def("register_ffi_type", &tenon::RegisterFfiType, nb::arg("name"), nb::arg("type_id"),
              nb::arg("type_info").none());
   module.def("find_in_cache", &tenon::FindInCache);

@@ -173,7 +173,9 @@ def _backends(report: _Report) -> None:
         for number, device in enumerate(found["devices"]):
             report.line(f"  device {number}: {device['kind']}, {_size(device['memory_bytes'])}")
             report.line(f"    target: {device['target']}")
-        if found["failed_stage"] == "hardware":
+        if found["problem"] is None and not found["devices"]:
+            report.line(f"  forwards to {found['driver_library']}")
+        elif found["failed_stage"] == "hardware":
             # One environment may serve machines with and without the device.
             report.line(f"  no device: {found['problem']}")
         elif found["problem"] is not None:
@@ -185,6 +187,8 @@ def _diagnosis(stage: str, problem: str, package: str) -> tuple[str, str]:
     mend = f"{_reinstall_own(package)}, or pip uninstall {package} if you do not need it"
     if stage == "core":
         return "Tenon's native core does not load", _reinstall_own("jax-tenon")
+    if stage == "forwarding":
+        return "The library that it forwards to is missing", f"install that, or pip uninstall {package}"
     blamed = [name for name in os.environ if name.startswith("TENON_") and f"{name} " in problem]
     if stage == "compiler":
         fix = f"correct or unset {', '.join(blamed)}" if blamed else f"install what it needs, or else {mend}"

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from jax_tenon.errors import TenonError
 
 if TYPE_CHECKING:
+    from jax_tenon.explain.rewrites import Rewrites
     from jax_tenon.explain.summary import Summary
 
 _BYTECODE_MAGIC = b"ML\xefR"
@@ -84,17 +85,20 @@ def _run(options: argparse.Namespace) -> int:
     # JAX's own default, which it would set too late: the compiler loads jaxlib before the script does.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
     from jax_tenon.explain.capture import capture
+    from jax_tenon.explain.rewrites import watch_rewrites
     from jax_tenon.explain.script import run_script
     from jax_tenon.explain.sources import Sources
     from jax_tenon.explain.summary import Summary
 
     process, streams = os.getpid(), (sys.stdout, sys.stderr)
-    with capture() as programs:
+    with capture() as programs, watch_rewrites() as rewrites:
         status = _run_mlir(code) if is_mlir else run_script(subject, code, arguments)
         if os.getpid() != process:  # a child that the script forked
             sys.exit(status)
     sys.stdout, sys.stderr = streams
-    if not programs:
+    for line in rewrites.lines():
+        print(line, file=sys.stderr)
+    if not programs and not rewrites.programs:
         if not status:
             print("tenon: no program ran on Tenon, so there is no page. Try `tenon doctor`.", file=sys.stderr)
         return status or 2
@@ -102,7 +106,7 @@ def _run(options: argparse.Namespace) -> int:
     text = "" if code.startswith(_BYTECODE_MAGIC) else code.decode(errors="replace")
     sources = Sources(subject.name, text) if is_mlir else Sources()
     summaries = [Summary(encoded, captured, sources) for encoded, captured in list(programs.items())]
-    _write_page(page, [str(subject), *arguments], summaries, status)
+    _write_page(page, [str(subject), *arguments], summaries, rewrites, status)
     return status
 
 
@@ -119,18 +123,22 @@ def _run_mlir(code: bytes) -> int:
     return 0
 
 
-def _write_page(page: Path, command: list[str], summaries: list[Summary], status: int) -> None:
+def _write_page(
+    page: Path, command: list[str], summaries: list[Summary], rewrites: Rewrites, status: int
+) -> None:
     from jax_tenon.explain.page import render
     from jax_tenon.explain.roofline import measure_roofline
 
     notes = [f"The run ended with status {status}. This is what happened until then."] if status else []
     try:
-        roofline = measure_roofline()
+        roofline = measure_roofline() if summaries else None
     except TenonError as error:
         roofline = None
         notes.append(f"The roofline could not be measured: {error}")
     try:
-        page.write_bytes(render(command, summaries, roofline, notes).encode(errors="backslashreplace"))
+        page.write_bytes(
+            render(command, summaries, roofline, notes, rewrites.card()).encode(errors="backslashreplace")
+        )
     except OSError as error:
         raise TenonError(f"cannot write {page}: {error.strerror}") from None
     print(f"tenon: wrote {page}", file=sys.stderr)

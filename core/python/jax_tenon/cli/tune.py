@@ -60,6 +60,7 @@ def _run(options: argparse.Namespace) -> int:
 
 def _tune(command: list[str], budget: float) -> int:
     from jax_tenon.tuning.programs.campaign import check_ready, tune_watched
+    from jax_tenon.tuning.programs.forwarded_campaign import tune_forwarded
 
     try:
         Path(command[0]).read_bytes()
@@ -73,10 +74,13 @@ def _tune(command: list[str], budget: float) -> int:
             ending = f"failed with status {status}" if status else "ended Python abruptly"
             print(f"tenon: the script {ending}, so nothing was tuned", file=sys.stderr)
             return 128 - status if status < 0 else status or 1
-        watched, settings = pickle.loads(output.read_bytes())
+        watched, forwarded, settings = pickle.loads(output.read_bytes())
     os.environ.update(settings)
     check_ready(budget)
-    report = tune_watched(watched, budget, shows_progress=True)
+    if forwarded.programs:
+        report = tune_forwarded(forwarded, budget, shows_progress=True)
+    else:
+        report = tune_watched(watched, budget, shows_progress=True)
     print(report)
     return _INTERRUPTED if report.interrupted else 0
 

@@ -32,8 +32,13 @@ _LIMITS = {
 
 
 def render(
-    command: list[str], summaries: Sequence[Summary], roofline: Roofline | None, notes: list[str]
+    command: list[str],
+    summaries: Sequence[Summary],
+    roofline: Roofline | None,
+    notes: list[str],
+    rewrites: Element | None = None,
 ) -> str:
+    """A program that was forwarded to another library has no summary."""
     ranked = sorted(summaries, key=lambda x: (-x.seconds, -x.plan.arena_bytes, -len(x.steps)))
     total = sum(x.seconds for x in ranked)
     titles = _titles(ranked)
@@ -59,10 +64,13 @@ def render(
             (size(max(x.plan.arena_bytes for x in ranked)), "largest arena"),
             (metric(roofline.flops_per_second, "FLOP/s"), "arithmetic ceiling") if roofline else None,
             (metric(roofline.bytes_per_second, "B/s"), "memory ceiling") if roofline else None,
-        ),
+        )
+        if ranked
+        else None,
         tag("nav", (x.link() for x in main)) if len(main) > 1 else None,
     )
-    body = tag("body", header, (x.unfolded() for x in main), _minor(minor), _footer(roofline))
+    footer = _footer(roofline) if ranked else None
+    body = tag("body", header, rewrites, (x.unfolded() for x in main), _minor(minor), footer)
     return "<!doctype html>\n" + tostring(tag("html", head, body, lang="en"), "unicode", method="html")
 
 

@@ -23,6 +23,7 @@ from jax_tenon.pjrt_status import INTERRUPTED
 _FIRST_JAXLIB_WITHOUT_POOL = (0, 12)
 
 _compiling_threads: list[int] = []
+_this_thread = threading.local()
 
 
 @functools.cache
@@ -34,7 +35,13 @@ def install() -> None:
 
 def _as_interrupt(error: Exception) -> Any:
     """The compiler's KeyboardInterrupt crossed PJRT as an error, which `except Exception` would catch."""
-    return KeyboardInterrupt() if str(error).startswith(f"CANCELLED: {INTERRUPTED}") else None
+    blamed = vars(_this_thread).pop("interrupted", False)
+    return KeyboardInterrupt() if blamed or str(error).startswith(f"CANCELLED: {INTERRUPTED}") else None
+
+
+def blame_next_error_on_interrupt() -> None:
+    """For a compile that another library fails, in its own words."""
+    _this_thread.interrupted = True
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -15,6 +16,7 @@ from jax_tenon import compiler_version as versions
 from jax_tenon.backend import Backend
 from jax_tenon.choices import choosing
 from jax_tenon.errors import TenonError
+from jax_tenon.forwarding import ForwardingBackend
 from jax_tenon.jax_bridge import compiling, fit
 from jax_tenon.jax_bridge.callbacks import find_callback
 from jax_tenon.jax_bridge.exiting import unless_exiting
@@ -29,6 +31,8 @@ __all__ = [
     "find_callback",
     "find_handler",
     "find_or_compile",
+    "report_refusal",
+    "rewrite_program",
     "run_callback",
 ]
 
@@ -66,6 +70,19 @@ def find_or_compile(backend: str, code: bytes, target: str, cache_key: str) -> t
     # The caller may be in the middle of a kernel's choices, which are not this program's.
     with compiling.cancellable(), choosing(None):
         return disk_cache.find_or_compile(BACKENDS[backend], version, code, target, cache_key)
+
+
+def rewrite_program(backend: str, code: bytes, device_kind: str) -> bytes | None:
+    from jax_tenon.jax_bridge.forwarding import rewritten_or_none
+
+    forwarding = BACKENDS[backend]
+    assert isinstance(forwarding, ForwardingBackend)
+    return rewritten_or_none(forwarding, _version_of(forwarding), code, device_kind)
+
+
+def report_refusal(backend: str, cause: str) -> None:
+    message = "The library under tenon_%s refused a rewritten program, and compiled the original: %.1000s"
+    logging.getLogger("jax_tenon").warning(message, backend, cause)
 
 
 @unless_exiting()

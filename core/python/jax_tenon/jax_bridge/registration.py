@@ -10,8 +10,10 @@ from jax._src import xla_bridge
 
 from jax_tenon.backend import BACKEND_GROUP, Backend
 from jax_tenon.errors import TenonError
+from jax_tenon.forwarding import ForwardingBackend
 from jax_tenon.jax_bridge import features, ffi, fit, host
 from jax_tenon.jax_bridge.clients import Platform, requested_platforms
+from jax_tenon.jax_bridge.forwarded_clients import ForwardedPlatform
 from jax_tenon.jax_bridge.simulators import only_by_name
 
 _logger = logging.getLogger("jax_tenon")
@@ -36,7 +38,7 @@ def register_installed_backends() -> None:
 
 def register(backend: Backend) -> None:
     """Adds a platform. Its driver is not loaded until JAX asks for the client."""
-    platform = Platform(backend)
+    platform = ForwardedPlatform(backend) if isinstance(backend, ForwardingBackend) else Platform(backend)
     priority = _CPU_PRIORITY if backend.replaces_stock_cpu else _ACCELERATOR_PRIORITY
     factory = only_by_name(backend.platform, platform.client) if backend.simulated else platform.client
     xla_bridge.register_backend_factory(
@@ -46,7 +48,10 @@ def register(backend: Backend) -> None:
     if backend.replaces_stock_cpu:
         _replace_stock_cpu(platform)
         return
-    features.enable_lowering(backend.platform)
+    if isinstance(platform, ForwardedPlatform):
+        platform.share_with_stock()
+    else:
+        features.enable_lowering(backend.platform)
     if backend.platform in (requested_platforms() or [backend.platform]):
         ffi.watch_registrations()  # before a stock CPU client takes the queue
 

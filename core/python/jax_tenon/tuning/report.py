@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from jax_tenon.choices import Candidate
 from jax_tenon.tuning.trial import describe
@@ -26,6 +27,7 @@ class Report:
 
     kernels: tuple[KernelReport, ...] = ()
     interrupted: bool = False
+    _whole: ClassVar[str] = "the programs"  # what the shares are of
 
     @property
     def speed_up(self) -> float:
@@ -47,7 +49,7 @@ class Report:
         faster = sum(x.winner is not None for x in self.kernels)
         start = f"{'Interrupted. ' * self.interrupted}{faster} of {len(self.kernels)} kernels got faster"
         trials = sum(x.trials for x in self.kernels)
-        ending = f", so the programs should run {self.speed_up:.2f}x as fast" if faster else ""
+        ending = f", so {self._whole} should run {self.speed_up:.2f}x as fast" if faster else ""
         return f"{start} in {trials} trial{'s' * (trials != 1)}{ending}."
 
 

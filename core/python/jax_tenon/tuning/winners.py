@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from jax_tenon.backend import Backend
 from jax_tenon.choices import Candidate
+from jax_tenon.forwarding import ForwardingBackend
 from jax_tenon.tuning.records import Record, digest, is_on, read_stored, record_files
 
 Winners: TypeAlias = dict[str, dict[str, Candidate]]  # by target, and then by the kernel's name
@@ -50,10 +51,12 @@ def _winners(backend: Backend) -> Winners:
 
 def _from_disk(backend: Backend) -> Winners:
     stored = [x for x in map(read_stored, record_files(backend.platform)) if x and x.choice]
-    here = _device_names(backend) if stored else set()
+    # A forwarding backend's target is its device's name, and so needs no look at the devices.
+    here = _device_names(backend) if stored and not isinstance(backend, ForwardingBackend) else None
     winners: Winners = {}
     for x in stored:
-        if x.record.device in here and x.choice and isinstance(kernel := x.record.problem.get("kernel"), str):
+        is_here = x.record.device in (here if here is not None else [x.record.target])
+        if is_here and x.choice and isinstance(kernel := x.record.problem.get("kernel"), str):
             winners.setdefault(x.record.target, {})[kernel] = x.choice
     return winners
 

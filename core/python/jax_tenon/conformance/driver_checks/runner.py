@@ -17,6 +17,7 @@ from jax_tenon.conformance.driver_checks.rig import TRACE_BYTES, Rig
 from jax_tenon.conformance.worker import ONE_BLAS_THREAD
 from jax_tenon.driver import DriverError, Status
 from jax_tenon.errors import TenonError
+from jax_tenon.forwarding import ForwardingBackend
 from jax_tenon.installed import DeviceReport, load_backend
 from jax_tenon.worker import Worker, WorkerError
 
@@ -132,9 +133,11 @@ def _require_driver(platform: str) -> None:
     if not platform.startswith("tenon_"):
         raise NoDriverError(f"{platform} is not one of Tenon's platforms, so it has no driver to check.")
     try:
-        load_backend(platform)
+        backend = load_backend(platform)
     except Exception as error:
         raise TenonError(f"the platform {platform!r} is not available: {error}") from None
+    if isinstance(backend, ForwardingBackend):
+        raise NoDriverError(f"{platform} forwards to another PJRT library, so it has no driver to check.")
 
 
 def _explain(error: WorkerError, entry: str) -> str:

@@ -8,8 +8,12 @@ from typing import Any
 import jax
 
 from jax_tenon import _core
+from jax_tenon.backend import Backend
 from jax_tenon.errors import TenonError
+from jax_tenon.jax_bridge.forwarded_clients import forwarding_by_default
+from jax_tenon.tuning.forwarded import watch_forwarded
 from jax_tenon.tuning.programs.campaign import check_ready, tune_watched
+from jax_tenon.tuning.programs.forwarded_campaign import tune_forwarded
 from jax_tenon.tuning.programs.watching import watch
 from jax_tenon.tuning.report import Report
 from jax_tenon.tuning.winners import read_again
@@ -24,12 +28,26 @@ def tune(function: Callable[..., Any], *arguments: Any, budget: float = 60, prog
     if not callable(function):
         raise TenonError(f"tune needs a function to call, not {type(function).__name__}.")
     _use_stored_winners()  # which the child processes will see
-    with watch() as watched:
+    _prepare_forwarding()
+    with watch() as watched, watch_forwarded() as forwarded:
         jax.block_until_ready(function(*arguments))
     try:
+        if forwarded.programs:
+            return tune_forwarded(forwarded, budget, progress)
         return tune_watched(watched, budget, progress)
     finally:
         _use_stored_winners()
+
+
+def _prepare_forwarding() -> None:
+    if (backend := forwarding_by_default()) is None:
+        return
+    if not isinstance(backend.library(), Backend):
+        raise TenonError(
+            f"This process holds the devices of {backend.platform}, so no child process can try candidates "
+            "on them. Call the function in a script, and run `tenon tune SCRIPT`."
+        )
+    jax.clear_caches()  # the tuner hears of a kernel only as it is made
 
 
 def _use_stored_winners() -> None:

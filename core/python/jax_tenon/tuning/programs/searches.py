@@ -22,6 +22,7 @@ LEAST_SHARE = 0.01  # of the time, for a kernel to be searched
 class Searches:
     worker: Worker
     progress: Progress
+    timeout: float | None = None  # for one candidate
     interruption: Interruption = field(default_factory=Interruption)
 
     def turns(self, queue: Sequence[KernelReport], deadline: float) -> Iterator[tuple[int, float]]:
@@ -45,7 +46,7 @@ class Searches:
         """The caller stores the winner. `applied`, in the child, drops its settings that have no effect."""
         try:
             had_winner = bool(record.read())
-            search = Search(subject, self.worker, {}, record, None, self.progress)
+            search = Search(subject, self.worker, {}, record, self.timeout, self.progress)
             outcome = search.run(seconds, None, first, None)
             self.interruption.has_come |= outcome.interrupted
             failed = [trial for trial in outcome.trials if trial.failure]

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from jax_tenon import inspection
 from jax_tenon.explain.script import run_script
+from jax_tenon.tuning.forwarded import watch_forwarded
 
 
 @dataclass
@@ -44,13 +45,15 @@ def main() -> None:
     output, script, *arguments = sys.argv[1:]
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
     process = os.getpid()
-    with watch() as watched:
+    with watch() as watched, watch_forwarded() as forwarded:
         status = run_script(Path(script), Path(script).read_bytes(), arguments)
         if os.getpid() != process:  # a child that the script forked
             sys.exit(status)
+    if forwarded.places:
+        forwarded.processes = sys.modules["jax"].process_count()
     # The script may have made settings that decide the device's target, or where records go.
     settings = dict(os.environ)
     if folder := settings.get("TENON_TUNING_DIR"):
         settings["TENON_TUNING_DIR"] = os.path.abspath(folder)
-    Path(output).write_bytes(pickle.dumps((watched, settings)))
+    Path(output).write_bytes(pickle.dumps((watched, forwarded, settings)))
     sys.exit(status)

@@ -1,0 +1,1 @@
+"""Pallas kernels that compute a whole MLP with its intermediate in VMEM."""
