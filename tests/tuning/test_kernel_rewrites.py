@@ -55,8 +55,8 @@ def raw(status, text, **headers):
     return reply
 
 
-def says(text):
-    return raw(200, json.dumps({"choices": [{"message": {"role": "assistant", "content": text}}]}))
+def says(text, **fields):
+    return raw(200, json.dumps({"choices": [{"message": {"role": "assistant", "content": text}, **fields}]}))
 
 
 def writes(source):
@@ -177,6 +177,7 @@ def test_tuning_that_is_off_asks_nothing(server, monkeypatch):
         ([lambda handler: handler.wfile.write(f"{KEY}\r\n".encode())], r"does not speak HTTP: \[key\]"),
         ([lambda _: None], "broke off"),
         ([says("No."), says(None), says("```python\ndef kernel(")], "no new code in 3 answers"),
+        ([says(None, finish_reason="length")] * 3, "The last was cut off at the limit on tokens"),
     ],
 )
 def test_a_bad_reply_is_a_clear_error(server, replies, message):
@@ -210,6 +211,21 @@ def test_a_busy_server_and_a_repeat_get_another_try_and_no_key_is_looked_for(ser
     _, key, request = server.requests[-1]
     assert (key, request["model"], request["temperature"]) == (None, "m", 0.5)
     assert "repeated an earlier rewrite. It is wrong: by far" in request["messages"][-1]["content"]
+
+
+@pytest.mark.parametrize("status", [408, 409, 500, 501, 524, 529, 599])
+def test_a_transient_error_is_retried(server, status):
+    server.replies = [raw(status, "", Retry_After="0"), writes(GOOD)]
+    assert ask(server) == {"source": GOOD}
+
+
+def test_a_draft_in_a_cut_off_answer_is_not_taken(server):
+    draft = "```python\nkernel = abs\n```\n" + "No, wait. " * 9999 + "\n```python\ndef kernel("
+    whole = says(f"```python\n{GOOD}```", finish_reason="stop")
+    server.replies = [says(draft, finish_reason="length"), whole]
+    assert ask(server) == {"source": GOOD}
+    *_, echo, reply = (message["content"] for message in server.requests[-1][2]["messages"])
+    assert "was cut off" in reply and len(echo) < 9999
 
 
 @pytest.mark.parametrize(

@@ -84,8 +84,12 @@ class ChatProposer(Proposer):
         messages = self._conversation(trials)
         known = {trial.candidate.get(SOURCE): trial for trial in trials}
         for _ in range(_TRIES):
-            answer = self._endpoint.complete({**self._request, "messages": messages})
-            if (source := _source_in(answer)) is None:
+            answer, is_cut_off = self._endpoint.complete({**self._request, "messages": messages})
+            if is_cut_off:
+                # A whole block in it may be only a draft, and all of it may fill the model's context.
+                answer = shortened(answer, _LONGEST_DETAIL)
+                fault, reply = "was cut off at the limit on tokens", " Be briefer."
+            elif (source := _source_in(answer)) is None:
                 fault, reply = "held no whole ```python block", ""
             elif source in known:
                 fault, reply = "repeated an earlier rewrite", f" {_verdict(known[source])}"

@@ -10,17 +10,22 @@ import socket
 import threading
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from jax_tenon.errors import TenonError
 
 _PATH = "/chat/completions"
 _MOST_BYTES = 4 << 20
-_BUSY = (429, 500, 502, 503, 504)
+_RETRIED = frozenset({408, 409, 429, *range(500, 600)})  # as by OpenAI's own client
 _PAUSES = (1.0, 4.0)  # in seconds, before each new try of a busy server
 _LONGEST_PAUSE = 30.0
 _LONGEST_QUOTE = 300
+
+
+class Answer(NamedTuple):
+    text: str
+    is_cut_off: bool  # by the limit on tokens
 
 
 class Endpoint:
@@ -45,12 +50,11 @@ class Endpoint:
     def reveals_key(self, text: str) -> bool:
         return self._key is not None and text.strip() == self._key
 
-    def complete(self, request: Mapping[str, Any]) -> str:
-        """The text of the model's answer."""
+    def complete(self, request: Mapping[str, Any]) -> Answer:
         body = json.dumps(request).encode()
         response, content = self._post(body)
         for pause in _PAUSES:
-            if response.status not in _BUSY:
+            if response.status not in _RETRIED:
                 break
             asked = response.getheader("Retry-After", "")
             time.sleep(min(float(asked), _LONGEST_PAUSE) if asked.isdecimal() else pause)
@@ -62,12 +66,14 @@ class Endpoint:
         if response.status != 200:
             raise self._error(f"answered HTTP {response.status}", content)
         try:
-            answer = json.loads(content)["choices"][0]["message"]["content"] or ""
+            choice = json.loads(content)["choices"][0]
+            text = choice["message"]["content"] or ""
         except (ValueError, LookupError, TypeError, RecursionError):
-            answer = None
-        if not isinstance(answer, str):
+            text = None
+        if not isinstance(text, str):
             raise self._error("gave no chat completion", content)
-        return self._without_key(answer.encode(errors="replace").decode())
+        text = self._without_key(text.encode(errors="replace").decode())
+        return Answer(text, is_cut_off=choice.get("finish_reason") == "length")
 
     def _post(self, body: bytes) -> tuple[http.client.HTTPResponse, str]:
         kind = http.client.HTTPSConnection if self._is_secure else http.client.HTTPConnection
