@@ -13,7 +13,7 @@ import pytest
 
 from jax_tenon import TenonError
 from jax_tenon_tpu import hardware
-from jax_tenon_tpu.chips import standin_chip
+from jax_tenon_tpu.chips import IRONWOOD, V5E, V6E, chip_of, standin_chip
 
 PLUGIN = Path(__file__).parents[1]
 TENON = Path(sys.executable).with_name("tenon")
@@ -56,6 +56,19 @@ def test_without_a_tpu_jax_works_and_the_doctor_says_why():
     done = python("-c", "import jax; print(jax.numpy.arange(4).sum(), jax.default_backend())")
     assert (done.stdout, done.stderr) == ("6 cpu\n", "")
     assert re.search(r"tenon_tpu .*\n +no device: The PCI bus has no TPU", python(TENON, "doctor").stdout)
+
+
+@pytest.mark.parametrize(
+    ("chip", "kinds"),
+    [
+        (IRONWOOD, ["TPU7x", "TPU7"]),
+        (V6E, ["TPU v6 lite", "TPU v6e"]),
+        (V5E, ["TPU v5 lite", "TPU v5e"]),
+        (None, ["TPU v5", "TPU8i", "cpu"]),
+    ],
+)
+def test_every_device_kind_that_jax_has_for_a_chip(chip, kinds):
+    assert {chip_of(kind) for kind in kinds} == {chip}
 
 
 def test_a_chip_that_the_stand_in_lacks_is_an_error(monkeypatch):

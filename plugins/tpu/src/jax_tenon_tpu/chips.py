@@ -23,7 +23,7 @@ V6E = Chip("v6e", "TPU v6 lite", 0x6F, 128 << 20, 1.64e12, 9.2e14)
 V5E = Chip("v5e", "TPU v5 lite", 0x63, 128 << 20, 8.2e11, 1.97e14)
 CHIPS = (IRONWOOD, V6E, V5E)
 
-_OTHER_KINDS = {"TPU v6e": V6E, "TPU v5e": V5E}
+_OTHER_KINDS = {"TPU7": IRONWOOD, "TPU v6e": V6E, "TPU v5e": V5E}
 
 
 def chip_of(device_kind: str) -> Chip | None:
