@@ -77,12 +77,14 @@ test-rocm: $(INSTALLED) $(VENV)/test.tools
 
 test-tpu: $(INSTALLED) $(VENV)/test.tools
 	tools/emulate tpu python -m pytest -m "standin and not libtpu" plugins/tpu/tests
+	tools/emulate tpu tenon conformance tenon_tpu --sample 0.05
 
 # Outside test-all and CI, where libtpu cannot be had. It installs first,
-# so that a libtpu that cannot be had is one clear failure.
+# so that a libtpu that cannot be had is one clear failure. Last, it records the kernels for test-tpu.
 test-libtpu: $(INSTALLED) $(VENV)/test.tools
 	plugins/tpu/tools/with-libtpu true
 	tools/emulate tpu python -m pytest -m libtpu plugins/tpu/tests
+	$(VENV)/bin/python plugins/tpu/tests/mosaic_lowering.py
 
 # The template's device, with compilers that tests/portable/own_compilers.py names.
 OWN_KIT := PYTHONPATH=tests/portable:tests/portable/backend tenon conformance tenon_own

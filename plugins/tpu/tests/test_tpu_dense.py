@@ -90,7 +90,7 @@ def test_a_wide_intermediate_with_one_input_buffer():
     ("sizes", "tiles", "dma"),
     [((17, 130, 260, 129), SMALL, "on_wait"), ((5, 100, 200, 130), Tiles(16, 128, 128, 256), "eager")],
 )
-@pytest.mark.slow
+@pytest.mark.standin
 def test_no_race_and_no_read_out_of_bounds(sizes, tiles, dma, capfd):
     checks = pltpu.InterpretParams(
         detect_races=True,

@@ -149,7 +149,7 @@ def numbered_experts(rows):
 
 
 @pytest.mark.parametrize("dma", ["on_wait", "eager"])
-@pytest.mark.slow
+@pytest.mark.standin
 def test_groups_have_no_race_and_read_only_their_own_weights(dma, weights_read, capfd):
     x, mlp = numbered_experts(91)
     run = grouped(interpret=checking(dma))
@@ -164,7 +164,7 @@ def test_groups_have_no_race_and_read_only_their_own_weights(dma, weights_read, 
 
 
 @pytest.mark.parametrize(("dma", "rows"), [("on_wait", 16), ("eager", 16), ("on_wait", 32)])
-@pytest.mark.slow
+@pytest.mark.standin
 def test_routing_has_no_race_and_reads_only_the_chosen_weights(dma, rows, weights_read, capfd):
     x, mlp = numbered_experts(18)
     run = routed(interpret=checking(dma), tiles=GroupedTiles(rows, rows, 128))
