@@ -99,7 +99,7 @@ FITS = (
         of_square(lambda x: (mp.atanh(x) - x - x**3 / 3) / x**5),
         of_square(lambda x: x**5 / mp.atanh(x)),
         (0, ATANH_END**2),
-        {64: 8},
+        {32: 3, 64: 8},
     ),
     odd("SIN", mp.sin, QUARTER_PI, {32: 3, 64: 6}),
     Fit(
@@ -110,7 +110,7 @@ FITS = (
         (0, QUARTER_PI**2),
         {32: 4, 64: 7},
     ),
-    odd("TAN", mp.tan, 0.7855, {64: 15}),
+    odd("TAN", mp.tan, 0.7855, {32: 7, 64: 15}),
     odd("TAN_SHORT", mp.tan, 0.7855, {64: 7}),
     odd("ATAN", mp.atan, 0.5, {32: 5, 64: 12}),
     Fit(

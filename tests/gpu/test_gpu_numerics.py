@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import mpmath
 import numpy as np
 import pytest
+from jax import lax
 
 FLOATS = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
@@ -31,3 +32,41 @@ def test_functions_take_a_subnormal_for_zero(dtype, name):
     with jax.enable_x64(), np.errstate(all="ignore"):
         flushed = [np.where(abs(value) < tiny, np.copysign(0, value), value) for value in (x, y)]
         np.testing.assert_allclose(getattr(jnp, name)(x, y), getattr(np, name)(*flushed), rtol=1e-6)
+
+
+def ulps(result, exact):
+    return np.abs(np.asarray(result) - exact) / np.spacing(np.abs(exact).astype(np.float32))
+
+
+def test_float32_tangents_without_doubles():
+    rng = np.random.default_rng(0)
+    near_poles = np.arange(1, 40_000) * 4.5 * np.pi
+    x = np.concatenate([np.ldexp(rng.uniform(-1, 1, 40_000), rng.integers(-20, 40, 40_000)), near_poles])
+    x = x.astype(np.float32)
+    assert ulps(jnp.tan(x), np.tan(x.astype(float))).max() < 1.5
+
+
+def test_float32_powers_without_doubles():
+    rng = np.random.default_rng(0)
+    x = np.exp2(rng.uniform(-1, 1, 60_000) * rng.choice([1e-4, 0.6, 120], 60_000)).astype(np.float32)
+    x = x[x != 1]
+    y = (rng.uniform(-125, 127, x.size) / np.log2(x.astype(float))).astype(np.float32)
+    assert ulps(lax.pow(x, y), x.astype(float) ** y).max() < 1
+    bases, exponents = (z.ravel() for z in np.meshgrid(np.arange(-300.0, 4097), np.arange(25.0)))
+    fits = np.abs(bases**exponents) <= 1 << 24
+    whole = lax.pow(bases[fits].astype(np.float32), exponents[fits].astype(np.float32))
+    np.testing.assert_array_equal(whole, bases[fits] ** exponents[fits])
+    ends = lax.pow(np.float32([2, 2, 2, 0.5, 1e30]), np.float32([127, 128, -200, 1e30, 1e30]))
+    np.testing.assert_array_equal(ends, [2.0**127, np.inf, 0, 0, np.inf])
+
+
+@FLOATS
+@pytest.mark.parametrize("name", ["add", "subtract"])
+def test_a_float_scatter_add_is_one_atomic(dtype, name, tmp_path, monkeypatch):
+    monkeypatch.setenv("TENON_DUMP_DIR", str(tmp_path))
+    at, updates = np.arange(5000) * 7 % 100, np.arange(5000, dtype=dtype) % 9
+    with jax.enable_x64():
+        result = jax.jit(lambda x: getattr(x.at[at], name)(updates))(np.ones(100, dtype))
+    np.testing.assert_array_equal(result, getattr(np, name)(1, np.bincount(at, updates)))
+    text = "".join(path.read_text() for path in tmp_path.glob("*kernels.ll"))
+    assert "atomicrmw fadd" in text and "cmpxchg" not in text

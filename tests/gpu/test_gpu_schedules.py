@@ -1,5 +1,7 @@
 """Each GPU schedule gives NumPy's answer exactly, at sizes that no tile, team or group divides."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -230,7 +232,7 @@ def test_a_loop_of_small_kernels_is_one_launch(whole):
 
 
 def test_a_long_loop_comes_up_for_air(whole, monkeypatch):
-    monkeypatch.setattr("jax_tenon.passes.gpu_generator._ITEMS_PER_LAUNCH", 40)
+    monkeypatch.setattr("jax_tenon.loops.gpu.resident.MAX_STEPS_PER_LAUNCH", 4000)
 
     def run(x, n):
         counted = lax.fori_loop(0, 107, lambda i, x: (x[::-1] * 3 + i) % 101, x)
@@ -238,6 +240,28 @@ def test_a_long_loop_comes_up_for_air(whole, monkeypatch):
 
     for turns in (0, 1, 10, 13, 20, 200):
         agree_with_stock(run, whole(300, dtype=np.int32), turns)
+
+
+def launches_of_loop(function, *arguments):
+    """How often the core launches a loop's kernel, which is the count of the innermost `repeat`."""
+    counts = re.findall(r"repeat (\d+)", steps_of(function, *arguments))
+    return int(counts[-1]) if counts else 1
+
+
+def test_a_launch_is_bounded_by_work_and_not_by_stages():
+    def loop(step):
+        return lambda x: lax.fori_loop(0, 20_000, lambda _, x: step(x), x)
+
+    x = np.ones(256, np.float32)
+    assert launches_of_loop(loop(lambda x: x[::-1] + 1), x) == 1
+    assert launches_of_loop(loop(lambda x: jnp.sin(x[:, None] * x[:100]).sum(1)), x) >= 4
+
+
+def test_a_long_loop_inside_another_comes_up_for_air():
+    def run(x):
+        return lax.fori_loop(0, 20, lambda i, x: lax.fori_loop(0, 10**7, lambda _, x: x[::-1] + i, x), x)
+
+    assert launches_of_loop(run, np.ones(256, np.float32)) >= 100
 
 
 def test_a_counted_loop_of_large_kernels_never_waits(whole):

@@ -31,7 +31,7 @@ add_library(ze_standin MODULE
   opencl.cc
   queues.cc
   report.cc
-  subgroups.cc
+  spirv.cc
   ${CMAKE_BINARY_DIR}/empty_tables.cc)
 target_include_directories(ze_standin PRIVATE ${CMAKE_BINARY_DIR})
 target_compile_definitions(ze_standin PRIVATE CL_TARGET_OPENCL_VERSION=300)

@@ -1,8 +1,9 @@
-// The driver, its devices and their contexts. A device answers queries as an Arc Pro B70 would.
+// The driver, its devices and their contexts. A device answers queries as the chosen chip would.
 #include <algorithm>
 #include <array>
 #include <cstdio>
 
+#include "chips.h"
 #include "standin.h"
 
 struct _ze_driver_handle_t {};
@@ -70,20 +71,22 @@ ze_result_t DeviceGet(ze_driver_handle_t /*driver*/, uint32_t* count, ze_device_
 }
 
 ze_result_t DeviceGetProperties(ze_device_handle_t device, ze_device_properties_t* out) {
+  const Chip& chip = TheChip();
   Clear(out);
   out->type = ZE_DEVICE_TYPE_GPU;
   out->vendorId = 0x8086;
-  out->deviceId = 0xe223;
+  out->deviceId = chip.device_id;
+  out->flags = chip.is_integrated ? ZE_DEVICE_PROPERTY_FLAG_INTEGRATED : 0;
   out->maxMemAllocSize = kMaxAllocation;
   out->numThreadsPerEU = 8;
-  out->physicalEUSimdWidth = 16;
+  out->physicalEUSimdWidth = chip.simd_width;
   out->numEUsPerSubslice = 8;
-  out->numSubslicesPerSlice = 4;
-  out->numSlices = 8;
+  out->numSubslicesPerSlice = 2;
+  out->numSlices = chip.cores / 2;
   out->uuid.id[0] = device - the_devices.data();
-  std::snprintf(out->name, sizeof out->name, "CPU stand-in for an Intel Arc Pro B70");
+  std::snprintf(out->name, sizeof out->name, "CPU stand-in for an Intel %s", chip.name);
   if (auto* ip = FindExtension<OneNumber>(out->pNext, kIpVersion)) {
-    ip->value = (20U << 22U) | (2U << 14U);
+    ip->value = (chip.ip_major << 22U) | (chip.ip_minor << 14U);
   }
   return ZE_RESULT_SUCCESS;
 }
@@ -93,7 +96,7 @@ ze_result_t DeviceGetCompute(ze_device_handle_t /*device*/, ze_device_compute_pr
   out->maxTotalGroupSize = kMaxGroupSize;
   out->maxGroupSizeX = out->maxGroupSizeY = out->maxGroupSizeZ = kMaxGroupSize;
   out->maxGroupCountX = out->maxGroupCountY = out->maxGroupCountZ = UINT32_MAX;
-  out->maxSharedLocalMemory = kLocalMemory;
+  out->maxSharedLocalMemory = TheChip().local_memory;
   out->numSubGroupSizes = 2;
   out->subGroupSizes[0] = 16;
   out->subGroupSizes[1] = 32;
@@ -103,13 +106,14 @@ ze_result_t DeviceGetCompute(ze_device_handle_t /*device*/, ze_device_compute_pr
 ze_result_t DeviceGetModule(ze_device_handle_t /*device*/, ze_device_module_properties_t* out) {
   Clear(out);
   out->spirvVersionSupported = ZE_MAKE_VERSION(1, 4);
-  out->flags = ZE_DEVICE_MODULE_FLAG_FP16 | ZE_DEVICE_MODULE_FLAG_FP64 |
-               ZE_DEVICE_MODULE_FLAG_INT64_ATOMICS | ZE_DEVICE_MODULE_FLAG_DP4A;
+  out->flags =
+      ZE_DEVICE_MODULE_FLAG_FP16 | ZE_DEVICE_MODULE_FLAG_INT64_ATOMICS | ZE_DEVICE_MODULE_FLAG_DP4A;
+  if (TheChip().has_float64) out->flags |= ZE_DEVICE_MODULE_FLAG_FP64;
   out->maxArgumentsSize = kMaxArgumentBytes;
   // Keeps its native binaries apart from a real card's in the cache.
   std::ranges::copy("stand-in", out->nativeKernelSupported.id);
   if (auto* products = FindExtension<OneNumber>(out->pNext, kDotProducts)) {
-    products->value = 3;  // DP4A and DPAS
+    products->value = TheChip().has_dpas ? 3 : 1;  // DP4A is 1, and DPAS 2
   }
   return ZE_RESULT_SUCCESS;
 }

@@ -12,7 +12,9 @@
 #include <map>
 #include <optional>
 
+#include "chips.h"
 #include "opencl.h"
+#include "spirv.h"
 #include "standin.h"
 
 struct _ze_module_build_log_handle_t {
@@ -102,6 +104,16 @@ ze_result_t ModuleCreate(ze_context_handle_t /*context*/, ze_device_handle_t /*d
   } else {
     // Lets a test prove that native binaries were enough.
     if (Setting("STANDIN_COMPILER", 1) == 0) return ZE_RESULT_ERROR_DEPENDENCY_UNAVAILABLE;
+    if (!TheChip().has_float64 && DeclaresFloat64(bytes)) {
+      // Intel's driver reports success, and only its log tells that the module has no program.
+      if (log != nullptr) {
+        *log = new _ze_module_build_log_handle_t{
+            "error: Double type is not supported on this platform.\n"
+            "error: backend compiler failed build.\n"};
+      }
+      *out = module.release();
+      return ZE_RESULT_SUCCESS;
+    }
     module->program = BuildSpirv(bytes, Setting("STANDIN_OPTIMISE", 0) != 0);
     if (log != nullptr) *log = new _ze_module_build_log_handle_t{module->program->log};
     if (module->program->handle == nullptr) return ZE_RESULT_ERROR_MODULE_BUILD_FAILURE;
@@ -129,6 +141,7 @@ ze_result_t GetNativeBinary(ze_module_handle_t module, size_t* size, uint8_t* ou
 }
 
 ze_result_t GetKernelNames(ze_module_handle_t module, uint32_t* count, const char** out) {
+  if (!module->program) return Misuse("Intel's driver would crash: the module failed to build");
   const std::vector<std::string>& names = module->program->kernel_names;
   *count = *count == 0 ? names.size() : std::min<size_t>(*count, names.size());
   for (uint32_t index = 0; out != nullptr && index < *count; ++index) {
@@ -233,7 +246,7 @@ ze_result_t Run(const _ze_kernel_handle_t& kernel, ze_group_count_t groups) {
                     " is of the wrong kind");
     }
   }
-  if (GroupInfo<cl_ulong>(handle, CL_KERNEL_LOCAL_MEM_SIZE) > kLocalMemory) {
+  if (GroupInfo<cl_ulong>(handle, CL_KERNEL_LOCAL_MEM_SIZE) > TheChip().local_memory) {
     return Misuse(kernel.name + " needs more local memory than the GPU has");
   }
   cl_int status = clEnqueueNDRangeKernel(OpenClQueue(), handle, 3, nullptr, total.data(),

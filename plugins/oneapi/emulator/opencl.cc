@@ -6,8 +6,8 @@
 #include <mutex>
 #include <sstream>
 
+#include "spirv.h"
 #include "standin.h"
-#include "subgroups.h"
 
 namespace standin {
 namespace {

@@ -1,7 +1,11 @@
 #include "gpus.h"
 
 #include <algorithm>
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
+#include <filesystem>
+#include <fstream>
 #include <iomanip>
 #include <optional>
 #include <sstream>
@@ -13,6 +17,8 @@ namespace tenon::oneapi {
 namespace {
 
 constexpr uint32_t kIntel = 0x8086;
+// The PCI ids of Battlemage's larger chip.
+constexpr uint32_t kFirstG31 = 0xe220, kLastG31 = 0xe223;
 constexpr uint32_t kSubgroupSize = 16;
 // Older drivers may ignore the flag that keeps a command list in order.
 constexpr uint32_t kOldestApi = (1U << 16U) | 5U;
@@ -88,6 +94,29 @@ std::optional<Gpu> Describe(ze::Driver driver, ze::Device handle) {
              .compute_queue_group = *queue_group};
 }
 
+unsigned ReadHex(const std::filesystem::path& file) {
+  unsigned number = 0;
+  std::ifstream(file) >> std::hex >> number;
+  return number;
+}
+
+// A driver that is too old for a card leaves it out in silence, and may offer an integrated GPU.
+std::string MissedCard(const std::vector<Gpu>& found) {
+  const bool is_masked = std::getenv("ZE_AFFINITY_MASK") != nullptr;
+  if (is_masked || !std::ranges::all_of(found, &Gpu::is_integrated)) return {};
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator("/sys/bus/pci/devices", ignored)) {
+    const unsigned id = ReadHex(entry.path() / "device");
+    if (id >= kFirstG31 && id <= kLastG31 && ReadHex(entry.path() / "vendor") == kIntel) {
+      return "Level Zero does not list the Arc Pro B70, or its kin, at " +
+             entry.path().filename().string() +
+             ". It needs Intel's GPU driver (libze-intel-gpu1) 25.27 or later, and access to "
+             "/dev/dri through the group `render`.";
+    }
+  }
+  return {};
+}
+
 std::vector<Gpu> FindGpus() {
   const ze::Functions& api = ze::Api();
   std::vector<ze::Driver> drivers;
@@ -108,6 +137,9 @@ std::vector<Gpu> FindGpus() {
       if (std::optional<Gpu> gpu = Describe(driver, device)) gpus.push_back(*std::move(gpu));
     }
   }
+  const std::string missed = MissedCard(gpus);
+  if (gpus.empty() && !missed.empty()) throw driver::Error(TENON_UNAVAILABLE, missed);
+  if (!missed.empty()) std::fprintf(stderr, "tenon_oneapi: %s\n", missed.c_str());
   if (gpus.empty()) {
     throw driver::Error(
         TENON_UNAVAILABLE,

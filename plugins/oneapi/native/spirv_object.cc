@@ -14,6 +14,8 @@
 namespace tenon::oneapi {
 namespace {
 
+constexpr std::string_view kBuildFailed = "backend compiler failed build";
+
 class SpirvKernel final : public Kernel {
  public:
   SpirvKernel(ze::Module module, const char* name) : name_(name) {
@@ -92,6 +94,10 @@ class SpirvObject final : public CodeObject {
     const ze::Owned<ze::BuildLog> owned_log(log);
     if (result != ze::Result::kSuccess) ze::Check(result, api.ModuleCreate.name, TextOf(log));
     module_.reset(module);
+    // Some drivers report success all the same, as for float64 on a GPU with none, and crash later.
+    if (const std::string text = TextOf(log); text.find(kBuildFailed) != std::string::npos) {
+      ze::Check(ze::Result::kBuildFailure, api.ModuleCreate.name, text);
+    }
 
     uint32_t count = 0;
     api.ModuleGetKernelNames(module, &count, nullptr);

@@ -13,7 +13,7 @@ def run_checker(*arguments):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-def battlemage_kernels(*arguments):
+def compiled_kernels(*arguments):
     """What the compiler says of each kernel. None may be rejected."""
     checker = run_checker(*arguments)
     assert checker.returncode == 0, checker.stderr
@@ -21,4 +21,4 @@ def battlemage_kernels(*arguments):
 
 
 if __name__ == "__main__":
-    print(max(kernel["spill_bytes"] for kernel in battlemage_kernels(sys.argv[1])))
+    print(max(kernel["spill_bytes"] for kernel in compiled_kernels(sys.argv[1])))

@@ -6,7 +6,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import pytest
-from gpu_compiler import battlemage_kernels, run_checker
+from gpu_compiler import compiled_kernels, run_checker
 from oneapi_driver import Gpu
 
 from jax_tenon import TenonError
@@ -47,7 +47,7 @@ def test_the_default_product_holds_dpas_and_does_not_spill(dtype, dumps):
     for rows, depth, columns in ((4096, 4096, 4096), (1531, 1001, 767)):
         factors = jax.ShapeDtypeStruct((rows, depth), dtype), jax.ShapeDtypeStruct((depth, columns), dtype)
         generate(jnp.dot, *factors)
-    kernels = battlemage_kernels("--no-spills", dumps)
+    kernels = compiled_kernels("--no-spills", dumps)
     assert sum(kernel["has_dpas"] for kernel in kernels) == 2
 
 
@@ -58,7 +58,7 @@ def test_a_benchmarks_kernels_compile_and_do_not_spill(name, dumps, monkeypatch)
 
     function, arguments = WORKLOADS[name](1.0)
     generate(function, *arguments)
-    assert battlemage_kernels("--no-spills", dumps)
+    assert compiled_kernels("--no-spills", dumps)
 
 
 def test_the_check_rejects_what_either_tool_rejects(dumps):

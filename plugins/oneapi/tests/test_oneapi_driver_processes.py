@@ -104,3 +104,21 @@ def test_native_binaries_are_cached_and_fall_back_to_spirv():
     # The same version rejects its binary, which is then replaced.
     assert works(STANDIN_BINARY_FORMAT="2")
     assert works(STANDIN_BINARY_FORMAT="2", STANDIN_COMPILER="0")
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("listed", [{"STANDIN_DEVICES": "0"}, {"STANDIN_CHIP": "iris_xe"}, {}])
+def test_a_card_that_an_old_driver_leaves_out_is_named(listed, tmp_path):
+    """The command sees a folder of our own in place of the PCI bus."""
+    (card := tmp_path / "0000:03:00.0").mkdir()
+    (card / "vendor").write_text("0x8086\n")
+    (card / "device").write_text("0xe223\n")
+    mount = 'mount --bind "$0" /sys/bus/pci/devices && exec "$@"'
+    done = subprocess.run(
+        ["unshare", "-rm", "sh", "-c", mount, tmp_path, sys.executable, "-c", "import jax; jax.devices()"],
+        env=os.environ | {"JAX_PLATFORMS": "tenon_oneapi", "ZEL_ENABLE_BASIC_LEAK_CHECKER": "0"} | listed,
+        capture_output=True,
+        text=True,
+    )
+    assert bool(done.returncode) == ("STANDIN_DEVICES" in listed), done.stderr
+    assert bool(re.search(r"B70.* at 0000:03:00.0.* 25\.27", done.stderr)) == bool(listed)

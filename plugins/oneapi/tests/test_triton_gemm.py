@@ -102,7 +102,7 @@ def test_the_first_candidates_hold_dpas_and_do_not_spill(triton, target, tmp_pat
     assert [first.block_loads for first in firsts] == [True, True, False]
     for product, first in zip(products, firsts):
         (tmp_path / f"{product.rows}.spv").write_bytes(triton.call(compile_with_triton, product, first).code)
-    kernels = gpu_compiler.battlemage_kernels(tmp_path)
+    kernels = gpu_compiler.compiled_kernels(tmp_path)
     assert [(k["has_dpas"], k["spill_bytes"], k["registers"]) for k in kernels] == [(True, 0, 256)] * 3
 
 

@@ -1,4 +1,4 @@
-"""Validates SPIR-V and compiles it for Battlemage with Intel's GPU compiler. It needs no GPU.
+"""Validates SPIR-V and compiles it with Intel's GPU compiler. It needs no GPU.
 
     python plugins/oneapi/tools/check_kernels.py FILE_OR_FOLDER...
     python plugins/oneapi/tools/check_kernels.py --run COMMAND...
@@ -58,14 +58,14 @@ def run(*command: str | Path) -> None:
         raise Rejected(f"{Path(command[0]).name} ended with {done.returncode}: {log[:LOG_CHARACTERS]}")
 
 
-def check(module: Path, tools: Path) -> list[Kernel]:
+def check(module: Path, tools: Path, chip: str) -> list[Kernel]:
     if ANY_VECTOR_EXTENSION in module.read_bytes():
         print(f"{module.name} is not validated: spirv-val does not know its vectors", file=sys.stderr)
     else:
         run(tools / "spirv-tools/bin/spirv-val", module)
     with tempfile.TemporaryDirectory() as folder:
         binary, info = Path(folder, "binary"), Path(folder, "info")
-        run(tools / "igc_compile", module, binary, BUILD_OPTIONS)
+        run(tools / "igc_compile", module, binary, BUILD_OPTIONS, chip)
         run(
             "objcopy",
             "-I",
@@ -115,7 +115,7 @@ def distinct_modules(paths: Iterable[Path]) -> list[Path]:
     return list(found.values())
 
 
-def report(modules: list[Path], as_json: bool, forbid_spills: bool) -> int:
+def report(modules: list[Path], chip: str, as_json: bool, forbid_spills: bool) -> int:
     if not modules:
         sys.exit("There is no SPIR-V module to check.")
     installer = subprocess.run([Path(__file__).with_name("install-igc")], stdout=subprocess.PIPE, text=True)
@@ -125,7 +125,7 @@ def report(modules: list[Path], as_json: bool, forbid_spills: bool) -> int:
     rejected = 0
     for module in modules:
         try:
-            compiled = check(module, Path(installer.stdout.strip()))
+            compiled = check(module, Path(installer.stdout.strip()), chip)
         except Rejected as error:
             rejected += 1
             print(f"{module} is rejected: {error}", file=sys.stderr)
@@ -144,6 +144,7 @@ def report(modules: list[Path], as_json: bool, forbid_spills: bool) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("paths", nargs="*", type=Path, metavar="FILE_OR_FOLDER")
+    parser.add_argument("--chip", choices=("b70", "a770", "iris_xe"), default="b70")
     parser.add_argument("--json", action="store_true", help="print a JSON object for each kernel")
     parser.add_argument("--no-spills", action="store_true", help="fail if a kernel spills registers")
     parser.add_argument("--run", nargs=argparse.REMAINDER, help="the command, and its arguments")
@@ -156,7 +157,7 @@ def main() -> int:
             modules = distinct_modules([*arguments.paths, Path(dumps)])
         except (OSError, subprocess.CalledProcessError) as error:
             sys.exit(str(error))
-        return report(modules, arguments.json, arguments.no_spills)
+        return report(modules, arguments.chip, arguments.json, arguments.no_spills)
 
 
 if __name__ == "__main__":

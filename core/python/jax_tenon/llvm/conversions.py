@@ -52,6 +52,8 @@ def _format(dtype: DType) -> _Format:
 def convert(x: Value, dtype: DType) -> Value:
     if x.dtype is dtype:
         return x
+    if x.dtype is _E8M0 and dtype is BOOL:  # it has no zero
+        return x.function.constant(True, BOOL, x.lanes)
     if x.dtype.is_narrow:
         x = _widen_float(x, dtype) if x.dtype.is_float else _widen_integer(x)
     if dtype is BOOL:
@@ -107,7 +109,7 @@ def _widen_float(x: Value, target: DType) -> Value:
     """The exact value, as a float32 unless `target` needs a float64."""
     f, dtype = x.function, x.dtype
     if dtype is _E8M0:
-        return _widen_e8m0(x, F64 if target is F64 or target is BOOL else F32)
+        return _widen_e8m0(x, F64 if target is F64 else F32)
     if x.number is not None:
         stored = np.array(int(x.number) & (1 << dtype.bits) - 1, f"u{dtype.size}")
         with np.errstate(invalid="ignore"):
@@ -142,14 +144,13 @@ def _widen_e8m0(x: Value, dtype: DType) -> Value:
 
 
 def _sticky_float(x: Value) -> Value:
-    """An integer as a float. Bits that do not fit set the last one that does, so ties stay honest."""
-    if x.dtype.bits < 32:
-        return x.cast(F32)
-    dtype = F32 if x.dtype.bits == 32 else F64
-    exact = 1 << MANTISSA[dtype] + 1
-    dropped = (1 << x.dtype.bits) // exact * 2 - 1
-    fits = (x < exact) & (x > -exact) if x.dtype.is_signed else x < exact
-    return fits.select(x, (x | (x & dropped) + dropped) & ~dropped).cast(dtype)
+    """An integer as a float32 of at least 11 bits. Those dropped set the last one, so ties stay honest."""
+    result = x
+    for bits in range(24, x.dtype.bits, 14):
+        dropped = (1 << bits - 10) - 1
+        fits = (x < 1 << bits) & (x > -1 << bits) if x.dtype.is_signed else x < 1 << bits
+        result = fits.select(result, (x | (x & dropped) + dropped) & ~dropped)
+    return result.cast(F32)
 
 
 def _narrow_float(x: Value, dtype: DType) -> Value:

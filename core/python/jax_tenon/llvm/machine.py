@@ -40,6 +40,11 @@ class Machine:
         return not self.lists_extras or "fma" in self.features
 
     @property
+    def has_quick_float64(self) -> bool:
+        """Whether float32 math may lean on it. Many GPUs have little, and some have none."""
+        return not self.is_gpu
+
+    @property
     def has_vnni(self) -> bool:
         """x86's dot instructions for small integers, at the full width of a vector."""
         return ("avx512vnni" if self.vector_bytes == 64 else "avxvnni") in self.features

@@ -20,8 +20,6 @@ from jax_tenon.passes.generator import CodeGenerator, launch_of
 from jax_tenon.program import Launch, Repeat, Step, While
 
 _MOST_GROUPS = 1 << 22  # some drivers count all a launch's threads in 32 bits
-# A loop on the device comes up for air, so that Ctrl-C works and no watchdog takes it for a hang.
-_ITEMS_PER_LAUNCH = 1 << 17
 
 
 class GpuCodeGenerator(CodeGenerator):
@@ -71,7 +69,7 @@ class GpuCodeGenerator(CodeGenerator):
 
         if not isinstance(item, Loop):
             return launch(None)
-        most = max(1, _ITEMS_PER_LAUNCH * (item.trips or 1) // max(1, _items_run(item)))
+        most = plan.max_turns
         if item.trips is None:
             if item in self._in_counted_loops:  # where the host must not wait
                 return launch(None)
@@ -81,9 +79,3 @@ class GpuCodeGenerator(CodeGenerator):
             return launch(item.trips)
         count, rest = divmod(item.trips, most)
         return Repeat(1, (Repeat(count, (launch(most),)), *([launch(rest)] if rest else [])))
-
-
-def _items_run(item: Item) -> int:
-    """A loop of unknown length counts as one trip."""
-    inner = sum(_items_run(x) for block in item.blocks for x in block.items)
-    return (item.trips or 1) * inner if isinstance(item, Loop) else inner + 1

@@ -43,4 +43,8 @@ def _target(description: str, threads: int) -> GpuTarget:
         threads=threads,
         most_arguments=int(fields["argument_bytes"]) // 8 - _HIDDEN_ARGUMENTS,
         matrix_instructions=dpas.INSTRUCTIONS if fields["dpas"] == "1" else (),
+        has_float64=fields["f64"] == "1",
+        float_atomics=("float32", "float64"),
+        # Before Xe2, and but for Ponte Vecchio, which has our DPAS, registers are half as wide.
+        most_totals=32 if fields["dpas"] == "1" or int(fields["ip"].split(".")[0]) >= 20 else 16,
     )

@@ -83,5 +83,6 @@ def _target(chip: Chip, threads: int) -> GpuTarget:
         matrix_instructions=mfma.instructions(chip),
         attributes=f'"amdgpu-flat-work-group-size"="{threads},{threads}" {_ATTRIBUTES}',
         atomic_scope="agent",
+        float_atomics=("float32", "float64"),
         inlines_all=True,
     )

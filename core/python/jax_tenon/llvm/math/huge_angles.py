@@ -1,11 +1,11 @@
 """Payne and Hanek's reduction: only a window of the digits of 2/pi affects x 2/pi modulo four.
 
-Both forms give the quadrant, the angle, and for a float64 the angle's tail.
+Both forms give the quadrant, the angle and its tail, but that in wide integers gives a float32 no tail.
 """
 
 from __future__ import annotations
 
-from jax_tenon.graph.types import F32, F64, I64, U8, U32, U64, DType, Kind
+from jax_tenon.graph.types import F32, F64, I32, I64, U8, U32, U64, DType, Kind
 from jax_tenon.llvm import memory
 from jax_tenon.llvm.math.floats import BIAS, MANTISSA, PI, bits_of, exact_product, exact_sum, mul_add, pieces
 from jax_tenon.llvm.values import POINTER, Value
@@ -34,10 +34,6 @@ def _quadrant(leading: Value, x: Value) -> Value:
     return ((leading + (1 << 61)) >> 62).cast(bits_of(x).dtype)
 
 
-def _short_angle(leading: Value) -> Value:
-    return ((leading << 2).cast(F64) * float(PI / 2**65)).cast(F32)
-
-
 def reduce_in_wide_integers(x: Value) -> list[Value]:
     f, dtype = x.function, x.dtype
     wide, table, symbol = _WINDOW[dtype], _digits(dtype), f"tenon.two_over_pi.{dtype.name}"
@@ -50,7 +46,7 @@ def reduce_in_wide_integers(x: Value) -> list[Value]:
     turns = f.effect(f"load i{wide.bits}, {start}, align 1", wide) * significand.cast(wide)
     leading = (turns >> wide.bits - 64).cast(I64)
     if dtype is F32:
-        return [_quadrant(leading, x), _short_angle(leading)]
+        return [_quadrant(leading, x), ((leading << 2).cast(F64) * float(PI / 2**65)).cast(F32)]
     fraction = (turns >> 62).cast(_I128).cast(_I192)
     fixed = fraction * int(PI * 2**62)  # the angle times 2^191
     mask = (1 << 52) - 1
@@ -65,19 +61,21 @@ def reduce_in_words(x: Value) -> list[Value]:
     significand, first = _significand_and_start(x)
     turns = _multiply(_window(x.dtype, first.cast(U32)), significand.cast(U64))
     leading = (turns[-1] << 32 | turns[-2]).cast(I64)
+    # The part of a quadrant, from -1/2 to 1/2, in three pieces that floats hold exactly.
     if x.dtype is F32:
-        results = [_quadrant(leading, x), _short_angle(leading)]
+        fields = leading << 2 >> 40, leading >> 14 & (1 << 24) - 1, leading & (1 << 14) - 1
+        high, middle, low = (
+            n.cast(I32).cast(F32) * 2.0**-k for n, k in zip(fields, (24, 48, 62), strict=True)
+        )
     else:
-        # The part of a quadrant, from -1/2 to 1/2, in three pieces that floats hold exactly.
         high = (leading << 2 >> 20).cast(F64) * 2.0**-44
         middle = ((leading.cast(U64) & (1 << 18) - 1) << 32 | turns[-3]).cast(F64) * 2.0**-94
         low = turns[-4].cast(F64) * 2.0**-126
-        part, loss = exact_sum(high, middle)
-        first_piece, second_piece = pieces(PI / 2, 53, 53)
-        angle, tail = exact_product(part, part.like(first_piece))
-        tail = mul_add(loss + low, first_piece, mul_add(part, second_piece, tail))
-        results = [_quadrant(leading, x), *exact_sum(angle, tail)]
-    return [(x < 0).select(-result, result) for result in results]
+    part, loss = exact_sum(high, middle)
+    first_piece, second_piece = pieces(PI / 2, *[MANTISSA[x.dtype] + 1] * 2)
+    angle, tail = exact_product(part, part.like(first_piece))
+    tail = mul_add(loss + low, first_piece, mul_add(part, second_piece, tail))
+    return [(x < 0).select(-y, y) for y in (_quadrant(leading, x), *exact_sum(angle, tail))]
 
 
 def _window(dtype: DType, first_byte: Value) -> list[Value]:

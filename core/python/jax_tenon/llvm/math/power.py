@@ -40,7 +40,7 @@ def _clamp(x: Value, limit: float) -> Value:
     return at_most(at_least(x, -limit), limit)
 
 
-def _positive_power_32(x: Value, y: Value) -> Value:
+def _positive_power_widened(x: Value, y: Value) -> Value:
     """float64 has the extra bits that the logarithm needs."""
     n, scaling = normalise(x)
     m = scaled(x, scaling).cast(F64)
@@ -51,7 +51,8 @@ def _positive_power_32(x: Value, y: Value) -> Value:
 
 
 def _long_log(x: Value) -> tuple[Value, Value]:
-    """log(x) to about 64 bits, as a sum of two floats."""
+    """log(x) to about ten bits more than a float has, as a sum of two."""
+    precision = MANTISSA[x.dtype] + 1
     n, scaling = normalise(x)
     f = scaled(x, scaling) - 1
     # The logarithm of 1 + f is 2 atanh(s / 2) = s + s^3 / 12 + ..., where s = f / (1 + f / 2).
@@ -61,42 +62,43 @@ def _long_log(x: Value) -> tuple[Value, Value]:
     s_low = mul_add(-s, divisor_low, f - back - back_low) / divisor
     z, z_low = exact_product(s, s)
     cube, cube_low = exact_product(z, s)
-    twelfth, twelfth_low = pieces(Fraction(1, 12), 53, 53)
+    twelfth, twelfth_low = pieces(Fraction(1, 12), precision, precision)
     third, low = exact_product(cube, f.like(twelfth))
-    terms = [c / 4 ** (i + 2) for i, c in enumerate(coefficients.ATANH_LONG[64])]
+    terms = [c / 4 ** (i + 2) for i, c in enumerate(coefficients.ATANH_LONG[x.dtype.bits])]
     low = mul_add(mul_add(z_low, s, cube_low), twelfth, low)
     low = mul_add(s_low, mul_add(z, mul_add(z, 1 / 16, 1 / 4), 1), low)
     low = mul_add(cube, mul_add(z, horner(z, terms, steps=1), twelfth_low), low)
-    ln2, ln2_low = LN2_PIECES[F64]
+    ln2, ln2_low = LN2_PIECES[x.dtype]
     high, first_loss = exact_sum(n * -ln2, s)
     high, second_loss = exact_sum(high, third)
     return exact_sum(high, mul_add(n, -ln2_low, first_loss + second_loss) + low)
 
 
-def _positive_power_64(x: Value, y: Value) -> Value:
-    log, log_low = _long_log(x)
+def _positive_power(x: Value, y: Value) -> Value:
+    dtype, (log, log_low) = x.dtype, _long_log(x)
     product, low = exact_product(log, y)
-    high = _clamp(product, 800)
+    high = _clamp(product, 110 if dtype is F32 else 800)
     low = high.eq(product).select(mul_add(log_low, y, low), 0)
-    rounder = ROUNDER[F64] + 2 * BIAS[F64]
+    rounder = ROUNDER[dtype] + 2 * BIAS[dtype]
     rounded = mul_add(high, LOG2_E, rounder)
     n = rounded - rounder
-    ln2, ln2_low = LN2_PIECES[F64]
+    ln2, ln2_low = LN2_PIECES[dtype]
     r, r_low = exact_sum(mul_add(n, -ln2, high), mul_add(n, -ln2_low, low))
     # Only the last addition rounds noticeably, so a power that is a float comes out exactly.
     linear, linear_low = exact_sum(r.like(1), r)
-    curve = horner(r, coefficients.EXPM1[64], steps=1)
+    curve = horner(r, coefficients.EXPM1[dtype.bits], steps=1)
     near_one = linear + mul_add(r * r, curve, mul_add(r_low, linear, linear_low))
     # 2^n in two factors, so that the products overflow and underflow where they should.
-    first = shift_right_logical(bits_of(rounded), 1) << MANTISSA[F64]
-    return near_one * from_bits(first) * from_bits((bits_of(rounded) << MANTISSA[F64]) - first)
+    first = shift_right_logical(bits_of(rounded), 1) << MANTISSA[dtype]
+    return near_one * from_bits(first) * from_bits((bits_of(rounded) << MANTISSA[dtype]) - first)
 
 
 @out_of_line
 def _power(x: Value, y: Value) -> Value:
     size = absolute(x)
     bounded = _clamp(y, 2.0**70)  # as good as infinite, but its product with log(1) is zero
-    result = (_positive_power_32 if x.dtype is F32 else _positive_power_64)(size, bounded)
+    widens = x.dtype is F32 and x.function.machine.has_quick_float64
+    result = (_positive_power_widened if widens else _positive_power)(size, bounded)
     zero = size < TINY[x.dtype]
     extreme = zero | size.eq(INF)
     result = extreme.select((zero ^ (y < 0)).select(x.like(0), INF), result)

@@ -16,6 +16,7 @@ from jax_tenon.llvm.math.floats import (
     absolute,
     any_lane,
     bits_of,
+    exact_product,
     exact_sum,
     mul_add,
     pieces,
@@ -68,12 +69,19 @@ def reduce_widened(x: Value) -> Reduced:
 
 
 def reduce_with_tail(x: Value) -> Reduced:
-    """Reduces a float64, and keeps what the subtractions lose."""
+    """Keeps what the subtractions lose. For a float32 it needs a fused multiply-add."""
     quadrant, n = _nearest(x)
-    first, second, third, fourth = _SHORT_PIECES
-    angle, second_loss = exact_sum(mul_add(n, -first, x), n * -second)
-    angle, third_loss = exact_sum(angle, n * -third)
-    angle, tail = exact_sum(angle, mul_add(n, -fourth, second_loss + third_loss))
+    if x.dtype is F32:
+        first, second, last = _FULL_PIECES[F32]
+        product, product_loss = exact_product(n, n.like(-second))
+        angle, loss = exact_sum(mul_add(n, -first, x), product)
+        loss += product_loss
+    else:
+        first, second, third, last = _SHORT_PIECES
+        angle, second_loss = exact_sum(mul_add(n, -first, x), n * -second)
+        angle, third_loss = exact_sum(angle, n * -third)
+        loss = second_loss + third_loss
+    angle, tail = exact_sum(angle, mul_add(n, -last, loss))
     return Reduced(*_mend_huge(x, quadrant, x.eq(0).select(x, angle), tail))
 
 

@@ -54,13 +54,13 @@ def cos(x: Value) -> Value:
 
 @out_of_line
 def tan(x: Value) -> Value:
-    if x.dtype is F32:
+    if x.dtype is F32 and x.function.machine.has_quick_float64:
         quadrant, r, _ = quadrants.reduce_widened(x)
         tangent = r * polynomial(r * r, (1, *coefficients.TAN_SHORT[64]))
         return _is_odd(quadrant).select(-1 / tangent, tangent).cast(F32)
     quadrant, r, tail = quadrants.reduce_with_tail(x)
     z = r * r
-    curve = mul_add(r * z, horner(z, coefficients.TAN[64], steps=2), mul_add(tail, z, tail))
+    curve = mul_add(r * z, horner(z, coefficients.TAN[x.dtype.bits], steps=2), mul_add(tail, z, tail))
     tangent, low = exact_sum(r, curve)
     inverse = -1 / tangent
     return _is_odd(quadrant).select(mul_add(inverse * low, inverse, inverse), copy_sign(tangent, r))

@@ -5,12 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+from jax_tenon.graph.ops import TRANSCENDENTAL
 from jax_tenon.llvm.values import Value
 from jax_tenon.loops.block import Item
-from jax_tenon.loops.expr import Array
+from jax_tenon.loops.expr import Array, Form
 from jax_tenon.loops.gpu.group import Group
 from jax_tenon.loops.gpu.target import GpuTarget
 from jax_tenon.loops.stage import Stage
+
+_TRANSCENDENTAL_STEPS = 20
 
 
 @dataclass(eq=False)
@@ -24,6 +27,10 @@ class Kernel(Item):
     def shared_bytes(self, target: GpuTarget) -> int:
         """At least as many as `emit` takes."""
         return 0
+
+    def steps(self, target: GpuTarget) -> int:
+        """About how many instructions the busiest thread runs, if one group does all the work."""
+        raise NotImplementedError
 
     def emit(self, group: Group, number: Value) -> None:
         """Emits the work of one group. All its threads enter and leave together."""
@@ -42,6 +49,18 @@ class StageKernel(Kernel):
     @property
     def stages(self) -> list[Stage]:
         return [self.stage]
+
+    def busy_threads(self, target: GpuTarget) -> int:
+        """Of one group."""
+        return min(self.stage.points, target.threads)
+
+    def steps(self, target: GpuTarget) -> int:
+        work = sum(
+            self.stage.trips(x.axes.union(x.detail.axes) if x.op is Form.REDUCE else x.axes)
+            * (_TRANSCENDENTAL_STEPS if x.op in TRANSCENDENTAL else 1)
+            for x in self.stage.nodes
+        )
+        return max(len(self.stage.nodes), work // self.busy_threads(target))
 
     def may_overwrite(self, written: Array, read: Array) -> bool:
         return self.stage.may_overwrite(written, read)

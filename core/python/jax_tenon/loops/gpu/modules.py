@@ -6,10 +6,12 @@ import hashlib
 from collections.abc import Callable
 
 from jax_tenon.dump import dump
+from jax_tenon.errors import UnsupportedError
+from jax_tenon.graph.types import F64
 from jax_tenon.llvm.function import Function, Module
 from jax_tenon.llvm.machine import ANY_GPU
 from jax_tenon.llvm.objects import simplified
-from jax_tenon.llvm.values import DEVICE_POINTER, Value
+from jax_tenon.llvm.values import DEVICE_POINTER, Value, type_text
 from jax_tenon.loops.gpu.group import Group
 from jax_tenon.loops.gpu.target import GpuTarget
 from jax_tenon.loops.gpu.values import WIDEST_ACCESS_BYTES
@@ -35,6 +37,11 @@ class Modules:
         assert group.shared_bytes <= target.shared_bytes, group.shared_bytes
         function.finish(linkage=target.convention, attributes=target.attributes)
         text = function.module.definitions.pop(_UNNAMED)
+        if not target.has_float64 and type_text(F64) in text:
+            raise UnsupportedError(
+                "This GPU has no float64, which the program uses. Turn jax_enable_x64 off, convert the "
+                "arrays to float32 or complex64 before the call, or run it on the CPU."
+            )
         if group.shared_bytes:
             memory = f"[{group.shared_bytes // 4} x i32] undef, align {WIDEST_ACCESS_BYTES}"
             text = f"{group.shared_symbol} = internal addrspace(3) global {memory}\n{text}"

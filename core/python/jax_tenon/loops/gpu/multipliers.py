@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jax_tenon.graph.ops import Op
+from jax_tenon.graph.rounding import MAX_RUN
 from jax_tenon.graph.types import F32, DType
 from jax_tenon.llvm.arithmetic import apply
 from jax_tenon.llvm.values import Value, type_text
+from jax_tenon.loops.accumulators import plan_blocks
 from jax_tenon.loops.gpu.target import GpuTarget, MatrixInstruction
 from jax_tenon.loops.index import ZERO, Index
 
@@ -29,6 +31,7 @@ class Share(NamedTuple):
 class Multiplier:
     dtype: DType  # of the operands
     instruction: MatrixInstruction | None = None
+    terms: int = 1  # that one multiplication counts as, towards an accumulator's run
 
     @property
     def total_type(self) -> DType:
@@ -40,6 +43,11 @@ class Multiplier:
             return self.instruction.rows, self.instruction.columns, self.instruction.depth
         across = _lanes_across(target)
         return target.subgroup // across * _SIDE, across * _SIDE, 1
+
+    def blocks(self, depth: int, tile_depth: int, target: GpuTarget) -> list[int]:
+        """Those of the loop over the depth, which makes one more trip than there are tiles."""
+        terms = tile_depth // self.shape(target)[2] * self.terms
+        return plan_blocks([-(-depth // tile_depth) + 1], terms, MAX_RUN)[0]
 
     def shares(self, lane: Index, target: GpuTarget) -> tuple[Share, Share]:
         """Of the left operand and of the right."""

@@ -24,6 +24,9 @@ class Pointwise(StageKernel):
     def groups(self, target: GpuTarget) -> int:
         return groups_for(volume(self.parallel) // self.run, 1, target)
 
+    def busy_threads(self, target: GpuTarget) -> int:
+        return min(volume(self.parallel) // self.run, target.threads)
+
     def describe_schedule(self) -> str:
         return "a thread for each " + ("point" if self.run == 1 else f"{self.run} points")
 

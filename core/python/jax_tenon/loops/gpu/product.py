@@ -13,11 +13,10 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from jax_tenon.graph.ops import Op
-from jax_tenon.graph.rounding import MAX_RUN
 from jax_tenon.graph.types import BOOL, I32
 from jax_tenon.llvm.values import Value
 from jax_tenon.loops import expr as e
-from jax_tenon.loops.accumulators import Accumulator, blocked_loop, plan_blocks
+from jax_tenon.loops.accumulators import Accumulator, blocked_loop
 from jax_tenon.loops.expr import Access, Array, Expr
 from jax_tenon.loops.gpu.axes import busiest, in_runs, nearest_axis, run_length, volume
 from jax_tenon.loops.gpu.group import Group, divide, least
@@ -194,7 +193,7 @@ class _Tile:
         left = _Factor(product, group, product.left, product.rows, tiles.rows, shares[0])
         right = _Factor(product, group, product.right, product.columns, tiles.columns, shares[1])
         trips = -(-volume(product.depth) // tiles.depth) + 1
-        (blocks,) = plan_blocks([trips], tiles.depth, MAX_RUN)
+        blocks = product.multiplier.blocks(volume(product.depth), tiles.depth, group.target)
         accumulators = [total for band in self._totals for totals in band for total in totals]
         with blocked_loop(accumulators, blocks, begin, end + tiles.depth, tiles.depth, trips) as start:
             fetched = [
@@ -224,7 +223,7 @@ class _Tile:
             for other, totals in zip(rights, blocks, strict=True):
                 sums = self._product.multiplier.multiply(share, other, [x.get() for x in totals])
                 for total, value in zip(totals, sums, strict=True):
-                    total.set(value, self._unit_depth)
+                    total.set(value, self._product.multiplier.terms)
 
     def _finish(self) -> None:
         product, group, f, width = (

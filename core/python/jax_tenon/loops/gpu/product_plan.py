@@ -52,10 +52,16 @@ def plan_product(stage: Stage, target: GpuTarget) -> Product | None:
         dtype = BY_NAME[instruction.operand_type]
         narrow_left, narrow_right = _narrowed(left, dtype), _narrowed(right, dtype)
         if narrow_left and narrow_right:
-            left, right, multiplier = narrow_left, narrow_right, Multiplier(dtype, instruction)
+            # The roundings inside an instruction cannot show in a result of 16 bits.
+            terms = 1 if _is_rounded_to_narrow(stage) else instruction.depth
+            left, right, multiplier = narrow_left, narrow_right, Multiplier(dtype, instruction, terms)
             break
     tiles = _choose_tiles(multiplier, batch, rows, columns, depth, target)
     return Product(stage, left, right, batch, rows, columns, depth, multiplier, tiles)
+
+
+def _is_rounded_to_narrow(stage: Stage) -> bool:
+    return all(x.op is Op.CONVERT and x.dtype.is_narrow for x in stage.nodes if stage.product in x.inputs)
 
 
 def _narrowed(x: Expr, dtype: DType) -> Expr | None:
@@ -87,6 +93,8 @@ def _choose_tiles(
     step = max(unit_depth, min(_DEPTH_BYTES // multiplier.dtype.size, power_of_two_from(volume(depth))))
     subgroups = target.threads // target.subgroup
     registers = unit_rows * unit_columns // target.subgroup * multiplier.total_type.size // 4
+    if multiplier.instruction and multiplier.blocks(volume(depth), step, target):
+        registers *= 2  # for the accumulators of the blocks; the operands' shares leave no room to spare
     fetch_cost = _FETCH_COST_BESIDE_MATRIX_INSTRUCTIONS if multiplier.instruction else _FETCH_COST
     powers = [1 << i for i in range(subgroups.bit_length())]
 

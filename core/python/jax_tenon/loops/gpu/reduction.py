@@ -45,6 +45,9 @@ class Rows(StageKernel):
     def groups(self, target: GpuTarget) -> int:
         return groups_for(volume(self.rows), self.team, target)
 
+    def busy_threads(self, target: GpuTarget) -> int:
+        return min(volume(self.rows) * self.team, target.threads)
+
     def shared_bytes(self, target: GpuTarget) -> int:
         totals = sum(len(x.operands) // 2 for x in self.stage.reductions)
         each = max(WIDEST_ACCESS_BYTES, 8 * target.threads // target.subgroup)

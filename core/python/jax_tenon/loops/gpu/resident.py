@@ -20,6 +20,9 @@ _MOST_GROUPS = 8  # of a kernel; one group gets through so many in less time tha
 _MOST_WORK = 1 << 17
 _MOST_MOVED_BYTES = 32 << 10
 _LARGEST_SHARED_BUFFER = 4096
+# A loop on the device comes up for air, so that Ctrl-C works and no watchdog takes it for a hang.
+MAX_STEPS_PER_LAUNCH = 1 << 23
+_BARRIER_STEPS = 64
 
 
 def resident(item: Item, target: GpuTarget) -> Resident | None:
@@ -28,7 +31,20 @@ def resident(item: Item, target: GpuTarget) -> Resident | None:
     if len(inner) > _MOST_ITEMS or not all(_is_small(x, target) for x in inner):
         return None
     plan = Resident(item, target)
-    return plan if len(plan.arguments) < target.most_arguments else None
+    # Only an outermost loop can pause. So if one turn is too long, the loops inside it must be outermost.
+    is_bounded = plan.max_turns > 0
+    return plan if is_bounded and len(plan.arguments) < target.most_arguments else None
+
+
+def _turn_steps(item: Item, target: GpuTarget) -> int:
+    """A loop inside it whose length is not known counts as one turn, and a branch as its longest side."""
+    if isinstance(item, Kernel):
+        return _BARRIER_STEPS + item.steps(target)
+    blocks = [
+        sum(_turn_steps(x, target) * (x.trips or 1 if isinstance(x, Loop) else 1) for x in block.items)
+        for block in item.blocks
+    ]
+    return _BARRIER_STEPS + (sum(blocks) if isinstance(item, Loop) else max(blocks, default=0))
 
 
 def _is_small(item: Item, target: GpuTarget) -> bool:
@@ -43,6 +59,7 @@ def _is_small(item: Item, target: GpuTarget) -> bool:
 class Resident:
     def __init__(self, item: Item, target: GpuTarget) -> None:
         self._item = item
+        self.max_turns = MAX_STEPS_PER_LAUNCH // _turn_steps(item, target)  # of one launch
         kernels = [x for x in item.inner_items() if isinstance(x, Kernel)]
         used = dict.fromkeys(
             buffer for x in (item, *item.inner_items()) if not isinstance(x, Alias) for buffer in x.buffers()

@@ -110,12 +110,19 @@ class AtomicScatter(StageKernel):
         return found
 
     def _in_one_step(self, group: Group, store: Expr) -> bool:
-        (new,), dtype, updates = store.operands, store.dtype, self._updates()
-        is_plain = len(updates) == 1 and {*new.operands} - {*old_values(self.stage)} == {*updates}
-        if not (is_plain and new.op in _ATOMICS and dtype.is_integer and dtype.bits >= 32):
+        (new,), dtype, updates, old = store.operands, store.dtype, self._updates(), old_values(self.stage)
+        if len(updates) != 1 or {*new.operands} - {*old} != {*updates}:
+            return False
+        op, (update,) = new.op, group.values(updates)
+        if op is Op.SUB and new.operands[0] in old:
+            op, update = Op.ADD, -update
+        if op is Op.ADD and dtype.name in group.target.float_atomics:
+            name = "fadd"
+        elif op in _ATOMICS and dtype.is_integer and dtype.bits >= 32:
+            name = _ATOMICS[op][not dtype.is_signed]
+        else:
             return False
         address = group.evaluator.address(store.detail.array, store.detail.offset)
-        name, (update,) = _ATOMICS[new.op][not dtype.is_signed], group.values(updates)
         group.function.effect(f"atomicrmw {name} {address}, {update} {_scope(group)} monotonic", dtype)
         return True
 

@@ -22,6 +22,7 @@ from jax_tenon.loops.gpu.values import WIDEST_ACCESS_BYTES, counter_type
 from jax_tenon.loops.stage import Stage
 
 _LONGEST_TILE = 2048
+_COMPARISON_STEPS = 30  # with the loads and stores around it
 
 
 class Order(NamedTuple):
@@ -86,6 +87,10 @@ class SortTiles(Kernel):
         entries = self.runs.width * target.threads // self._team(target)
         return sum(entries * dtype.size + WIDEST_ACCESS_BYTES for dtype in self.types)
 
+    def steps(self, target: GpuTarget) -> int:
+        exchanges = -(-self.runs.width // (2 * self._team(target))) * self.runs.width.bit_length() ** 2 // 2
+        return self.groups(target) * exchanges * _COMPARISON_STEPS
+
     def describe_schedule(self) -> str:
         return f"a bitonic sort of tiles of {self.runs.width} in shared memory"
 
@@ -140,6 +145,9 @@ class MergeRuns(Kernel):
 
     def groups(self, target: GpuTarget) -> int:
         return groups_for(self.merged.size, 1, target)
+
+    def steps(self, target: GpuTarget) -> int:
+        return self.groups(target) * self.source.kept.bit_length() * _COMPARISON_STEPS
 
     def describe_schedule(self) -> str:
         return f"a merge of sorted runs of {self.source.kept}"

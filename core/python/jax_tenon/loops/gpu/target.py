@@ -60,6 +60,8 @@ class GpuTarget:
     atomic_scope: str = ""  # LLVM's name for all the threads of one device
     inlines_all: bool = False  # for chips on which a call needs a stack
     other_sizes: tuple[GpuTarget, ...] = ()  # the same chip with other `threads`, for tuning to try
+    has_float64: bool = True  # without it such programs are refused; no other type's math needs it
+    float_atomics: tuple[str, ...] = ()  # the types that `atomicrmw fadd` takes, of float32 and float64
 
     @property
     def busy_threads(self) -> int:

@@ -89,7 +89,10 @@ def known_choice(value: Value) -> Value | None:
 
 @RULES.on(Op.CONVERT)
 def convert_constant(value: Value) -> Value | None:
-    """Folds only conversions that lose nothing, so that rounding is defined in one place."""
+    """Folds only conversions that lose nothing, so that rounding is defined in one place.
+
+    The exception is a Python float's to float32, which would otherwise need float64 on the device.
+    """
     (x,) = value.operands
     if x.dtype is value.dtype:
         return x
@@ -100,7 +103,7 @@ def convert_constant(value: Value) -> Value | None:
         return a.full(x.shape, number, value.dtype)
     if value.dtype.is_float and (number == 0 or math.isinf(number) or 2**-100 < abs(number) < 2**100):
         folded = a.full(x.shape, float(number), value.dtype)
-        return folded if folded.splat == number else None
+        return folded if folded.splat == number or (x.dtype is F64 and value.dtype is F32) else None
     return None
 
 

@@ -51,6 +51,7 @@ class Code(IntEnum):
     RETURN = 253
     RETURN_VALUE = 254
     SUBGROUP_SHUFFLE_INTEL = 5571
+    ATOMIC_F_ADD = 6035
 
 
 class Capability(IntEnum):
@@ -66,6 +67,8 @@ class Capability(IntEnum):
     INT8 = 39
     SUBGROUP_DISPATCH = 58
     SUBGROUP_SHUFFLE_INTEL = 5568
+    ATOMIC_FLOAT32_ADD = 6033
+    ATOMIC_FLOAT64_ADD = 6034
 
 
 class Decoration(IntEnum):

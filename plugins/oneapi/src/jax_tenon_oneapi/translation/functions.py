@@ -156,7 +156,14 @@ class _Translation:
         return [self._pointer(address, type), *self._integers(Scope.DEVICE, Semantics.RELAXED)]
 
     def update_atomically(self, x: Instruction) -> None:
-        (address, value), code = operands(x.rest), codes.ATOMICS[x.rest.split()[0]]
+        (address, value), name = operands(x.rest), x.rest.split()[0]
+        code = Code.ATOMIC_F_ADD if name == "fadd" else codes.ATOMICS[name]
+        if name == "fadd":
+            is_double = value.type == "double"
+            self._module.extensions.add("SPV_EXT_shader_atomic_float_add")
+            self._module.capabilities.add(
+                Capability.ATOMIC_FLOAT64_ADD if is_double else Capability.ATOMIC_FLOAT32_ADD
+            )
         self._add(code, value.type, x.result, *self._atomic_place(address, value.type), self._value(value))
 
     def compare_and_swap(self, x: Instruction) -> None:
