@@ -70,7 +70,7 @@ def test_a_heavy_first_term_does_not_swallow_the_rest(n):
     ("m", "n_", "share"), [(1, 1, 1), (1, 70, 4), (3, 3, 1), (8, 300, 20), (9, 17, 2), (101, 99, 20)]
 )
 def test_the_k_of_a_matmul(form, m, n_, share, n):
-    sizes = {"m": m, "n": n_, "k": max(n // share, 4099)}
+    sizes = {"m": m, "n": n_, "k": n // share}
     lhs, rhs = (tenths(*map(sizes.get, term)) for term in form[:5].split(","))
     check(lambda a, b: jnp.einsum(form, a, b), lhs, rhs, right=TENTH**2 * sizes["k"])
 
@@ -200,6 +200,14 @@ def test_a_zero_factor_beats_those_that_would_overflow(dtype, length):
     check(jnp.cumprod, x, right=0)
 
 
+def test_a_product_beside_a_sum():
+    x = np.ones(1000, np.float32)
+    x[[0, 600]], x[[300, 301]] = 2.0**-100, 2.0**100
+    check(
+        lambda x: lax.reduce((x, x), (1.0, 0.0), lambda a, b: (a[0] * b[0], a[1] + b[1]), [0])[0], x, right=1
+    )
+
+
 def test_long_products_keep_their_special_values():
     specials = [0.0, -0.0, np.inf, -np.inf, np.nan, -3.0, 3e38, 2e-38]
     x = np.ones((len(specials) ** 2, 333), np.float32)
@@ -230,11 +238,17 @@ def test_a_narrow_scatter_add_rounds_once(dtype, rows):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.complex64])
-@pytest.mark.parametrize("in_order", [False, True])
-def test_a_crowded_scatter_add(dtype, in_order):
+@pytest.mark.parametrize(("in_order", "name"), [(False, "add"), (True, "add"), (True, "subtract")])
+def test_a_crowded_scatter_add(dtype, in_order, name):
     segments = np.arange(120_000) // 20_000 if in_order else np.arange(120_000) % 6
-    add = lambda x, v: x.at[segments].add(v)  # noqa: E731
+    add = lambda x, v: getattr(x.at[segments], name)(v if name == "add" else -v)  # noqa: E731
     check(add, np.ones((6, 2), dtype), tenths(120_000, 2, dtype=dtype), right=1 + 20_000 * TENTH)
+
+
+def test_the_gradient_of_overlapping_pools_rounds_once():
+    x, cotangent = np.eye(31)[15].astype(jnp.bfloat16), np.array([256, 2] + [1] * 14, jnp.bfloat16)
+    pool = lambda x: lax.reduce_window(x, -jnp.inf, lax.max, [16], [1], "VALID")  # noqa: E731
+    check(lambda x, cotangent: jax.vjp(pool, x)[1](cotangent)[0][15], x, cotangent, right=272)
 
 
 def add_windows(x, at, updates):

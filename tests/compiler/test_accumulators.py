@@ -87,3 +87,8 @@ def test_a_narrow_scatter_add_costs_what_it_touches():
     at = jax.ShapeDtypeStruct((32,), jnp.int32)
     program = program_of(lambda x, at, rows: x.at[at].add(rows), table, at, rows, donate=0)
     assert sum(temporary_sizes(program)) < 64 << 10
+
+
+def test_a_narrow_scatter_add_with_unique_indices_needs_no_temporaries():
+    x, updates = (jax.ShapeDtypeStruct((n,), jnp.bfloat16) for n in (1 << 20, 1 << 16))
+    assert not any(temporary_sizes(program_of(lambda x, v: x.at[::16].add(v), x, updates, donate=0)))

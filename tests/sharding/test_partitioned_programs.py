@@ -201,3 +201,16 @@ def test_an_unknown_call_gets_the_whole_array_whatever_its_name():
 def test_a_malformed_program_is_refused(statement, message):
     with pytest.raises(InvalidProgramError, match=message):
         read_sharded(statement)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64, jnp.bfloat16])
+@pytest.mark.parametrize("result", [P(), P("y")])
+def test_partial_products_do_not_overflow_and_nothing_is_gathered(dtype, result):
+    """One device has all the twos of a row, and another all the halves."""
+    x = np.tile(np.array([2, 0.5], dtype), (4, 50_000, 1))
+    x = jax.device_put(x, NamedSharding(grid(), P(None, None, "y")))
+    product = (
+        jax.jit(lambda x: x.prod((1, 2)), out_shardings=NamedSharding(grid(), result)).lower(x).compile()
+    )
+    np.testing.assert_array_equal(product(x), np.ones(4, dtype))
+    assert product.memory_analysis().temp_size_in_bytes < x.nbytes

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -17,6 +16,7 @@ from jax_tenon.graph import bodies, collectives
 from jax_tenon.graph.collectives import Groups
 from jax_tenon.graph.ir import Value
 from jax_tenon.graph.ops import Op
+from jax_tenon.graph.rounding import keeps_order
 from jax_tenon.graph.types import I32, U32
 
 
@@ -87,10 +87,10 @@ def _divisible(x: Value, axis: int, groups: Groups) -> Value:
     return x
 
 
-def _reducing(scope: Scope, op: Any, x: Value) -> tuple[Value, Callable[[Value], Value], bool]:
-    """The operand in the combiner's type, how to fold a stack of those, and whether that is a sum."""
+def _reduce(scope: Scope, op: Any, x: Value, groups: collectives.Groups, axis: int | None = None) -> Value:
+    """An all-reduce or, with an axis, a reduce-scatter."""
     body = scope.body(op.regions[0])
-    monoid = a.monoid_of(body.graph)
+    x, monoid = a.convert(x, body.graph.results[0].dtype), a.monoid_of(body.graph)
 
     def fold(stack: Value) -> Value:
         if monoid is not None:
@@ -99,14 +99,17 @@ def _reducing(scope: Scope, op: Any, x: Value) -> tuple[Value, Callable[[Value],
         rows = (a.along(stack, 0, i) for i in range(stack.shape[0]))
         return reduce(lambda total, row: bodies.apply(body, [total, row], row.shape)[0], rows)
 
-    return a.convert(x, body.graph.results[0].dtype), fold, monoid is Op.ADD
+    if monoid is not None and keeps_order(monoid, x.dtype) and len(set(map(len, groups))) == 1:
+        return collectives.multiply(x, groups, axis)
+    if axis is None:
+        return collectives.all_reduce(x, groups, fold, monoid is Op.ADD)
+    return collectives.reduce_scatter(x, axis, groups, fold, monoid is Op.ADD)
 
 
 @reads("all_reduce")
 def all_reduce(scope: Scope, op: Any, *operands: Value) -> list[Value]:
     groups = _groups(scope.module, op)
-    reducing = (_reducing(scope, op, x) for x in operands)
-    return [collectives.all_reduce(x, groups, fold, is_sum) for x, fold, is_sum in reducing]
+    return [_reduce(scope, op, x, groups) for x in operands]
 
 
 @reads("cross-replica-sum")
@@ -117,8 +120,7 @@ def sum_over_replicas(scope: Scope, op: Any, x: Value) -> Value:
 @reads("reduce_scatter")
 def reduce_scatter(scope: Scope, op: Any, operand: Value) -> list[Value]:
     groups, axis = _even(_groups(scope.module, op)), op.attributes["scatter_dimension"].value
-    x, fold, is_sum = _reducing(scope, op, _divisible(operand, axis, groups))
-    return _checked(scope, op, [collectives.reduce_scatter(x, axis, groups, fold, is_sum)])
+    return _checked(scope, op, [_reduce(scope, op, _divisible(operand, axis, groups), groups, axis)])
 
 
 @reads("all_gather")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jaxlib.mlir.dialects import stablehlo
 
 from jax_tenon.errors import InvalidProgramError
-from jax_tenon.frontend.attributes import integers
+from jax_tenon.frontend.attributes import integers, optional
 from jax_tenon.frontend.reader import Scope, reads
 from jax_tenon.graph import array as a
 from jax_tenon.graph import bodies
@@ -145,4 +145,5 @@ def scatter(scope: Scope, op: Any, *operands: Value) -> list[Value]:
     for start, (_, limit) in zip(starts, window.dynamic, strict=True):
         keep = keep & (start >= 0) & (start <= min(limit, start.dtype.limits[1]))
     where = [a.broadcast_in(x, shape, axes) for x in (keep, *starts)]
-    return bodies.scatter(body, arrays, updates, where, window)
+    unique = optional(op, "unique_indices")
+    return bodies.scatter(body, arrays, updates, where, window._replace(unique=bool(unique and unique.value)))

@@ -9,6 +9,7 @@ import numpy as np
 
 from jax_tenon.graph import array as a
 from jax_tenon.graph.builder import emit_tuple
+from jax_tenon.graph.floats import ldexp, scaled_product
 from jax_tenon.graph.ir import Value
 from jax_tenon.graph.ops import Call, Op, Shape, TensorType
 from jax_tenon.graph.rounding import BLOCK_TERMS
@@ -117,6 +118,22 @@ def reduce_scatter(x: Value, axis: int, groups: Groups, fold: Fold, is_sum: bool
     if is_sum and _core_sums(x, groups):
         return _step("reduce_scatter", [parts], TensorType(x.dtype, parts.shape[1:]), groups)
     return fold(_swapped(parts, groups))
+
+
+def multiply(x: Value, groups: Groups, scatter_axis: int | None = None) -> Value:
+    """An all-reduce or reduce-scatter of floats, which may be partial products that would overflow alone."""
+    factors, axes, reduction = x, (), x.operands[0] if x.op is Op.RESULT else x
+    is_product = reduction.op is Op.REDUCE and a.monoid_of(reduction.regions[0]) is Op.MUL
+    if is_product and reduction.operands[1].splat == 1:
+        factors, axes = reduction.operands[0], reduction.attribute
+    mantissas, exponents = (
+        _stacked(y, groups)
+        if scatter_axis is None
+        else _swapped(_split(y, scatter_axis, len(groups[0])), groups)
+        for y in scaled_product(a.convert(factors, x.dtype.wide), axes)
+    )
+    mantissa, exponent = scaled_product(mantissas, (0,))
+    return a.convert(ldexp(mantissa, exponent + a.reduce(Op.ADD, exponents, 0)), x.dtype)
 
 
 def permute(x: Value, groups: Groups, source_of: Mapping[int, int]) -> Value:

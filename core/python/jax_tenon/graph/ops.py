@@ -113,6 +113,7 @@ class Op(StrEnum):
     CONVOLUTION = auto()  # attribute: Convolution
     REDUCE_WINDOW = auto()  # like REDUCE; attribute: Sliding
     SELECT_AND_SCATTER = auto()  # (x, source, scalar); attribute: Sliding; two regions
+    SCALED_PRODUCT = auto()  # attribute: axes; results: (mantissa, int64 exponent)
     SORT = auto()  # attribute: axis; a tuple of results; a comparator region
     TOP_K = auto()  # attribute: k; results: (values, int32 positions)
     FFT = auto()  # attribute: ("FFT" | "IFFT" | "RFFT" | "IRFFT", lengths)
@@ -160,6 +161,7 @@ class Window(NamedTuple):
     offsets: Shape
     terms: tuple[Pairs, ...]
     dynamic: Pairs = ()
+    unique: bool = False  # the program's promise that a scatter meets no element twice
 
 
 class DotAxes(NamedTuple):

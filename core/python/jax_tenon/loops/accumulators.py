@@ -45,7 +45,8 @@ class Accumulator:
     def __init__(self, op: Op, start: Value, *, carried: bool = True) -> None:
         """Unless a loop carries it, it needs no variable, and can have no blocks."""
         self._op, self._value, self._like = op, start, start
-        self.rounds = rounds(op, start.dtype)
+        # Each factor of a product adds its rounding error in any grouping, so blocks would gain nothing.
+        self.rounds = rounds(op, start.dtype) and op is not Op.MUL
         self._levels = [Variable(start, exact=not self.rounds)] if carried else []
 
     @classmethod

@@ -18,7 +18,7 @@ _ARGUMENTS = ("-std=c11", "-fPIC", "-shared", "{source}.c", "-o", "{object}", "-
 CC = CompilerCommand("cc", "-O1", *_ARGUMENTS)  # Tenon has already tiled and unrolled its own kernels
 LIBRARY_CC = CompilerCommand("cc", "-O3", *_ARGUMENTS)
 
-# Each core takes one matrix of the batch. The compiler can vectorise the innermost loop.
+# Each core takes one matrix of the batch. Summing in blocks keeps the rounding error small.
 PRODUCT = """
 #include <stdint.h>
 
@@ -28,8 +28,12 @@ void {symbol}(void* const* arguments, uint32_t core, const volatile int32_t* sto
   float (*restrict result)[{p.rows}][{p.columns}] = arguments[2];
   for (int64_t i = 0; i < {p.rows}; ++i) {{
     for (int64_t j = 0; j < {p.columns}; ++j) result[core][i][j] = 0;
-    for (int64_t k = 0; k < {p.depth}; ++k)
-      for (int64_t j = 0; j < {p.columns}; ++j) result[core][i][j] += left[core][i][k] * right[core][k][j];
+    for (int64_t start = 0; start < {p.depth}; start += 256) {{
+      float block[{p.columns}] = {{0}};
+      for (int64_t k = start; k < start + 256 && k < {p.depth}; ++k)
+        for (int64_t j = 0; j < {p.columns}; ++j) block[j] += left[core][i][k] * right[core][k][j];
+      for (int64_t j = 0; j < {p.columns}; ++j) result[core][i][j] += block[j];
+    }}
   }}
 }}
 """
@@ -45,8 +49,8 @@ class Products(KernelLibrary):
             return Declined("it is not all float32")
         if pattern.left_transposed or pattern.right_transposed:
             return Declined("a factor is transposed")
-        if pattern.columns < 16 or pattern.depth > 4096:
-            return Declined("its rows are too short for vectors, or its sums too long for one total")
+        if not 16 <= pattern.columns <= 8192 or pattern.depth > 4096:
+            return Declined("its rows do not suit vectors and the stack, or its sums are too long")
         return _product_kernel(pattern)
 
 

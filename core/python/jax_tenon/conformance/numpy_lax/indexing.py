@@ -69,7 +69,7 @@ def dynamic_update_slice(x: Array, update: Array, starts: Sequence[Array]) -> Ar
     return x
 
 
-def _places(shape: Ints, indices: Array, numbers: Sequence[Ints], sizes: Ints) -> tuple[Array, Array]:
+def slice_places(shape: Ints, indices: Array, numbers: Sequence[Ints], sizes: Ints) -> tuple[Array, Array]:
     """For each element of the windows: its clamped place in the flat operand, and whether its window fits."""
     window_axes, collapsed, indexed, batching, index_batching = numbers
     spanned = [d for d in range(len(shape)) if d not in collapsed and d not in batching]
@@ -92,15 +92,18 @@ def _places(shape: Ints, indices: Array, numbers: Sequence[Ints], sizes: Ints) -
 
 @provides
 def gather(x: Array, indices: Array, numbers: Any, sizes: Ints, mode: str, fill_value: int = 0) -> Array:
-    places, fits = _places(x.shape, indices, numbers, sizes)
+    places, fits = slice_places(x.shape, indices, numbers, sizes)
     return np.where(fits | (mode == "clip"), np.ravel(x)[places], np.array(fill_value).astype(x.dtype))
+
+
+def scattered_sizes(x: Array, updates: Array, numbers: Any) -> list[int]:
+    window = (updates.shape[d] for d in numbers[0])
+    return [1 if d in numbers[1] or d in numbers[3] else next(window) for d in range(x.ndim)]
 
 
 def _scatter(combine: np.ufunc | None) -> Callable[..., Array]:
     def scatter(x: Array, indices: Array, updates: Array, numbers: Any, mode: str) -> Array:
-        window = (updates.shape[d] for d in numbers[0])
-        sizes = [1 if d in numbers[1] or d in numbers[3] else next(window) for d in range(x.ndim)]
-        places, fits = _places(x.shape, indices, numbers, sizes)
+        places, fits = slice_places(x.shape, indices, numbers, scattered_sizes(x, updates, numbers))
         kept = np.asarray(fits | (mode == "clip"))
         places, values = np.asarray(places)[kept], widened(updates)[kept]
         result, bound = widened(x).flatten(), magnitude(x).flatten()

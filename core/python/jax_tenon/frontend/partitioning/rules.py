@@ -35,9 +35,8 @@ _OTHERS = """broadcast_in_dim transpose reshape slice dynamic_slice dynamic_upda
     all_reduce all_gather all_to_all reduce_scatter collective_permute"""
 _SPLITTABLE = frozenset(f"{_ELEMENTWISE} {_OTHERS}".split())
 _IDEMPOTENT = frozenset({"maximum", "minimum", "and", "or"})
-_ZERO = r"-?0(\.0+e\+00)?"
-# Floats are not multiplied shard by shard, since one shard's product may overflow without the rest.
-_IDENTITIES = {"add": rf"{_ZERO}|false|\({_ZERO},{_ZERO}\)", "multiply": "1|true"}
+_ZERO, _ONE = r"-?0(\.0+e\+00)?", r"1(\.0+e\+00)?"
+_IDENTITIES = {"add": rf"{_ZERO}|false|\({_ZERO},{_ZERO}\)", "multiply": rf"{_ONE}|true|\({_ONE},{_ZERO}\)"}
 
 
 @dataclass(frozen=True)

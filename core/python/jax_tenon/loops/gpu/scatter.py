@@ -114,8 +114,6 @@ class AtomicScatter(StageKernel):
         if len(updates) != 1 or {*new.operands} - {*old} != {*updates}:
             return False
         op, (update,) = new.op, group.values(updates)
-        if op is Op.SUB and new.operands[0] in old:
-            op, update = Op.ADD, -update
         if op is Op.ADD and dtype.name in group.target.float_atomics:
             name = "fadd"
         elif op in _ATOMICS and dtype.is_integer and dtype.bits >= 32:

@@ -7,17 +7,16 @@ overflow, as every other factor of [2, 0.5, 2, 0.5, ...] does. So the exponents 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-
-import numpy as np
+from itertools import groupby
 
 from jax_tenon.graph import array as a
 from jax_tenon.graph.builder import trace
+from jax_tenon.graph.floats import frexp, ldexp, scaled_product
 from jax_tenon.graph.ir import Value
 from jax_tenon.graph.ops import Op, Shape, TensorType
 from jax_tenon.graph.rewrite import RuleTable
 from jax_tenon.graph.rounding import BLOCK_TERMS, keeps_order
-from jax_tenon.graph.types import F32, F64, I64, DType, signed
+from jax_tenon.graph.types import F32, F64, I64
 from jax_tenon.passes.accuracy.widening import doubled
 
 RULES, IN_FLOAT64 = RuleTable(), RuleTable()
@@ -28,49 +27,32 @@ _MAX_UNSCALED = 6  # nor can so many float32 numbers in float64
 _LANES = 64  # neighbours go to different groups, so that the groups are the lanes of a vector
 
 
-def _is_long_product(value: Value) -> bool:
-    x = value.operands[0]
-    if value.op is Op.SCAN:
-        op, length = value.attribute.op, x.shape[value.attribute.axis]
-    else:
-        op, length = a.monoid_of(value.regions[0]), math.prod(x.shape[d] for d in value.attribute)
-    return op is not None and keeps_order(op, x.dtype) and not x.dtype.is_narrow and length > BLOCK_TERMS
+def _is_long_product(op: Op | None, x: Value, axes: Shape) -> bool:
+    is_product = op is not None and keeps_order(op, x.dtype) and not x.dtype.is_narrow
+    return is_product and math.prod(x.shape[d] for d in axes) > BLOCK_TERMS
 
 
-def _format(dtype: DType) -> tuple[int, int]:
-    """The stored bits of the mantissa, and the bias of the exponent."""
-    info = np.finfo(dtype.real.numpy)
-    return info.nmant, info.maxexp - 1
+@RULES.on(Op.REDUCE)
+def long_product(value: Value) -> list[Value] | None:
+    """prod(m * 2^e)  ->  prod(m) * 2^sum(e)"""
+    x, initial = value.operands[:2]
+    if not _is_long_product(a.monoid_of(value.regions[0]), x, value.attribute):
+        return None
+    mantissa, exponent = scaled_product(x, value.attribute)
+    if initial.splat != 1:
+        first, own = frexp(initial)
+        mantissa, exponent = first * mantissa, exponent + own
+    return [ldexp(mantissa, exponent)]
 
 
-def _each_part(function: Callable[[Value], Value], x: Value) -> Value:
-    return a.make_complex(function(a.real(x)), function(a.imag(x))) if x.dtype.is_complex else function(x)
-
-
-def _clamped(exponent: Value, limit: int) -> Value:
-    return a.maximum(a.minimum(exponent, limit), -limit)
-
-
-def _scaled(x: Value, exponent: Value) -> Value:
-    """x * 2^exponent, for the exponent of a normal number."""
-    (stored, bias), real = _format(x.dtype), x.dtype.real
-    power = a.bitcast(a.convert(exponent, signed(real.bits)) + bias << stored, real)
-    return _each_part(lambda part: part * power, x)
-
-
-def _frexp(x: Value) -> tuple[Value, Value]:
-    """A mantissa near 1 and an int64 exponent. A zero, an infinity or a NaN is its own mantissa."""
-    stored, bias = _format(x.dtype)
-    size = a.maximum(abs(a.real(x)), abs(a.imag(x))) if x.dtype.is_complex else x
-    exponent = _clamped((a.bitcast(size, signed(size.dtype.bits)) >> stored & 2 * bias + 1) - bias, bias - 1)
-    return _scaled(x, -exponent), a.convert(exponent, I64)
-
-
-def _ldexp(x: Value, exponent: Value) -> Value:
-    """In two steps, which together reach past both ends of the range."""
-    mantissa, own = _frexp(x)
-    exponent = _clamped(exponent + own, 2 * (_format(x.dtype)[1] - 1))
-    return _scaled(_scaled(mantissa, exponent >> 1), exponent - (exponent >> 1))
+def _merged(x: Value, axes: Shape) -> tuple[Value, list[int]]:
+    """Makes one axis of each run of neighbours among the axes. Gives those, the longest first."""
+    runs = [
+        (inside, math.prod(x.shape[d] for d in run))
+        for inside, run in groupby(range(x.rank), axes.__contains__)
+    ]
+    x = a.reshape(x, [length for _, length in runs])
+    return x, sorted((d for d, (inside, _) in enumerate(runs) if inside), key=lambda d: -x.shape[d])
 
 
 def _multiply_groups(x: Value, exponent: Value, axis: int) -> tuple[Value, Value]:
@@ -79,7 +61,7 @@ def _multiply_groups(x: Value, exponent: Value, axis: int) -> tuple[Value, Value
     groups = -(-length // _MAX_FACTORS[x.dtype.real])
     vectors = -(-groups // _LANES)
     sizes = vectors, -(-length // groups), -(-groups // vectors)
-    mantissa, own = _frexp(a.in_blocks(x, 1, axis, sizes))
+    mantissa, own = frexp(a.in_blocks(x, 1, axis, sizes))
     results = a.fold(
         [mantissa, own + a.in_blocks(exponent, 0, axis, sizes)],
         [a.full((), 1, x.dtype), a.full((), 0, I64)],
@@ -90,50 +72,40 @@ def _multiply_groups(x: Value, exponent: Value, axis: int) -> tuple[Value, Value
     return x, exponent
 
 
-def _product(x: Value, initial: Value, axes: Shape) -> Value:
-    """It keeps the axes, with a length of 1."""
+@RULES.on(Op.SCALED_PRODUCT)
+def multiply_mantissas(value: Value) -> list[Value]:
+    x, axes = _merged(value.operands[0], value.attribute)
     exponent = a.full(x.shape, 0, I64)
-    for axis in sorted(axes, key=lambda d: -x.shape[d]):
+    for axis in axes:
         while x.shape[axis] > 1:
             x, exponent = _multiply_groups(x, exponent, axis)
-    if initial.splat != 1:
-        mantissa, own = _frexp(initial)
-        x, exponent = x * mantissa, exponent + own
-    return _ldexp(x, exponent)
+    mantissa, own = frexp(x)
+    return [a.reshape(y, value.types[0].shape) for y in (mantissa, exponent + own)]
 
 
-@RULES.on(Op.REDUCE)
-def long_product(value: Value) -> list[Value] | None:
-    """prod(m * 2^e)  ->  prod(m) * 2^sum(e)"""
-    if not _is_long_product(value):
-        return None
-    x, initial = value.operands
-    return [a.reshape(_product(x, initial, value.attribute), value.types[0].shape)]
-
-
-@IN_FLOAT64.on(Op.REDUCE)
-def long_product_in_float64(value: Value) -> list[Value] | None:
+@IN_FLOAT64.on(Op.SCALED_PRODUCT)
+def multiply_in_float64(value: Value) -> list[Value] | None:
     """prod(x)  ->  f32(prod(f64(x))), since in any grouping each factor adds a rounding error."""
     dtype, shape = value.types[0]
-    if doubled(dtype) is dtype or not _is_long_product(value):
+    x, axes = _merged(value.operands[0], value.attribute)
+    if doubled(dtype) is dtype or not axes:
         return None
-    x, initial = (a.convert(y, doubled(dtype)) for y in value.operands)
-    axis = max(value.attribute, key=lambda d: x.shape[d])
-    groups = a.in_blocks(x, 1, axis, (_MAX_UNSCALED, -(-x.shape[axis] // _MAX_UNSCALED)))
-    product = _product(a.reduce(Op.MUL, groups, axis), initial, value.attribute)
-    return [a.convert(a.reshape(product, shape), dtype)]
+    sizes = _MAX_UNSCALED, -(-x.shape[axes[0]] // _MAX_UNSCALED)
+    groups = a.reduce(Op.MUL, a.in_blocks(a.convert(x, doubled(dtype)), 1, axes[0], sizes), axes[0])
+    mantissa, exponent = (a.reshape(y, shape) for y in scaled_product(groups, tuple(sorted(axes))))
+    return [a.convert(mantissa, dtype), exponent]
 
 
 def _running_product(x: Value, axis: int) -> tuple[Value, Value]:
     """Mantissas and exponents. Each block starts from the running product of the blocks before it."""
     length, most = x.shape[axis], _MAX_FACTORS[x.dtype.real]
     count = -(-length // most)
-    mantissa, exponent = _frexp(a.in_blocks(x, 1, axis, (count, -(-length // count))))
+    mantissa, exponent = frexp(a.in_blocks(x, 1, axis, (count, -(-length // count))))
     mantissa, exponent = a.scan(Op.MUL, mantissa, axis + 1), a.scan(Op.ADD, exponent, axis + 1)
     if count > 1:
         last = slice(-1, None)
         before, carried = _running_product(a.along(mantissa, axis + 1, last), axis)
-        before, own = _frexp(before)
+        before, own = frexp(before)
         carried += own + a.scan(Op.ADD, a.along(exponent, axis + 1, last), axis)
         mantissa *= a.pad_along(before, 1, axis, 1, -1)
         exponent += a.pad_along(carried, 0, axis, 1, -1)
@@ -143,17 +115,17 @@ def _running_product(x: Value, axis: int) -> tuple[Value, Value]:
 @RULES.on(Op.SCAN)
 def long_running_product(value: Value) -> Value | None:
     """cumprod(m * 2^e)  ->  cumprod(m) * 2^cumsum(e)"""
-    if not _is_long_product(value):
+    (x,), (axis, reverse, op, sequential) = value.operands, value.attribute
+    if sequential or not _is_long_product(op, x, (axis,)):
         return None
-    axis = value.attribute.axis
-    order = slice(None, None, -1 if value.attribute.reverse else 1)
-    return a.along(_ldexp(*_running_product(a.along(value.operands[0], axis, order), axis)), axis, order)
+    order = slice(None, None, -1 if reverse else 1)
+    return a.along(ldexp(*_running_product(a.along(x, axis, order), axis)), axis, order)
 
 
 @IN_FLOAT64.on(Op.SCAN)
-def long_running_product_in_float64(value: Value) -> Value | None:
-    """cumprod(x)  ->  f32(cumprod(f64(x)))"""
-    (x,), (axis, reverse, op, _) = value.operands, value.attribute
-    if doubled(x.dtype) is x.dtype or not _is_long_product(value):
+def long_running_product_in_order(value: Value) -> Value | None:
+    """cumprod(x)  ->  f32(cumprod(f64(x))), factor by factor, which a few cores do sooner than blocks."""
+    (x,), (axis, reverse, op, sequential) = value.operands, value.attribute
+    if sequential or not _is_long_product(op, x, (axis,)):
         return None
-    return a.convert(a.scan(op, a.convert(x, doubled(x.dtype)), axis, reverse), x.dtype)
+    return a.convert(a.scan(op, a.convert(x, doubled(x.dtype)), axis, reverse, sequential=True), x.dtype)

@@ -9,7 +9,7 @@ from jax_tenon.graph import array as a
 from jax_tenon.graph.builder import emit
 from jax_tenon.graph.ir import Value
 from jax_tenon.graph.ops import Op, Window, identity
-from jax_tenon.graph.rewrite import RuleTable
+from jax_tenon.graph.rewrite import RuleTable, remake
 from jax_tenon.graph.rounding import BLOCK_TERMS, MAX_RUN, region_rounds
 from jax_tenon.graph.types import BOOL, F32, F64, I32, U32, U64, DType
 from jax_tenon.passes.accuracy.widening import at_least_float32, doubled, widened
@@ -28,7 +28,8 @@ def _colliding_axes(scatter: Value) -> set[int]:
 
 
 def _accumulates(scatter: Value) -> bool:
-    return bool(scatter.regions and _colliding_axes(scatter)) and region_rounds(scatter.regions[0])
+    collides = not scatter.attribute.unique and bool(_colliding_axes(scatter))
+    return collides and any(map(region_rounds, scatter.regions))
 
 
 def _is_crowded(scatter: Value) -> bool:
@@ -50,6 +51,19 @@ def crowded_scatter_in_float64(value: Value) -> Value | None:
     if doubled(value.dtype) is value.dtype or not _is_crowded(value):
         return None
     return _scatter_widened(value, list(value.operands), value.attribute, doubled)
+
+
+@PRIVATISED.on(Op.SCATTER)
+def subtraction_as_addition(value: Value) -> Value | None:
+    """x.at[i].subtract(v)  ->  x.at[i].add(-v)"""
+    x, updates, *where = value.operands
+    if not value.regions or not value.dtype.is_float:
+        return None
+    (result,), parameters = value.regions[0].results, value.regions[0].parameters
+    if result.op is not Op.SUB or result.operands != parameters:
+        return None
+    scattered: Value = remake(value, (x, -updates, *where), (a.combiner(Op.ADD, x.dtype),))
+    return scattered
 
 
 @PRIVATISED.on(Op.SCATTER)

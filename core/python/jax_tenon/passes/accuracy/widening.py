@@ -52,3 +52,17 @@ def fold_in_float32(value: Value) -> list[Value] | None:
     operands = [a.convert(x, at_least_float32(x.dtype)) for x in value.operands]
     results = emit_tuple(value.op, operands, types, value.attribute, (widened(region, at_least_float32),))
     return [a.convert(x, type.dtype) for x, type in zip(results, value.types, strict=True)]
+
+
+@RULES.on(Op.SELECT_AND_SCATTER)
+def overlapping_windows_in_float32(value: Value) -> Value | None:
+    """select_and_scatter(x, source: bf16)  ->  bf16(select_and_scatter(x, f32(source)))"""
+    (x, *scattered), (select, combine), wide = value.operands, value.regions, at_least_float32(value.dtype)
+    overlaps = any(size > stride for size, stride in zip(value.attribute.sizes, value.attribute.strides))
+    if wide is value.dtype or not overlaps or not region_rounds(combine):
+        return None
+    operands, regions = (
+        (x, *(a.convert(y, wide) for y in scattered)),
+        (select, widened(combine, at_least_float32)),
+    )
+    return a.convert(emit(value.op, operands, wide, value.shape, value.attribute, regions), value.dtype)

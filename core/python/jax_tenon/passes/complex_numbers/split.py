@@ -207,7 +207,7 @@ def _product(value: Value, operands: list[Split]) -> Split:
 
 
 def _scan(value: Value, operands: list[Split]) -> Pair:
-    """A running product goes step by step. A long one has been cut into short blocks."""
+    """A running product goes step by step, since some of its factors may overflow without the rest."""
     axis, reverse, op, _ = value.attribute
     if op is Op.ADD:
         return _each_part(value, operands)

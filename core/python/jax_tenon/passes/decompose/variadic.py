@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from jax_tenon.graph import array as xp
@@ -10,7 +11,7 @@ from jax_tenon.graph.builder import trace
 from jax_tenon.graph.ir import Graph, Value
 from jax_tenon.graph.ops import Op
 from jax_tenon.graph.rewrite import inline
-from jax_tenon.graph.rounding import keeps_order
+from jax_tenon.graph.rounding import BLOCK_TERMS, keeps_order
 from jax_tenon.passes.decompose.table import decomposes
 
 
@@ -41,8 +42,10 @@ def joint_monoids(value: Value) -> list[Value] | None:
     regions = separate(value.regions[0]) if count > 1 else None
     if regions is None:
         return None
+    is_short = value.operands[0].size <= BLOCK_TERMS * math.prod(value.types[0].shape)
     for region, x in zip(regions, value.operands):
-        if (op := xp.monoid_of(region)) is None or keeps_order(op, x.dtype):
+        # A short product is not vectorised along its factors, so alone it would only read them again.
+        if (op := xp.monoid_of(region)) is None or (is_short and keeps_order(op, x.dtype)):
             return None
     folds = zip(value.operands, value.operands[count:], regions)
     return [xp.fold([x], [initial], value.attribute, region)[0] for x, initial, region in folds]

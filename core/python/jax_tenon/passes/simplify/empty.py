@@ -30,6 +30,13 @@ def empty_reduction(value: Value) -> list[Value] | None:
     return [a.broadcast_to(initial, value.types[0].shape) for initial in value.operands[len(value.types) :]]
 
 
+@RULES.on(Op.SCALED_PRODUCT)
+def empty_product(value: Value) -> list[Value] | None:
+    if value.operands[0].size:
+        return None
+    return [a.full(shape, number, dtype) for number, (dtype, shape) in zip((1, 0), value.types, strict=True)]
+
+
 @RULES.on(Op.PAD)
 def only_padding(value: Value) -> Value | None:
     return None if value.operands[0].size else a.broadcast_to(value.operands[1], value.shape)

@@ -156,7 +156,7 @@ def known_starts(value: Value) -> Value | None:
         else:
             dynamic.append((d, limit))
             starts.append(start)
-    known = Window(tuple(offsets), window.terms, tuple(dynamic))
+    known = window._replace(offsets=tuple(offsets), dynamic=tuple(dynamic))
     if value.op is Op.GATHER and not dynamic:
         return a.view(value.operands[0], value.shape, known)
     if known == window:

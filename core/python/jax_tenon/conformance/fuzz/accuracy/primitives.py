@@ -9,7 +9,14 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from jax_tenon.conformance.numpy_lax.exact import Array
-from jax_tenon.conformance.numpy_lax.indexing import Ints, broadcast_in_dim, pad, slice_
+from jax_tenon.conformance.numpy_lax.indexing import (
+    Ints,
+    broadcast_in_dim,
+    pad,
+    scattered_sizes,
+    slice_,
+    slice_places,
+)
 from jax_tenon.conformance.numpy_lax.reductions import grouped
 
 # Long double has only 11 bits more than float64, so the oracle must avoid long runs too.
@@ -95,19 +102,15 @@ def _convolution(lhs: Array, rhs: Array, dimension_numbers: Any, **p: Any) -> Ar
     return np.transpose(np.swapaxes(result, 0, 1), np.argsort(dimension_numbers[2]))
 
 
-def _gather(x: Array, rows: Array, dimension_numbers: Any, **_: Any) -> Array:
-    """Whole slices along one axis, as in `_scatter_add`."""
-    (axis,) = dimension_numbers.collapsed_slice_dims
-    (place,) = _others(x, *dimension_numbers.offset_dims)
-    return np.moveaxis(np.take(x, rows[:, 0], axis), axis, place)
+def _gather(x: Array, indices: Array, dimension_numbers: Any, slice_sizes: Ints, **_: Any) -> Array:
+    return np.ravel(x)[slice_places(x.shape, indices, dimension_numbers, slice_sizes)[0]]
 
 
-def _scatter_add(x: Array, rows: Array, updates: Array, dimension_numbers: Any, **_: Any) -> Array:
-    (axis,) = dimension_numbers.inserted_window_dims
-    (place,) = _others(updates, *dimension_numbers.update_window_dims)
-    x = np.array(x)
-    np.add.at(np.moveaxis(x, axis, 0), rows[:, 0], np.moveaxis(updates, place, 0))
-    return x
+def _scatter_add(x: Array, indices: Array, updates: Array, dimension_numbers: Any, **_: Any) -> Array:
+    sizes = scattered_sizes(x, updates, dimension_numbers)
+    result = x.flatten()
+    np.add.at(result, slice_places(x.shape, indices, dimension_numbers, sizes)[0], updates)
+    return result.reshape(x.shape)
 
 
 def _reshape(x: Array, new_sizes: Ints, dimensions: Ints | None, **_: Any) -> Array:
@@ -124,6 +127,7 @@ _ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "add": np.add,
     "add_any": np.add,
     "and": np.logical_and,
+    "clamp": lambda low, x, high: np.clip(x, low, high),
     "complex": lambda x, y: x + 1j * y,
     "div": np.divide,
     "eq": np.equal,
