@@ -23,7 +23,13 @@ std::atomic<int> allocations;
 std::atomic<int> launches;
 std::atomic<bool> lost;
 std::atomic<bool> paused;
+std::atomic<bool> kernels_held;
+std::atomic<bool> releases_held;
+std::atomic<int> held_releases;
 std::atomic<uint32_t> next_flags;
+std::atomic<size_t> next_memory_bytes = kFakeMemoryBytes;
+std::atomic<size_t> max_pinned_bytes = SIZE_MAX;
+std::atomic<size_t> pinned_bytes;
 thread_local const char* last_error = "";
 
 struct Counted {
@@ -65,9 +71,20 @@ struct TenonDevice : Counted {
     return address;
   }
 
+  bool IsPinned(const void* pointer, size_t size) {
+    const auto* address = static_cast<const char*>(pointer);
+    const std::scoped_lock lock(mutex);
+    auto block = pinned.upper_bound(address);
+    if (block == pinned.begin()) return false;
+    --block;
+    return address + size <= block->first + block->second;
+  }
+
   uint32_t flags = next_flags;
+  size_t memory_bytes = next_memory_bytes;
   std::mutex mutex;
   std::map<char*, size_t> blocks;
+  std::map<const char*, size_t> pinned;
   size_t used = 0;
 };
 
@@ -129,7 +146,7 @@ namespace {
 TenonStatus Allocate(TenonDevice* device, size_t size, void** memory) {
   ++allocations;
   const std::scoped_lock lock(device->mutex);
-  if (device->used + size > kFakeMemoryBytes) {
+  if (device->used + size > device->memory_bytes) {
     return Refuse(TENON_RESOURCE_EXHAUSTED, "The fake device is full.");
   }
   void* block = nullptr;
@@ -143,6 +160,9 @@ TenonStatus Allocate(TenonDevice* device, size_t size, void** memory) {
 }
 
 void Release(TenonDevice* device, void* memory, size_t size) {
+  ++held_releases;
+  releases_held.wait(true);
+  --held_releases;
   const std::scoped_lock lock(device->mutex);
   const auto block = device->blocks.extract(device->Flip(memory));
   Require(!block.empty() && block.mapped() == size, "bad release");
@@ -151,12 +171,37 @@ void Release(TenonDevice* device, void* memory, size_t size) {
   --live_objects;
 }
 
+TenonStatus AllocatePinned(TenonDevice* device, size_t size, void** memory) {
+  if (pinned_bytes + size > max_pinned_bytes) {
+    return Refuse(TENON_RESOURCE_EXHAUSTED, "No more can be pinned.");
+  }
+  Require(posix_memalign(memory, 64, size) == 0, "out of memory");
+  const std::scoped_lock lock(device->mutex);
+  device->pinned[static_cast<char*>(*memory)] = size;
+  pinned_bytes += size;
+  return TENON_OK;
+}
+
+void ReleasePinned(TenonDevice* device, void* memory, size_t size) {
+  const std::scoped_lock lock(device->mutex);
+  const auto block = device->pinned.extract(static_cast<char*>(memory));
+  Require(!block.empty() && block.mapped() == size, "bad release of pinned memory");
+  std::free(memory);
+  pinned_bytes -= size;
+}
+
 TenonStatus Copy(TenonStream* stream, TenonCopyKind kind, void* to, const void* from, size_t size) {
   if (lost) return RefuseAsLost();
+  const bool blocks = kind != TENON_COPY_ON_DEVICE &&
+                      !stream->device->IsPinned(kind == TENON_COPY_TO_HOST ? to : from, size);
+  const auto done = std::make_shared<std::promise<void>>();
+  const std::future<void> end = done->get_future();
   stream->Submit([=, device = stream->device] {
     std::memcpy(kind == TENON_COPY_TO_HOST ? to : device->Access(to, size),
                 kind == TENON_COPY_TO_DEVICE ? from : device->Access(from, size), size);
+    done->set_value();
   });
+  if (blocks) end.wait();
   return TENON_OK;
 }
 
@@ -165,6 +210,7 @@ TenonStatus Launch(TenonStream* stream, const TenonLaunch* launch) {
   ++launches;
   const std::vector<void*> arguments(launch->arguments, launch->arguments + launch->argument_count);
   stream->Submit([=, kernel = launch->kernel, count = launch->grid[0]] {
+    kernels_held.wait(true);
     for (void* argument : arguments) {
       if (argument != nullptr) stream->device->Access(argument, 0);
     }
@@ -221,7 +267,8 @@ const TenonDriver* TenonGetDriver() {
       .device_close = [](TenonDevice* device) { delete device; },
       .device_describe =
           [](TenonDevice* device, TenonDeviceInfo* info) {
-            return Give(info, {sizeof *info, "fake", "chip=fake", kFakeMemoryBytes, device->flags});
+            return Give(info,
+                        {sizeof *info, "fake", "chip=fake", device->memory_bytes, device->flags});
           },
       .allocate = Allocate,
       .release = Release,
@@ -252,6 +299,8 @@ const TenonDriver* TenonGetDriver() {
                         TenonModule** module) { return Give(module, new TenonModule); },
       .module_kernel = FindKernel,
       .module_unload = [](TenonModule* module) { delete module; },
+      .allocate_pinned = AllocatePinned,
+      .release_pinned = ReleasePinned,
   };
   return &driver;
 }
@@ -261,6 +310,23 @@ void FakePause(bool pause) {
   paused.notify_all();
 }
 
+void FakeHoldKernels(bool held) {
+  kernels_held = held;
+  kernels_held.notify_all();
+}
+
+void FakeHoldReleases(bool held) {
+  releases_held = held;
+  releases_held.notify_all();
+}
+
+void FakeSetLimits(size_t memory_bytes, size_t pinned) {
+  next_memory_bytes = memory_bytes;
+  max_pinned_bytes = pinned;
+}
+
+int FakeHeldReleases() { return held_releases; }
+size_t FakePinnedBytes() { return pinned_bytes; }
 int FakeLiveObjects() { return live_objects; }
 int FakeAllocations() { return allocations; }
 int FakeLaunches() { return launches; }

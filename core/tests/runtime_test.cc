@@ -4,6 +4,7 @@
 
 #include <csignal>
 #include <functional>
+#include <numeric>
 #include <thread>
 
 #include "check.h"
@@ -55,8 +56,9 @@ struct Machine {
             std::make_shared<LoadedProgram>(executable, device(), host)};
   }
 
+  const TenonDriver& driver = *TenonGetDriver();
   EchoHost host;
-  Client client{"fake", *TenonGetDriver(), 2, host};
+  Client client{"fake", driver, 2, host};
 };
 
 Integers Get(const BufferPtr& buffer) {
@@ -72,7 +74,7 @@ void On(uint32_t flags, const std::function<void(Machine&)>& test) {
     test(machine);
   }
   FakeSetFlags(0);
-  CHECK(FakeLiveObjects() == 0);
+  CHECK(FakeLiveObjects() == 0 && FakePinnedBytes() == 0);
 }
 
 void OnGpu(const std::function<void(Machine&)>& test) { On(0, test); }
@@ -369,18 +371,12 @@ TEST(runtime, CopiesBetweenDevices) {
   });
 }
 
-TEST(runtime, HostMemoryIsHeldUntilTheTransferEnds) {
-  OnGpu([](Machine& machine) {
+TEST(runtime, AStridedArrayArrivesRowMajor) {
+  OnEveryKind([](Machine& machine) {
     const Integers values = {1, 2};
     const auto type = VectorType(2);
-    FakePause(true);
-    const Upload upload =
-        CopyFromHost(machine.device(), *type, values.data(), {}, HostLifetime::kTransfer);
     const Upload reversed = CopyFromHost(machine.device(), *type, &values[1],
-                                         std::vector<int64_t>{-4}, HostLifetime::kTransfer);
-    CHECK(!upload.host_released->IsComplete());
-    FakePause(false);
-    CHECK(Get(std::make_unique<Buffer>(machine.device(), type, upload.contents)) == values);
+                                         std::vector<int64_t>{-4}, HostLifetime::kCall);
     CHECK(Get(std::make_unique<Buffer>(machine.device(), type, reversed.contents)) ==
           Integers{2, 1});
   });
@@ -396,6 +392,120 @@ TEST(runtime, HostMemoryThatCannotBeSharedIsFreeAtOnce) {
     values[0] = 7;
     FakePause(false);
     CHECK(Get(std::make_unique<Buffer>(machine.device(), type, upload.contents)) == Integers{1, 2});
+  });
+}
+
+// Fills two large staging blocks and a small one.
+Integers ManyChunks() {
+  Integers values((StagingPool::kLargeBlockBytes / 2) + 5);
+  std::iota(values.begin(), values.end(), 0);
+  return values;
+}
+
+// With plenty of pinned memory, with one block of it, and with none.
+void WithEachPinnedLimit(const std::function<void(Machine&)>& test) {
+  for (const size_t limit : {SIZE_MAX, StagingPool::kLargeBlockBytes, size_t{0}}) {
+    FakeSetLimits(size_t{64} << 20U, limit);
+    OnGpu(test);
+  }
+  FakeSetLimits(kFakeMemoryBytes, SIZE_MAX);
+}
+
+// In these tests, waiting for the kernel that is held would never end.
+TEST(runtime, UploadsOfAnySizeDoNotWaitForKernels) {
+  WithEachPinnedLimit([](Machine& machine) {
+    FakeHoldKernels(true);
+    const BufferPtr queued = machine.Load(CountTo(1))({});
+    Integers values = ManyChunks();
+    const BufferPtr x = machine.Put(values);
+    std::ranges::fill(values, -1);
+    const BufferPtr y = machine.Load(Quadruple(2))({machine.Put({1, 2}).get()});
+    const BufferPtr with_constants = machine.Load(CountTo(3))({});
+    CHECK(!queued->ready()->IsComplete());
+    FakeHoldKernels(false);
+    CHECK(Get(x) == ManyChunks() && Get(y) == Integers{4, 8} && Get(with_constants)[0] == 3);
+  });
+}
+
+TEST(runtime, AReadBackIsQueuedAheadOfALaterDonation) {
+  OnGpu([](Machine& machine) {
+    const Loaded twice = machine.Load(DoubleInPlace());
+    FakeHoldKernels(true);
+    const BufferPtr x = twice({machine.Put({1, 2}).get()});
+    Integers seen(2);
+    const EventPtr read = CopyToHost(*x, seen.data(), {});
+    const BufferPtr y = twice({x.get()});
+    FakeHoldKernels(false);
+    Await(read);
+    CHECK(seen == Integers{2, 4} && Get(y) == Integers{4, 8});
+  });
+}
+
+TEST(runtime, NoCopyWaitsForAKernelUnderTheStreamsLock) {
+  // The kernel goes on only once the caller waits for an event, which it does without the lock.
+  static std::atomic<std::thread::id> caller;
+  TenonDriver driver = *TenonGetDriver();
+  driver.event_wait = [](TenonEvent* event) {
+    if (std::this_thread::get_id() == caller) FakeHoldKernels(false);
+    return TenonGetDriver()->event_wait(event);
+  };
+  for (const size_t limit : {SIZE_MAX, size_t{0}}) {
+    FakeSetLimits(kFakeMemoryBytes, limit);
+    Machine machine{driver};
+    machine.host.handlers["f"].execute = [](ffi::CallFrame* frame) -> ffi::Status {
+      Element(frame->results) = Element(frame->operands);
+      return nullptr;
+    };
+    ProgramWriter writer;
+    const size_t x = writer.Parameter(1);
+    const size_t out = writer.Output(1);
+    const Bytes branches =
+        writer.Write({Add(1, x, x, out), BranchStep(out, FailStep(), Add(1, out, out, out))});
+    for (const Bytes& program : {CallsHandler(), branches}) {
+      const Loaded run = machine.Load(program);
+      const BufferPtr one = machine.Put({1});
+      Await(one->ready());
+      caller = std::this_thread::get_id();
+      FakeHoldKernels(true);
+      CHECK(Get(run({one.get()}))[0] == 4);
+    }
+  }
+  FakeSetLimits(kFakeMemoryBytes, SIZE_MAX);
+}
+
+TEST(runtime, StagingMemoryIsBoundedAndReused) {
+  OnGpu([](Machine& machine) {
+    for (int32_t i = 0; i < 20; ++i) CHECK(Get(machine.Put({i}))[0] == i);
+    CHECK(FakePinnedBytes() <= 2 * StagingPool::kSmallBlockBytes);
+
+    StagedChunks all;
+    for (size_t i = 0; i < StagingPool::kMaxBlocksOfEachSize; ++i) {
+      CHECK(all.emplace_back(machine.device().hardware(), 1).capacity() > 0);
+    }
+    CHECK(Get(machine.Put({7}))[0] == 7);
+    CHECK(FakePinnedBytes() == all.size() * StagingPool::kSmallBlockBytes);
+  });
+}
+
+TEST(runtime, ADriverWithAShorterTableNeedsNoPinnedMemoryAndNoSecondStream) {
+  TenonDriver older = *TenonGetDriver();
+  older.struct_size = offsetof(TenonDriver, allocate_pinned);
+  older.stream_wait = [](TenonStream*, TenonEvent*) { return TENON_UNIMPLEMENTED; };
+  FakeSetLimits(size_t{64} << 20U, SIZE_MAX);
+  const Machine machine{older};
+  FakeSetLimits(kFakeMemoryBytes, SIZE_MAX);
+  CHECK(Get(machine.Put(ManyChunks())) == ManyChunks() && FakePinnedBytes() == 0);
+}
+
+TEST(runtime, AllocatingWaitsForAFreeOnlyIfItNeedsThatMemory) {
+  OnGpu([](Machine& machine) {
+    Device& device = machine.device();
+    FakeHoldReleases(true);
+    const std::jthread freeing([&] { device.Allocate(kFakeMemoryBytes / 2); });  // too big to keep
+    while (FakeHeldReleases() == 0) std::this_thread::yield();
+    device.Allocate(100);
+    const std::jthread later([] { FakeHoldReleases(false); });
+    CHECK(device.Allocate(kFakeMemoryBytes)->data() != nullptr);
   });
 }
 
@@ -446,6 +556,7 @@ TEST(runtime, IdleMemoryOutlastsAPauseAndThenAllGoesBack) {
     const auto step = [&] {
       const Device::Lease lease(device, 4096);
       if (!device.has_host_memory()) device.Allocate(1000);
+      const StagedChunk chunk(device.hardware(), 1);
     };
     step();
     const int allocations = FakeAllocations();
@@ -453,9 +564,9 @@ TEST(runtime, IdleMemoryOutlastsAPauseAndThenAllGoesBack) {
       CHECK(Tick(IdleMemory::kMaxQuietTicks));
       step();
     }
-    CHECK(FakeAllocations() == allocations);
+    CHECK(FakeAllocations() == allocations && FakePinnedBytes() > 0);
     Tick(IdleMemory::kMaxQuietTicks + 1);
-    CHECK(FakeLiveObjects() == bare);
+    CHECK(FakeLiveObjects() == bare && FakePinnedBytes() == 0);
     CHECK(!Tick(IdleMemory::kMaxQuietTicks + 1));
   });
 }

@@ -3,6 +3,7 @@
 The tests use the default device if it is such an accelerator, and otherwise the backend in `standin`.
 """
 
+import ctypes
 import gc
 import importlib
 import os
@@ -251,6 +252,39 @@ def test_a_numpy_array_may_change_once_it_has_been_passed():
         values[:] = i
         results.append(jax.device_put(values))
     assert [np.asarray(x)[-1] for x in results] == list(range(20))
+
+
+@pytest.fixture
+def emulator():
+    """The library that stands for the vendor's. It counts the copies that have waited for their stream."""
+    libraries = {"rocm": "libamdhip64.so.7", "oneapi": os.environ.get("ZE_ENABLE_ALT_DRIVERS")}
+    if (library := libraries.get(os.environ.get("STANDIN_BACKEND"))) is None:
+        pytest.skip("Only the GPUs' emulators count them.")
+    return library
+
+
+def test_no_copy_blocks_in_the_vendors_driver(emulator, device):
+    blocking_copies, constant = ctypes.CDLL(emulator).standinBlockingCopies, normal(100)
+
+    @jax.jit
+    def step(x):
+        x = lax.while_loop(lambda x: x[0] < 100, lambda x: jax.pure_callback(np.square, x, x), x)
+        return x + constant
+
+    before = blocking_copies()
+    assert_close(step(np.full(100, 2, np.float32)), 256 + constant)
+    large = np.arange((9 << 18) + 1, dtype=np.int32)  # it takes several chunks
+    for values in (large, large[::-7], large[:3]):
+        for other in device.client.devices():
+            assert_equal(jax.device_put(jax.device_put(values, device), other), values)
+    assert blocking_copies() == before
+
+
+def test_copies_go_on_if_nothing_can_be_pinned(emulator, run_python, platform):
+    script = f"""
+        import ctypes
+        print(jax.device_put(np.arange(3)).tolist(), ctypes.CDLL({emulator!r}).standinBlockingCopies())"""
+    assert run_python(script, JAX_PLATFORMS=platform, STANDIN_PINNED_MEMORY="0").stdout == "[0, 1, 2] 2\n"
 
 
 def test_arrays_can_be_offloaded_to_the_host(device):

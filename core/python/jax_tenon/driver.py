@@ -114,6 +114,8 @@ class DriverTable(ctypes.Structure):
         ("communicator_abort", _without_status(c_void_p)),
         ("communicator_destroy", _without_status(c_void_p)),
         ("trim", _without_status(c_void_p, c_uint64, c_uint64)),
+        ("allocate_pinned", _with_status(c_void_p, c_size_t, c_void_p)),
+        ("release_pinned", _without_status(c_void_p, c_void_p, c_size_t)),
     )
 
 
@@ -203,6 +205,7 @@ class Device:
         self._events: list[Handle] = []
         self._modules: list[Handle] = []
         self._blocks: list[tuple[Handle, int]] = []
+        self._pinned: list[tuple[Handle, int]] = []
         self._host_sides: list[NDArray[Any]] = []  # of copies that may still be running
         self.stream = self.new_stream()
 
@@ -226,6 +229,8 @@ class Device:
                 call("module_unload", module)
             while self._blocks:
                 call("release", self.handle, *self._blocks.pop(0))
+            while self._pinned:
+                call("release_pinned", self.handle, *self._pinned.pop())
             call("device_close", self.handle)
 
     def allocate(self, size: int) -> Handle:
@@ -235,6 +240,11 @@ class Device:
     def release(self, memory: Handle, size: int) -> None:
         self._blocks.remove((memory, size))
         self.driver.call("release", self.handle, memory, size)
+
+    def pinned(self, size: int) -> NDArray[np.uint8]:
+        """Pinned host memory, which must not be used once the device is closed."""
+        self._pinned.append((memory := self.driver.create("allocate_pinned", self.handle, size), size))
+        return np.frombuffer((ctypes.c_uint8 * size).from_address(memory), np.uint8)
 
     @contextmanager
     def holding(self, array: NDArray[Any]) -> Iterator[Handle]:

@@ -35,10 +35,9 @@ void RequireRowMajor(const ArrayType& type, const PJRT_Buffer_MemoryLayout* layo
 }
 
 HostLifetime LifetimeOf(PJRT_HostBufferSemantics semantics) {
-  if (semantics == PJRT_HostBufferSemantics_kImmutableOnlyDuringCall) return HostLifetime::kCall;
-  return semantics == PJRT_HostBufferSemantics_kImmutableUntilTransferCompletes
-             ? HostLifetime::kTransfer
-             : HostLifetime::kBuffer;
+  const bool brief = semantics == PJRT_HostBufferSemantics_kImmutableOnlyDuringCall ||
+                     semantics == PJRT_HostBufferSemantics_kImmutableUntilTransferCompletes;
+  return brief ? HostLifetime::kCall : HostLifetime::kBuffer;
 }
 
 void FromHostBuffer(PJRT_Client_BufferFromHostBuffer_Args& args) {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <numeric>
 
 #include "base/error.h"
 #include "runtime/remote_collective.h"
@@ -42,16 +41,6 @@ Kind KindOf(const CustomCall& call) {
   const auto* const found = std::ranges::find(kKindNames, AttributeOf(call, "kind"));
   RequireOfCollective(found != kKindNames.end(), "is of an unknown kind");
   return static_cast<Kind>(found - kKindNames.begin());
-}
-
-// An asynchronous copy reads its source after the run has returned.
-const int32_t* LastingRank(int32_t rank) {
-  static const auto* const ranks = [] {
-    auto* const all = new std::array<int32_t, kMostRanks>;
-    std::iota(all->begin(), all->end(), 0);
-    return all;
-  }();
-  return &(*ranks)[static_cast<size_t>(rank)];
 }
 
 void CopyBytes(std::byte* to, const std::byte* from, size_t size) {
@@ -125,11 +114,12 @@ bool Collective::Matches(const Collective& other) const {
           same_type(call_.results[0], other.call_.results[0]));
 }
 
-void Collective::Run(const Seat& seat, const DriverDevice& device, Stream& stream,
-                     std::span<void* const> addresses, const volatile int32_t* stop) const {
+void Collective::Run(const Seat& seat, const Device::Lease& lease, std::span<void* const> addresses,
+                     const volatile int32_t* stop) const {
+  Stream& stream = lease.stream();
   if (kind_ == Kind::kRank) {
-    stream.Copy(TENON_COPY_TO_DEVICE, addresses[0], LastingRank(seat.rank), sizeof(int32_t));
-  } else if (device.has_host_memory()) {
+    lease.copies().ToDevice(addresses[0], &seat.rank, sizeof(int32_t));
+  } else if (stream.device()->has_host_memory()) {
     stream.Synchronize();
     RunOnHost(seat, addresses, stop);
   } else {

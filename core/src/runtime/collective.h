@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "cache/program.h"
-#include "runtime/driver_device.h"
+#include "runtime/device.h"
 #include "runtime/team.h"
 
 namespace tenon {
@@ -43,8 +43,8 @@ class Collective {
 
   // `addresses` has the operands and then the result. On a device with memory of its own, the data
   // goes through the host.
-  void Run(const Seat& seat, const DriverDevice& device, Stream& stream,
-           std::span<void* const> addresses, const volatile int32_t* stop) const;
+  void Run(const Seat& seat, const Device::Lease& lease, std::span<void* const> addresses,
+           const volatile int32_t* stop) const;
 
   // Gives each member of the seat's group the `size` bytes of host memory that each has at `own`.
   void GatherOnHost(const Seat& seat, void* own, size_t size, void* all,

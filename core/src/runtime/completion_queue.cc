@@ -29,6 +29,7 @@ struct CompletionQueue::State {
     Outcome outcome;
     try {
       device->Check(device->driver().event_wait(entry.marker.get()));
+      for (StagedChunk& chunk : entry.work.copies) chunk.Finish();
       for (const EventPtr& input : entry.work.inputs) Await(input);
     } catch (const Error& error) {
       outcome = error;

@@ -8,6 +8,7 @@
 #include "runtime/driver_device.h"
 #include "runtime/event.h"
 #include "runtime/exit_hook.h"
+#include "runtime/host_copies.h"
 
 namespace tenon {
 
@@ -16,6 +17,8 @@ struct InFlight {
   std::vector<std::shared_ptr<const void>> keep_alive;
   // Earlier work on the same stream. If one fails, so does this.
   std::vector<EventPtr> inputs;
+  // These are finished before the work's event completes.
+  StagedChunks copies;
 };
 
 // A thread that follows an asynchronous stream, completing events and freeing what work held.

@@ -23,7 +23,10 @@ Device::Device(const TenonDriver& driver, int ordinal, DiskCache* disk)
       max_idle_(std::max<size_t>(kMinIdleArenas, std::thread::hardware_concurrency())) {
   idle_.reserve(max_idle_);
   if (!is_synchronous()) {
-    only_stream_ = std::make_shared<Stream>(hardware_, /*shared=*/true);
+    work_stream_ = std::make_shared<Stream>(hardware_, /*shared=*/true);
+    if (hardware_->staging().is_pinned()) {
+      upload_stream_ = std::make_unique<Stream>(hardware_, /*shared=*/true);
+    }
     completions_.emplace(hardware_);
   }
   IdleMemory::Shared().Add(*this);
@@ -84,7 +87,9 @@ void Device::TrimArenas(uint64_t epoch, uint64_t keep_from) {
 void Device::TrimCache(uint64_t epoch, uint64_t keep_from) {
   if (IsLeftToParent()) return;
   // Freeing may wait for the device, and hold up the thread that feeds it.
-  hardware_->memory().Trim(epoch, completions_ && IsRunning() ? 0 : keep_from);
+  const auto stale_before = [&] { return completions_ && IsRunning() ? 0 : keep_from; };
+  hardware_->memory().Trim(epoch, stale_before());
+  hardware_->staging().Trim(epoch, stale_before());
 }
 
 // A vendor's library may not be called in a forked child.
@@ -117,7 +122,7 @@ Device::Workspace Device::TakeWorkspace(size_t arena_bytes) {
       return workspace;
     }
   }
-  auto stream = only_stream_ ? only_stream_ : std::make_shared<Stream>(hardware_, /*shared=*/false);
+  auto stream = work_stream_ ? work_stream_ : std::make_shared<Stream>(hardware_, /*shared=*/false);
   const std::scoped_lock lock(mutex_);
   ++leases_;
   return {.stream = std::move(stream)};
@@ -159,6 +164,7 @@ EventPtr Device::Lease::Finish(InFlight work) {
   EventPtr event;
   if (device_.completions_) {
     work.keep_alive.push_back(workspace_.arena);
+    work.copies.splice(work.copies.end(), copies_.HandOver(stream()));
     try {
       DriverEvent marker = stream().Record();
       event = device_.completions_->Add(std::move(marker), std::move(work));

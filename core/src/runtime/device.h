@@ -12,6 +12,7 @@
 #include "runtime/completion_queue.h"
 #include "runtime/driver_device.h"
 #include "runtime/event.h"
+#include "runtime/host_copies.h"
 
 namespace tenon {
 
@@ -19,7 +20,8 @@ namespace tenon {
 //
 // A synchronous device gives each lease a stream of its own, so threads run side by side. An
 // asynchronous device has one stream. Its order alone makes it safe to read a result, to overwrite
-// a donated buffer, and to reuse an arena as soon as the work before has been submitted.
+// a donated buffer, and to reuse an arena as soon as the work before has been submitted. Only
+// copies into new memory, which no work can be using, may have another.
 class Device {
   struct Workspace {
     std::shared_ptr<Stream> stream;
@@ -42,6 +44,12 @@ class Device {
     ~Lease();
 
     Stream& stream() const { return *workspace_.stream; }
+    // For filling new memory without queueing behind kernels. It may be `stream` itself.
+    Stream& upload_stream() const {
+      return device_.upload_stream_ ? *device_.upload_stream_ : stream();
+    }
+    // Copies on `stream` that nobody waits for. They finish with the lease's work.
+    HostCopies& copies() const { return copies_; }
     std::byte* arena() const { return workspace_.arena ? workspace_.arena->data() : nullptr; }
 
     // The event of all that has been submitted so far, on an asynchronous device.
@@ -52,6 +60,7 @@ class Device {
    private:
     Device& device_;
     Workspace workspace_;
+    mutable HostCopies copies_{stream()};
     size_t arena_bytes_;
     bool finished_ = false;
   };
@@ -87,7 +96,8 @@ class Device {
   int ordinal_;
   pid_t process_;
   std::shared_ptr<DriverDevice> hardware_;
-  std::shared_ptr<Stream> only_stream_;
+  std::shared_ptr<Stream> work_stream_;
+  std::unique_ptr<Stream> upload_stream_;
   size_t max_idle_;
   std::mutex mutex_;
   std::vector<Workspace> idle_;

@@ -97,6 +97,7 @@ DriverDevice::DriverDevice(const TenonDriver& driver, int ordinal, DiskCache* di
     Fail(Code::kInternal, "The driver gave no kind or no target for device ", ordinal, ".");
   }
   memory_ = std::make_unique<MemoryCache>(driver, opened, info_);
+  staging_ = std::make_unique<StagingPool>(driver, opened);
 }
 
 void DriverDevice::Throw(const TenonDriver& driver, TenonStatus status) {

@@ -13,6 +13,7 @@
 
 #include "runtime/communicator.h"
 #include "runtime/memory_cache.h"
+#include "runtime/staging_pool.h"
 #include "tenon/driver.h"
 
 namespace tenon {
@@ -45,6 +46,7 @@ class DriverDevice {
   DiskCache* disk() const { return disk_; }
   AllocationStats& stats() { return stats_; }
   MemoryCache& memory() { return *memory_; }
+  StagingPool& staging() { return *staging_; }
   Communicators& communicators() { return communicators_; }
 
   void Check(TenonStatus status) const {
@@ -59,6 +61,7 @@ class DriverDevice {
   TenonDeviceInfo info_{};
   AllocationStats stats_;
   std::unique_ptr<MemoryCache> memory_;
+  std::unique_ptr<StagingPool> staging_;
   Communicators communicators_;
 };
 
@@ -97,6 +100,9 @@ class Stream {
   Stream& operator=(const Stream&) = delete;
   ~Stream();
 
+  const std::shared_ptr<DriverDevice>& device() const { return device_; }
+
+  // With ordinary host memory on one side, use `HostCopies`.
   void Copy(TenonCopyKind kind, void* to, const void* from, size_t size);
   void Launch(const TenonLaunch& launch) {
     const auto lock = Lock();
@@ -109,6 +115,10 @@ class Stream {
     device_->Check(submit(handle_));
   }
   DriverEvent Record();
+  // Later work waits for the event, which must live until the stream has got past it.
+  void WaitFor(const DriverEvent& event) {
+    Use([&](TenonStream* stream) { return device_->driver().stream_wait(stream, event.get()); });
+  }
   void Synchronize();
   // Waits and ignores failure, so that memory in use can be freed while an error is on its way.
   void Drain() noexcept;

@@ -15,7 +15,7 @@ namespace {
 
 constexpr size_t kMinFallInDemand = size_t{32} << 20U;
 
-// Small arrays and staging copies come from malloc, which by itself returns only its heap's top.
+// Small arrays and temporary copies come from malloc, which by itself returns only its heap's top.
 void TrimHeap() {
 #ifdef __GLIBC__
   malloc_trim(0);

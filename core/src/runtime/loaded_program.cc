@@ -131,13 +131,9 @@ class LoadedProgram::StepRunner {
       stream_.Synchronize();
       std::memcpy(&value, At(slot), sizeof value);
     } else {
-      try {
-        stream_.Copy(TENON_COPY_TO_HOST, &value, At(slot), sizeof value);
-        stream_.Synchronize();
-      } catch (const Error&) {
-        stream_.Drain();  // before `value` is gone
-        throw;
-      }
+      HostCopies copies(stream_);
+      copies.ToHost(&value, At(slot), sizeof value);
+      copies.Wait();
     }
     return value;
   }
@@ -197,7 +193,7 @@ class LoadedProgram::StepRunner {
         if (library_.Queue(*collective, arguments_.first(count))) return CountSubmission();
         AwaitDependencies();
       }
-      collective->Run(options_.seat, *device.hardware(), stream_, arguments_.first(count), stop_);
+      collective->Run(options_.seat, lease_, arguments_.first(count), stop_);
       return;
     }
     AwaitDependencies();
@@ -282,14 +278,16 @@ void LoadedProgram::UploadConstants(size_t size) {
   const std::vector<Slot>& slots = executable_->program.slots;
   constants_ = device_.Allocate(size);
   if (size == 0) return;
-  const Device::Lease lease(device_);
+  Device::Lease lease(device_);
+  HostCopies copies(lease.upload_stream());
   for (size_t i = 0; i < slots.size(); ++i) {
     if (const auto& constant = slots[i].constant) {
-      lease.stream().Copy(TENON_COPY_TO_DEVICE, constants_->data() + addresses_[i].offset,
-                          constant->data(), constant->size());
+      copies.ToDevice(constants_->data() + addresses_[i].offset, constant->data(),
+                      constant->size());
     }
   }
-  lease.stream().Synchronize();
+  copies.Wait();
+  lease.Finish({});
 }
 
 void LoadedProgram::CheckArguments(std::span<Buffer* const> arguments,
@@ -408,7 +406,9 @@ EventPtr LoadedProgram::Submit(std::span<Buffer* const> arguments, const RunOpti
     StepRunner(*this, lease, options, bases, step_arguments, work.inputs).RunProgram();
   } catch (const Error& error) {
     // Whoever interrupts does not want to wait for what is already queued.
-    if (error.code() == Code::kCancelled && !device_.is_synchronous()) lease.Finish(work);
+    if (error.code() == Code::kCancelled && !device_.is_synchronous()) {
+      lease.Finish(std::move(work));
+    }
     throw;
   }
   return lease.Finish(std::move(work));

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <iterator>
 
+#include "runtime/driver_table.h"
+
 namespace tenon {
 namespace {
 
@@ -24,11 +26,14 @@ MemoryCache::MemoryCache(const TenonDriver& driver, TenonDevice* device,
       device_bytes_(info.memory_bytes),
       capacity_(CapacityOf(info)) {}
 
-MemoryCache::~MemoryCache() { ShrinkTo(0); }
+MemoryCache::~MemoryCache() {
+  for (const Block& block : idle_) driver_.release(device_, block.memory, block.size);
+}
 
 TenonStatus MemoryCache::Allocate(size_t size, void** memory) {
   if (capacity_ == 0) return driver_.allocate(device_, size, memory);
-  const std::scoped_lock lock(mutex_);
+  Lock lock(mutex_);
+  used_bytes_ += size;
   if (const auto [first, last] = idle_by_size_.equal_range(size); first != last) {
     // The newest, so that spare blocks grow old and leave.
     const auto newest = std::prev(last);
@@ -36,58 +41,70 @@ TenonStatus MemoryCache::Allocate(size_t size, void** memory) {
     idle_.erase(newest->second);
     idle_by_size_.erase(newest);
     idle_bytes_ -= size;
-    used_bytes_ += size;
     return TENON_OK;
   }
   // Some drivers grant more than the device has, and then page or fail later.
-  if (device_bytes_ != 0) ShrinkTo(device_bytes_ - std::min(device_bytes_, used_bytes_ + size));
-  TenonStatus status = driver_.allocate(device_, size, memory);
-  if (status == TENON_RESOURCE_EXHAUSTED && !idle_.empty()) {
-    ShrinkTo(0);
-    status = driver_.allocate(device_, size, memory);
+  if (device_bytes_ != 0) MakeRoom(lock, device_bytes_ - std::min(device_bytes_, used_bytes_));
+  const auto allocate = [&] {
+    lock.unlock();
+    const TenonStatus status = driver_.allocate(device_, size, memory);
+    lock.lock();
+    return status;
+  };
+  TenonStatus status = allocate();
+  if (status == TENON_RESOURCE_EXHAUSTED) {
+    MakeRoom(lock, 0);
+    status = allocate();
   }
-  if (status == TENON_OK) used_bytes_ += size;
+  if (status != TENON_OK) used_bytes_ -= size;
   return status;
 }
 
 void MemoryCache::Release(void* memory, size_t size) noexcept {
   if (capacity_ == 0) return driver_.release(device_, memory, size);
-  const std::scoped_lock lock(mutex_);
+  Lock lock(mutex_);
   used_bytes_ -= size;
-  if (size > capacity_) return driver_.release(device_, memory, size);
+  if (size > capacity_) return Free(lock, memory, size);
   idle_by_size_.emplace(size, idle_.insert(idle_.end(), {memory, size, epoch_}));
   idle_bytes_ += size;
-  ShrinkTo(capacity_);
+  ShrinkTo(lock, capacity_);
 }
 
 void MemoryCache::Trim(uint64_t epoch, uint64_t keep_from) {
   {
-    const std::scoped_lock lock(mutex_);
+    Lock lock(mutex_);
     epoch_ = epoch;
+    while (!idle_.empty() && idle_.front().epoch < keep_from) FreeOldest(lock);
   }
-  while (true) {
-    // One block at a time, so that a caller never waits for them all.
-    const std::scoped_lock lock(mutex_);
-    if (idle_.empty() || idle_.front().epoch >= keep_from) break;
-    ReleaseOldest();
-  }
-  if (driver_.struct_size >= offsetof(TenonDriver, trim) + sizeof(void*) &&
-      driver_.trim != nullptr) {
-    driver_.trim(device_, epoch, keep_from);
-  }
+  if (Offers(driver_, &TenonDriver::trim)) driver_.trim(device_, epoch, keep_from);
 }
 
-void MemoryCache::ShrinkTo(size_t bytes) {
-  while (idle_bytes_ > bytes || idle_.size() > kMostIdleBlocks) ReleaseOldest();
+void MemoryCache::Free(Lock& lock, void* memory, size_t size) {
+  freeing_bytes_ += size;
+  lock.unlock();
+  driver_.release(device_, memory, size);
+  lock.lock();
+  freeing_bytes_ -= size;
+  freed_.notify_all();
 }
 
-void MemoryCache::ReleaseOldest() {
+void MemoryCache::FreeOldest(Lock& lock) {
   const Block oldest = idle_.front();
   // Equal keys stay in the order of their insertion.
   idle_by_size_.erase(idle_by_size_.lower_bound(oldest.size));
   idle_.pop_front();
   idle_bytes_ -= oldest.size;
-  driver_.release(device_, oldest.memory, oldest.size);
+  Free(lock, oldest.memory, oldest.size);
+}
+
+void MemoryCache::ShrinkTo(Lock& lock, size_t bytes) {
+  while (idle_bytes_ > bytes || idle_.size() > kMostIdleBlocks) FreeOldest(lock);
+}
+
+void MemoryCache::MakeRoom(Lock& lock, size_t spare_bytes) {
+  ShrinkTo(lock, spare_bytes);
+  freed_.wait(lock,
+              [&] { return freeing_bytes_ == 0 || idle_bytes_ + freeing_bytes_ <= spare_bytes; });
 }
 
 }  // namespace tenon

@@ -1,6 +1,7 @@
 #ifndef TENON_RUNTIME_MEMORY_CACHE_H_
 #define TENON_RUNTIME_MEMORY_CACHE_H_
 
+#include <condition_variable>
 #include <cstddef>
 #include <cstdint>
 #include <list>
@@ -12,7 +13,8 @@
 namespace tenon {
 
 // Allocates from a driver, and keeps released blocks for later requests of the same size. A GPU's
-// own allocator is slow, and freeing may wait for the device. Thread-safe.
+// own allocator is slow, and freeing may wait for the device, so the driver is never called under
+// the lock. Thread-safe.
 class MemoryCache {
  public:
   // Keeps nothing for a device with host memory, whose driver can do better.
@@ -34,9 +36,14 @@ class MemoryCache {
     uint64_t epoch;
   };
   using Blocks = std::list<Block>;
+  using Lock = std::unique_lock<std::mutex>;
 
-  void ReleaseOldest();
-  void ShrinkTo(size_t bytes);
+  // These let go of the lock while the driver works.
+  void Free(Lock& lock, void* memory, size_t size);
+  void FreeOldest(Lock& lock);
+  void ShrinkTo(Lock& lock, size_t bytes);
+  // Also counts what other threads are freeing, and waits for them if it must.
+  void MakeRoom(Lock& lock, size_t spare_bytes);
 
   const TenonDriver& driver_;
   TenonDevice* device_;
@@ -44,10 +51,12 @@ class MemoryCache {
   size_t capacity_;
 
   std::mutex mutex_;
+  std::condition_variable freed_;
   Blocks idle_;  // the oldest first
   std::multimap<size_t, Blocks::iterator> idle_by_size_;
   size_t idle_bytes_ = 0;
   size_t used_bytes_ = 0;
+  size_t freeing_bytes_ = 0;
   uint64_t epoch_ = 0;
 };
 

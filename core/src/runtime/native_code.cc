@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "cache/disk_cache.h"
 #include "cache/envelope.h"
+#include "runtime/driver_table.h"
 
 namespace tenon {
 namespace {
@@ -18,8 +19,8 @@ using Objects = std::span<const std::string_view>;
 constexpr std::string_view kNativeCodeMagic = "TENONNAT";
 
 bool ExportsNativeCode(const TenonDriver& driver) {
-  return driver.struct_size > offsetof(TenonDriver, module_export) &&
-         driver.device_compiler != nullptr && driver.module_export != nullptr;
+  return Offers(driver, &TenonDriver::device_compiler) &&
+         Offers(driver, &TenonDriver::module_export);
 }
 
 std::string NativeKeyOf(const DriverDevice& device, Objects objects) {

@@ -4,7 +4,7 @@
 #include <array>
 #include <vector>
 
-#include "base/error.h"
+#include "runtime/host_copies.h"
 
 namespace tenon {
 namespace {
@@ -30,20 +30,16 @@ void WithHostCopies(const CustomCall& call, Stream& stream, std::span<void* cons
     copies[i] = first_use(i) < i ? copies[first_use(i)]
                                  : memory.emplace_back((sizes[i] / kAlignment) + 1).data();
   }
-  try {
-    for (size_t i = 0; i < call.operands.size(); ++i) {
-      stream.Copy(TENON_COPY_TO_HOST, copies[i], addresses[i], sizes[i]);
-    }
-    stream.Synchronize();
-    use(copies);
-    for (size_t i = call.operands.size(); i < addresses.size(); ++i) {
-      stream.Copy(TENON_COPY_TO_DEVICE, addresses[i], copies[i], BufferType(call, i).bytes());
-    }
-    stream.Synchronize();
-  } catch (const Error&) {
-    stream.Drain();  // before the copies are freed
-    throw;
+  HostCopies transfers(stream);
+  for (size_t i = 0; i < call.operands.size(); ++i) {
+    transfers.ToHost(copies[i], addresses[i], sizes[i]);
   }
+  transfers.Wait();
+  use(copies);
+  for (size_t i = call.operands.size(); i < addresses.size(); ++i) {
+    transfers.ToDevice(addresses[i], copies[i], BufferType(call, i).bytes());
+  }
+  transfers.Wait();
 }
 
 }  // namespace tenon

@@ -8,9 +8,6 @@
 namespace tenon {
 namespace {
 
-// For more than this, waiting for the device is better than a second copy on the host.
-constexpr size_t kMostStagedBytes = size_t{16} << 20U;
-
 bool IsAligned(const void* data, size_t alignment) {
   return reinterpret_cast<uintptr_t>(data) % alignment == 0;
 }
@@ -31,6 +28,15 @@ void Normalise(const ArrayType& type, std::byte* to, const void* from,
 
 bool IsNormal(const ArrayType& type, std::span<const int64_t> strides) {
   return type.IsRowMajor(strides) && !type.element().is_sub_byte();
+}
+
+// `data` may change as soon as this returns.
+Contents UploadBytes(Device& device, const void* data, size_t size) {
+  const std::shared_ptr<Storage> storage = device.Allocate(size);
+  Device::Lease lease(device);
+  HostCopies copies(lease.upload_stream());
+  copies.ToDevice(storage->data(), data, size);
+  return {storage, lease.Finish({{storage}, {}, copies.HandOver(lease.stream())})};
 }
 
 }  // namespace
@@ -55,21 +61,10 @@ Upload CopyFromHost(Device& device, const ArrayType& type, const void* data,
     return {{std::move(storage), nullptr}, nullptr};
   }
 
-  const std::shared_ptr<Storage> storage = device.Allocate(size);
-  std::shared_ptr<std::vector<std::byte>> staging;
-  // The copy may queue behind kernels, long after a program has reused its NumPy array. So only a
-  // caller that will wait for the transfer lends its memory.
-  const bool outlives_data = lifetime != HostLifetime::kTransfer && !device.is_synchronous();
-  if (!normal || (outlives_data && size <= kMostStagedBytes)) {
-    staging = std::make_shared<std::vector<std::byte>>(size);
-    Normalise(type, staging->data(), data, strides);
-  }
-  Device::Lease lease(device);
-  lease.stream().Copy(TENON_COPY_TO_DEVICE, storage->data(), staging ? staging->data() : data,
-                      size);
-  const EventPtr ready = lease.Finish({{storage, staging}, {}});
-  if (outlives_data && !staging) Await(ready);
-  return {{storage, ready}, staging ? nullptr : ready};
+  if (normal) return {UploadBytes(device, data, size), nullptr};
+  std::vector<std::byte> normalised(size);
+  Normalise(type, normalised.data(), data, strides);
+  return {UploadBytes(device, normalised.data(), size), nullptr};
 }
 
 Contents ViewDeviceMemory(Device& device, const ArrayType& type, const void* data,
@@ -103,7 +98,7 @@ EventPtr CopyBytesToHost(const Buffer& buffer, void* to, size_t offset, size_t s
   }
   const ReadHold source = buffer.Read();
   Device::Lease lease(buffer.device());
-  lease.stream().Copy(TENON_COPY_TO_HOST, to, source.data() + offset, size);
+  lease.copies().ToHost(to, source.data() + offset, size);
   return lease.Finish({{source.storage()}, {buffer.ready()}});
 }
 
@@ -125,12 +120,9 @@ Contents CopyToDevice(const Buffer& buffer, Device& device) {
     Await(CopyBytesToHost(buffer, copy->data(), 0, type.bytes()));
     return {copy, nullptr};
   }
-  const auto staging = std::make_shared<std::vector<std::byte>>(type.bytes());
-  Await(CopyBytesToHost(buffer, staging->data(), 0, type.bytes()));
-  const std::shared_ptr<Storage> copy = device.Allocate(type.bytes());
-  Device::Lease lease(device);
-  lease.stream().Copy(TENON_COPY_TO_DEVICE, copy->data(), staging->data(), type.bytes());
-  return {copy, lease.Finish({{copy, staging}, {}})};
+  std::vector<std::byte> on_host(type.bytes());
+  Await(CopyBytesToHost(buffer, on_host.data(), 0, on_host.size()));
+  return UploadBytes(device, on_host.data(), on_host.size());
 }
 
 }  // namespace tenon

@@ -11,7 +11,7 @@
 namespace tenon {
 
 // How long the caller keeps host memory unchanged.
-enum class HostLifetime : uint8_t { kCall, kTransfer, kBuffer };
+enum class HostLifetime : uint8_t { kCall, kBuffer };
 
 struct Upload {
   Contents contents;

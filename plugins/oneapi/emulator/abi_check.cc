@@ -110,6 +110,7 @@ FIELD(MemoryProperties, size, totalSize)
 
 STRUCT(ContextDesc, context_desc, CONTEXT_DESC)
 STRUCT(AllocationDesc, device_mem_alloc_desc, DEVICE_MEM_ALLOC_DESC)
+STRUCT(HostAllocationDesc, host_mem_alloc_desc, HOST_MEM_ALLOC_DESC)
 
 STRUCT(QueueDesc, command_queue_desc, COMMAND_QUEUE_DESC)
 FIELD(QueueDesc, ordinal, ordinal)

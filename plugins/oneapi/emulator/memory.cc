@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -29,6 +30,8 @@ struct Heap {
   std::mutex mutex;
   std::map<const char*, Allocation> allocations;  // by mapping
   std::map<ze_device_handle_t, uint64_t> used;
+  std::map<const char*, size_t> pinned;
+  uint64_t pinned_bytes = 0;
 
   Allocation* Around(const void* address) {
     const auto* byte = static_cast<const char*>(address);
@@ -75,8 +78,26 @@ ze_result_t AllocDevice(ze_context_handle_t /*context*/, const ze_device_mem_all
   return ZE_RESULT_SUCCESS;
 }
 
+ze_result_t AllocHost(ze_context_handle_t /*context*/, const ze_host_mem_alloc_desc_t* /*desc*/,
+                      size_t size, size_t /*alignment*/, void** out) {
+  if (size > kMaxAllocation) return ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY;
+  const std::scoped_lock lock(heap.mutex);
+  if (heap.pinned_bytes + size > Setting("STANDIN_PINNED_MEMORY", MemoryBytes()) ||
+      posix_memalign(out, kPage, size) != 0) {
+    return ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY;
+  }
+  heap.pinned[static_cast<char*>(*out)] = size;
+  heap.pinned_bytes += size;
+  return ZE_RESULT_SUCCESS;
+}
+
 ze_result_t Free(ze_context_handle_t /*context*/, void* address) {
   const std::scoped_lock lock(heap.mutex);
+  if (const auto block = heap.pinned.extract(static_cast<char*>(address))) {
+    heap.pinned_bytes -= block.mapped();
+    std::free(address);
+    return ZE_RESULT_SUCCESS;
+  }
   const Allocation* found = heap.Around(address);
   if (found == nullptr || found->address != address) {
     return Misuse("zeMemFree was given an address that is not an allocation's");
@@ -115,10 +136,20 @@ bool IsDeviceAddress(const void* address) {
   return heap.Around(address) != nullptr;
 }
 
+bool IsPinned(const void* address, size_t size) {
+  const std::scoped_lock lock(heap.mutex);
+  const auto* start = static_cast<const char*>(address);
+  auto block = heap.pinned.upper_bound(start);
+  if (block == heap.pinned.begin()) return false;
+  --block;
+  return start + size <= block->first + block->second;
+}
+
 }  // namespace standin
 
 ze_result_t zeGetMemProcAddrTable(ze_api_version_t /*version*/, ze_mem_dditable_t* table) {
   table->pfnAllocDevice = standin::AllocDevice;
+  table->pfnAllocHost = standin::AllocHost;
   table->pfnFree = standin::Free;
   table->pfnGetAllocProperties = standin::GetAllocProperties;
   return ZE_RESULT_SUCCESS;

@@ -1,4 +1,5 @@
 // Command lists and events. Nothing runs until the host waits, and then only what the wait needs.
+#include <atomic>
 #include <cstring>
 #include <deque>
 #include <mutex>
@@ -38,7 +39,12 @@ namespace standin {
 namespace {
 
 constexpr uint32_t kInOrder = 2;  // newer than Debian's headers
+// Intel's driver makes a copy of pageable memory up to these sizes on the CPU, once the list is
+// idle.
+constexpr size_t kMaxCpuUpload = 4 << 20;
+constexpr size_t kMaxCpuDownload = 1 << 10;
 
+std::atomic<uint64_t> blocking_copies = 0;
 std::mutex mutex;  // guards all lists and events, and is held while work runs
 uint64_t launches = 0;
 bool is_lost = false;
@@ -110,7 +116,10 @@ ze_result_t AppendCopy(ze_command_list_handle_t list, void* to, const void* from
                        ze_event_handle_t signal, uint32_t count, ze_event_handle_t* waits) {
   const bool to_device = IsDeviceAddress(to);
   const bool from_device = IsDeviceAddress(from);
+  const void* const host_side = to_device ? from : to;
+  const bool is_pinned = IsPinned(host_side, size);
   const auto copy = [=] {
+    if (is_pinned && !IsPinned(host_side, size)) return Misuse("a copy's pinned memory was freed");
     auto* target = static_cast<char*>(to_device ? Translate(to, size) : to);
     const auto* source = static_cast<const char*>(from_device ? Translate(from, size) : from);
     if (target == nullptr || source == nullptr) {
@@ -120,7 +129,14 @@ ze_result_t AppendCopy(ze_command_list_handle_t list, void* to, const void* from
     std::memcpy(target, source, size);
     return ZE_RESULT_SUCCESS;
   };
-  return Append(list, copy, signal, {waits, count});
+  const ze_result_t result = Append(list, copy, signal, {waits, count});
+  const bool blocks = to_device != from_device && !is_pinned &&
+                      size <= (to_device ? kMaxCpuUpload : kMaxCpuDownload);
+  if (result != ZE_RESULT_SUCCESS || !blocks) return result;
+  ++blocking_copies;
+  const std::scoped_lock lock(mutex);
+  while (!list->pending.empty()) RunNext(list);
+  return Status();
 }
 
 ze_result_t AppendLaunch(ze_command_list_handle_t list, ze_kernel_handle_t kernel,
@@ -192,6 +208,11 @@ ze_result_t EventQuery(ze_event_handle_t event) {
 }  // namespace standin
 
 using namespace standin;
+
+// For tests: the copies that have waited for their list.
+extern "C" [[gnu::visibility("default")]] uint64_t standinBlockingCopies() {
+  return blocking_copies;
+}
 
 ze_result_t zeGetCommandListProcAddrTable(ze_api_version_t /*version*/,
                                           ze_command_list_dditable_t* table) {

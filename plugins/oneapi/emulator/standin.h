@@ -49,6 +49,8 @@ ze_result_t Delete(Object* object) {
 void* Translate(const void* address, size_t size);
 // Whether the address is in an allocation or in the unmapped pages around it.
 bool IsDeviceAddress(const void* address);
+// Whether one allocation of zeMemAllocHost holds all those bytes.
+bool IsPinned(const void* address, size_t size);
 
 using Command = std::function<ze_result_t()>;
 // Takes a copy of the kernel's arguments and group size.

@@ -37,9 +37,18 @@ void* Allocator::Allocate(size_t size) {
 }
 
 void Allocator::Release(void* memory, size_t size) {
+  ze::Api().MemFree.unchecked(context_, memory);  // slow, so outside the lock
   const std::scoped_lock lock(mutex_);
-  ze::Api().MemFree.unchecked(context_, memory);
   used_bytes_ -= size;
 }
+
+void* Allocator::AllocatePinned(size_t size) {
+  const ze::HostAllocationDesc desc{};
+  void* memory = nullptr;
+  ze::Api().MemAllocHost(context_, &desc, std::max<size_t>(size, 1), kAlignment, &memory);
+  return memory;
+}
+
+void Allocator::ReleasePinned(void* memory) { ze::Api().MemFree.unchecked(context_, memory); }
 
 }  // namespace tenon::oneapi

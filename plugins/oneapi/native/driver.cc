@@ -61,6 +61,14 @@ void Release(TenonDevice* device, void* memory, size_t size) {
   Guard([&] { device->allocator().Release(memory, size); });
 }
 
+TenonStatus AllocatePinned(TenonDevice* device, size_t size, void** memory) {
+  return Guard([&] { *memory = device->allocator().AllocatePinned(size); });
+}
+
+void ReleasePinned(TenonDevice* device, void* memory, size_t /*size*/) {
+  Guard([&] { device->allocator().ReleasePinned(memory); });
+}
+
 TenonStatus StreamCreate(TenonDevice* device, TenonStream** stream) {
   return Guard([&] { *stream = new TenonStream(*device); });
 }
@@ -142,6 +150,8 @@ constexpr TenonDriver kDriver{
     .kernel_spill_bytes = KernelSpillBytes,
     .device_compiler = [](TenonDevice* device) { return device->compiler.c_str(); },
     .module_export = ModuleExport,
+    .allocate_pinned = AllocatePinned,
+    .release_pinned = ReleasePinned,
 };
 
 }  // namespace

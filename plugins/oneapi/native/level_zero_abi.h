@@ -150,6 +150,12 @@ struct AllocationDesc {
   uint32_t flags, ordinal;
 };
 
+struct HostAllocationDesc {
+  uint32_t stype = 0x16;
+  const void* next;
+  uint32_t flags;
+};
+
 struct RelaxedLimitsDesc {
   uint32_t stype = 0x20001;
   const void* next;
@@ -202,6 +208,7 @@ struct GroupCount {
   X(ContextCreate, Driver, const ContextDesc*, Context*)                                           \
   X(ContextDestroy, Context)                                                                       \
   X(MemAllocDevice, Context, const AllocationDesc*, size_t, size_t, Device, void**)                \
+  X(MemAllocHost, Context, const HostAllocationDesc*, size_t, size_t, void**)                      \
   X(MemFree, Context, void*)                                                                       \
   X(CommandListCreateImmediate, Context, Device, const QueueDesc*, CommandList*)                   \
   X(CommandListDestroy, CommandList)                                                               \

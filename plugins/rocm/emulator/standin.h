@@ -58,6 +58,8 @@ struct Stream;
 int DeviceOf(Stream* stream);
 // Nothing runs until something waits for it. `work` may throw an isa::Fault.
 void Enqueue(Stream* stream, std::function<void()> work);
+// Waits for the stream, and fails if its work did.
+void FinishStream(Stream* stream);
 void FinishDevice(int device);
 
 // The objects of one kind that the caller holds.

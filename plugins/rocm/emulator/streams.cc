@@ -59,6 +59,8 @@ void Enqueue(Stream* stream, std::function<void()> work) {
   streams[stream]->queue.push_back(std::move(work));
 }
 
+void FinishStream(Stream* stream) { streams[stream]->Wait(streams[stream]->End()); }
+
 void FinishDevice(int device) {
   for (const auto& [stream, owner] : streams) {
     if (stream->device == device) stream->RunUntil(stream->End());
@@ -70,7 +72,7 @@ STANDIN_EXPORT Result hipStreamCreateWithFlags(Stream** stream, unsigned /*flags
 }
 
 STANDIN_EXPORT Result hipStreamSynchronize(Stream* stream) {
-  return Call([&] { streams[stream]->Wait(streams[stream]->End()); });
+  return Call([&] { FinishStream(stream); });
 }
 
 STANDIN_EXPORT Result hipStreamWaitEvent(Stream* stream, Event* event, unsigned /*flags*/) {

@@ -90,6 +90,15 @@ void Release(TenonDevice* device, void* memory, size_t /*size*/) {
   GuardOn(device->gpu.ordinal, [&] { Api().Free.unchecked(memory); });
 }
 
+TenonStatus AllocatePinned(TenonDevice* device, size_t size, void** memory) {
+  return GuardOn(device->gpu.ordinal,
+                 [&] { Api().HostMalloc(memory, size, hip::kDefaultPinning); });
+}
+
+void ReleasePinned(TenonDevice* device, void* memory, size_t /*size*/) {
+  GuardOn(device->gpu.ordinal, [&] { Api().HostFree.unchecked(memory); });
+}
+
 TenonStatus StreamCreate(TenonDevice* device, TenonStream** stream) {
   const int ordinal = device->gpu.ordinal;
   return GuardOn(ordinal, [&] {
@@ -219,6 +228,8 @@ constexpr TenonDriver kDriver{
     .communicator_query = CommunicatorQuery,
     .communicator_abort = CommunicatorEnd<&Communicator::Abort>,
     .communicator_destroy = CommunicatorEnd<&Communicator::Destroy>,
+    .allocate_pinned = AllocatePinned,
+    .release_pinned = ReleasePinned,
 };
 
 }  // namespace

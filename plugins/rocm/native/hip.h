@@ -35,6 +35,7 @@ enum class Result : int {  // NOLINT(performance-enum-size)
 };
 
 constexpr int kHostToDevice = 1, kDeviceToHost = 2, kDeviceToDevice = 3;
+constexpr unsigned kDefaultPinning = 0;
 constexpr unsigned kNonBlockingStream = 1;
 constexpr unsigned kEventWithoutTiming = 2;
 constexpr int kKernelPrivateBytes = 3;
@@ -64,6 +65,8 @@ struct Properties {
   X(SetDevice, int)                                                                         \
   X(Malloc, void**, size_t)                                                                 \
   X(Free, void*)                                                                            \
+  X(HostMalloc, void**, size_t, unsigned)                                                   \
+  X(HostFree, void*)                                                                        \
   X(MemGetInfo, size_t*, size_t*)                                                           \
   X(MemcpyAsync, void*, const void*, size_t, int, Stream)                                   \
   X(StreamCreateWithFlags, Stream*, unsigned)                                               \

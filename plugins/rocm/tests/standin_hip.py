@@ -89,6 +89,14 @@ class Hip(ExitStack):
     def allocate(self, size):
         return self.create("Malloc", "Free", c_size_t(size))
 
+    def pinned(self, size):
+        """Zeroed words of host memory, whose copies do not wait."""
+        memory = c_void_p()
+        self.call("HostMalloc", byref(memory), c_size_t(size), 0)
+        self.callback(self.call, "HostFree", memory)
+        ctypes.memset(memory, 0, size)
+        return np.frombuffer((ctypes.c_char * size).from_address(memory.value), "u4")
+
     def copy(self, buffer, array, direction):
         ends = (buffer, c_void_p(array.ctypes.data))[:: 1 if direction == TO_DEVICE else -1]
         self.call("MemcpyAsync", *ends, c_size_t(array.nbytes), direction, self.stream)

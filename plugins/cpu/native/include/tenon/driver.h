@@ -187,6 +187,15 @@ typedef struct TenonDriver {
    * `epoch`, at first 0, and here frees those whose stamp is below `keep_from`. The core decides
    * when, so the driver needs neither a clock nor a thread. */
   void (*trim)(TenonDevice* device, uint64_t epoch, uint64_t keep_from);
+
+  /* Pinned host memory, for a driver whose `copy` may wait for the stream if its host side is
+   * ordinary memory. A driver has both of these or neither. The core then stages copies in it, and
+   * gives uploads a stream of their own, which it joins with `stream_wait`.
+   *
+   * The memory is aligned to 64 bytes, and serves only this device. The core releases it only after
+   * its last use has finished, and does without it if there is none to be had. */
+  TenonStatus (*allocate_pinned)(TenonDevice* device, size_t size, void** memory);
+  void (*release_pinned)(TenonDevice* device, void* memory, size_t size);
 } TenonDriver;
 
 /* A driver library exports a function of this type under the name `TenonGetDriver`. */
