@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from jax_tenon.conformance.driver_checks import CHECKS
+from jax_tenon.conformance.driver_checks.runner import DriverChecker
 from jax_tenon.conformance.progress import with_progress
 from jax_tenon.conformance.publication import anonymous
 from jax_tenon_cpu import CpuBackend
@@ -23,19 +24,50 @@ def test_driver(tenon_driver_check):
 def test_operation(tenon_operation_check):
     tenon_operation_check("tenon_cpu", sample=0.02)
 """
+# The CPU's driver, with pinned memory.
+PINNING_DRIVER = """
+#include <dlfcn.h>
+#include <string.h>
+static TenonDriver cpu, table;
+static char* first;
+static TenonStatus Allocate(TenonDevice* device, size_t size, void** memory) {
+  TenonStatus status = cpu.allocate(device, size, memory);
+  if (!first) first = *memory;
+  return status;
+}
+static TenonStatus Pin(TenonDevice* device, size_t size, void** memory) {
+  TenonStatus status = cpu.allocate(device, size + 64, memory);
+  *memory = (char*)*memory + 64;
+  return status;
+}
+static void Unpin(TenonDevice* device, void* memory, size_t size) {
+  cpu.release(device, (void*)(((size_t)memory - 1) / 64 * 64), size + 64);
+}
+static void Trim(TenonDevice* device, uint64_t epoch, uint64_t keep_from) { if (0) *first = 0; }
+static void Close(TenonDevice* device) { first = 0, cpu.device_close(device); }
+const TenonDriver* TenonGetDriver(void) {
+  table = cpu = *((TenonGetDriverFunction)dlsym(dlopen("CPU_DRIVER", RTLD_NOW), "TenonGetDriver"))();
+  table.allocate = Allocate, table.device_close = Close, table.trim = Trim;
+  table.allocate_pinned = Pin, table.release_pinned = Unpin;
+  return &table;
+}
+"""
 
 
 def results(folder):
     return {x["check"]: x["result"] for x in json.loads((folder / "conformance.json").read_text())["driver"]}
 
 
-def stub(folder, members):
-    source = f"""#include <tenon/driver.h>
-        static TenonDriver table = {{.struct_size = sizeof table, {members}}};
-        const TenonDriver* TenonGetDriver(void) {{ return &table; }}"""
+def compiled(folder, source):
     command = ["cc", "-shared", "-fPIC", "-I", INCLUDE, "-xc", "-", "-o", folder / "stub.so"]
-    subprocess.run(command, input=source, text=True, check=True)
+    subprocess.run(command, input=f"#include <tenon/driver.h>\n{source}", text=True, check=True)
     return folder / "stub.so"
+
+
+def stub(folder, members):
+    source = f"""static TenonDriver table = {{.struct_size = sizeof table, {members}}};
+        const TenonDriver* TenonGetDriver(void) {{ return &table; }}"""
+    return compiled(folder, source)
 
 
 def test_a_driver_is_checked_with_no_compiler_half(tenon, tmp_path):
@@ -60,6 +92,24 @@ def test_a_bad_table_fails_one_check_and_blocks_the_rest(tenon, tmp_path, member
     assert status == 1
     assert message in printed
     assert results(tmp_path) == dict.fromkeys(CHECKS, "blocked") | {"table.entries": "failed"}
+
+
+@pytest.mark.parametrize(
+    ("check", "right", "wrong", "words"),
+    [
+        ("table.entries", "= Unpin", "= 0", "lacks only release_pinned"),
+        ("memory.pinned", "*memory + 64", "*memory + 8", "is 8 past a multiple of 64"),
+        ("memory.trim", "if (0)", "if (keep_from)", "After trim, live memory held other data"),
+    ],
+)
+def test_optional_entries_are_checked(tmp_path, check, right, wrong, words):
+    def result(source):
+        library = compiled(tmp_path, source.replace("CPU_DRIVER", str(CpuBackend().driver_library())))
+        with DriverChecker(library) as checker:
+            return checker.result(check)
+
+    assert result(PINNING_DRIVER).standing == "passed"
+    assert words in result(PINNING_DRIVER.replace(right, wrong)).detail
 
 
 def test_a_backend_that_forwards_has_no_driver_to_check(tenon):

@@ -13,6 +13,7 @@ from jax_tenon.driver import HOST_MEMORY, SYNCHRONOUS, Device, DeviceInfo, Drive
 _ENTRIES = [field[0] for field in DriverTable._fields_[2:]]
 _REQUIRED = _ENTRIES[: _ENTRIES.index("kernel_spill_bytes")]
 _COLLECTIVES = _ENTRIES[_ENTRIES.index("collective_library") : _ENTRIES.index("communicator_destroy") + 1]
+_PINNING = ["allocate_pinned", "release_pinned"]
 
 
 @check("table.entries", "The table has this Tenon's ABI version, and every entry that is not optional.")
@@ -22,11 +23,12 @@ def _entries(rig: Rig) -> None:
     require(
         not missing, f"These are null, or lie past its struct_size of {driver.table.struct_size}: {missing}."
     )
-    absent = [entry for entry in _COLLECTIVES if not driver.has(entry)]
-    require(
-        len(absent) in (0, len(_COLLECTIVES)),
-        f"It must have all the entries for collectives or none, but lacks only {', '.join(absent)}.",
-    )
+    for purpose, entries in {"collectives": _COLLECTIVES, "pinned memory": _PINNING}.items():
+        absent = [entry for entry in entries if not driver.has(entry)]
+        require(
+            len(absent) in (0, len(entries)),
+            f"It must have all the entries for {purpose} or none, but lacks only {', '.join(absent)}.",
+        )
 
 
 @check(

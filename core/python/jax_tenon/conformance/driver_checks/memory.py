@@ -107,6 +107,44 @@ def _available_bytes() -> int:
 
 
 @check(
+    "memory.pinned",
+    "Pinned memory is aligned to 64 bytes, does not overlap, and serves as the host side of any copy.",
+    needs="copies.round_trip",
+)
+def _pinned(rig: Rig) -> None:
+    rig.need("allocate_pinned")
+    device = rig.device
+    refusal(partial(device.pinned, 1 << 62), "a request to pin 2^62 bytes")
+    blocks = [(device.pinned(size), rig.data(size)) for size in _SIZES]
+    for block, data in blocks:
+        past = block.ctypes.data % 64
+        require(not past, f"A pinned block of {block.size} bytes is {past} past a multiple of 64.")
+        block[:] = data
+    for block, data in blocks:
+        require_equal(block, data, "Writing one pinned block changed another")
+        half = block.size // 2
+        memory = device.put(block[half:])
+        device.wait()
+        block[:] = 0
+        device.read_into(block[half:], memory)
+        require_equal(block[half:], data[half:], "After a copy from pinned memory and one back")
+
+
+@check("memory.trim", "trim leaves live memory alone, and allocating goes on after it.", needs="stream.order")
+def _trim(rig: Rig) -> None:
+    rig.need("trim")
+    device = rig.device
+    live = []
+    for epoch, keep_from in ((1, 0), (2, 2), (3, (1 << 64) - 1), (4, 4)):
+        for size in _SIZES:
+            live.append((rig.placed(data := rig.data(size)), data))
+            device.release(device.allocate(size), size)
+        rig.driver.call("trim", device.handle, epoch, keep_from)
+        for memory, data in live:
+            require_equal(device.get(memory, data), data, "After trim, live memory held other data")
+
+
+@check(
     "memory.host_access",
     "With TENON_DEVICE_HOST_MEMORY, the host reads and writes device memory directly.",
     needs="events.wait",

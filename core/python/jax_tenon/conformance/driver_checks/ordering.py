@@ -25,7 +25,7 @@ def _wait(rig: Rig) -> None:
     device, early = rig.device, "event_wait returned while a copy submitted before the event"
     device.wait()  # with nothing to wait for
     for _ in rig.rounds():
-        sent, received = rig.data(), rig.blank()
+        sent, received = rig.data(), rig.pinned_blank()
         memory = rig.placed(sent)
         with rig.behind_backlog():
             device.read(memory, received)
@@ -34,8 +34,8 @@ def _wait(rig: Rig) -> None:
         require(received.all(), f"{early} had yet to reach the host. The event completes too early.")
         rig.driver.call("event_wait", event)  # a second wait must return too
 
-        source = rig.data()
-        expected = source.copy()
+        source = rig.pinned_blank()
+        source[:] = expected = rig.data()
         with rig.behind_backlog():
             device.write(memory, source)
         device.wait()
@@ -52,7 +52,7 @@ def _query(rig: Rig) -> None:
     device = rig.device
     memory = rig.placed(rig.data())
     for _ in rig.rounds():
-        received = rig.blank()
+        received = rig.pinned_blank()
         with rig.behind_backlog():
             device.read(memory, received)
             event = device.record()
@@ -76,14 +76,16 @@ def _order(rig: Rig) -> None:
     for number in rig.rounds():
         # A copy with a host side may block until the backlog is over, so some rounds put those last.
         kinds = rig.random.choice([TO_DEVICE, TO_HOST, ON_DEVICE], 60)
+        blank = rig.blank if number % 4 < 2 else rig.pinned_blank
         copies, reads = [], []
         for kind in map(int, np.sort(kinds)[::-1] if number % 2 else kinds):
             (to, source), size = rig.random.permutation(3)[:2], int(rig.random.choice(_SIZES))
             if kind == TO_HOST:
-                reads.append((received := rig.blank(size), contents[source][:size].copy()))
+                reads.append((received := blank(size), contents[source][:size].copy()))
                 copies.append((kind, received.ctypes.data, memories[source], size))
             elif kind == TO_DEVICE:
-                contents[to][:size] = sent = rig.data(size)
+                sent = blank(size)
+                contents[to][:size] = sent[:] = rig.data(size)
                 copies.append((kind, memories[to], sent.ctypes.data, size))
             else:
                 contents[to][:size] = contents[source][:size]

@@ -6,7 +6,7 @@ import mmap
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TypeAlias
@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_tenon.backend import Backend
-from jax_tenon.conformance.driver_checks.check import BrokenPromiseError
+from jax_tenon.conformance.driver_checks.check import BrokenPromiseError, NotApplicableError
 from jax_tenon.driver import ON_DEVICE, SYNCHRONOUS, TO_DEVICE, Device, Driver, DriverError, Handle
 
 Data: TypeAlias = NDArray[np.uint8]
@@ -72,6 +72,19 @@ class Rig:
         self.kept.append(array := np.zeros(size, np.uint8))
         return array
 
+    def pinned_blank(self, size: int = PAGE) -> Data:
+        """A copy with ordinary memory may wait for its stream, which would hide a fault of order."""
+        if self.driver.has("allocate_pinned"):
+            with suppress(DriverError):
+                array = self.device.pinned(size)
+                array[:] = 0
+                return array
+        return self.blank(size)
+
+    def need(self, entry: str) -> None:
+        if not self.driver.has(entry):
+            raise NotApplicableError(f"The driver has no {entry}.")
+
     def placed(self, array: NDArray[np.generic]) -> Handle:
         memory = self.device.put(array)
         self.device.wait()
@@ -101,7 +114,7 @@ class Rig:
         room = max(PAGE, device.info.memory_bytes // 16 or _MOST_BACKLOG_BYTES)
         size = min(_FIRST_BACKLOG_BYTES << self._idle_backlogs, _MOST_BACKLOG_BYTES, room) // PAGE * PAGE
         if size not in self._backlogs:
-            self._backlogs[size] = device.allocate(size), device.allocate(size), self.blank(size)
+            self._backlogs[size] = device.allocate(size), device.allocate(size), self.pinned_blank(size)
         to, on_device, on_host = self._backlogs[size]
         kind, source = (TO_DEVICE, on_host.ctypes.data) if self._idle_backlogs % 2 else (ON_DEVICE, on_device)
         for _ in range(_BACKLOG_COPIES):
