@@ -105,6 +105,13 @@ def ragged():
     assert_rows(sharded(exchange)(x), expected.reshape(4, 8))
 
 
+def bystanders():
+    """After all have sent, two members take part in a permute that gives them nothing to do."""
+    x = numbers(np.int32, 4)
+    run = sharded(lambda y: lax.ppermute(lax.all_to_all(y, ALL, 0, 0, tiled=True), ALL, [(0, 1)]))
+    assert_rows(run(x), np.outer([0, 1, 0, 0], x[:, 0]))
+
+
 def doubling(devices=None):
     """Each pair sums a one, as many times over as its rows say."""
     run = sharded(lambda trips: lax.fori_loop(0, trips, lambda _, y: lax.psum(y, "model"), 1), devices)

@@ -2,16 +2,24 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
+#include <cstdio>
+#include <mutex>
 #include <optional>
 #include <set>
 #include <string>
+#include <thread>
 #include <utility>
 
 #include "base/error.h"
+#include "runtime/driver_table.h"
 #include "runtime/peers.h"
 
 namespace tenon {
 namespace {
+
+constexpr std::chrono::milliseconds kJoinPollInterval{1};
+constexpr size_t kMaxCauseBytes = 1024;
 
 // What a member says before a collective.
 struct Intent {
@@ -30,8 +38,8 @@ std::vector<T> FromAllMembers(const Collective& collective, const Seat& seat, T 
 }
 
 bool OffersCollectives(const TenonDriver& driver) {
-  return driver.struct_size > offsetof(TenonDriver, communicator_destroy) &&
-         driver.collective_library != nullptr;
+  return Offers(driver, &TenonDriver::collective_library) &&
+         Offers(driver, &TenonDriver::communicator_destroy);
 }
 
 std::optional<TenonElement> SummedAs(const ElementType& element) {
@@ -98,13 +106,99 @@ Patience PatienceWith(const Group& group, const Placement* placement, std::strin
   };
 }
 
+// One member's attempt to join. A failure is kept, not thrown, so that the others can be told.
+class JoinAttempt {
+ public:
+  enum class State : uint8_t { kBusy, kJoined, kFailed };
+  using Cause = std::array<char, kMaxCauseBytes>;
+
+  explicit JoinAttempt(const DriverDevice& device)
+      : device_(device), handle_(nullptr, device.driver().communicator_abort) {}
+
+  State state() const { return state_; }
+  const Cause& cause() const { return cause_; }
+  TenonCommunicator* Release() { return handle_.release(); }
+
+  // Empty if that fails.
+  std::optional<TenonGroupId> MakeId() {
+    TenonGroupId id{};
+    Try([&] { device_.Check(device_.driver().group_id(device_.handle(), &id)); });
+    return state_ != State::kFailed ? std::optional(id) : std::nullopt;
+  }
+
+  void Start(const TenonGroupId& id, int32_t members, int32_t member) {
+    Try([&] {
+      TenonCommunicator* handle = nullptr;
+      device_.Check(
+          device_.driver().communicator_join(device_.handle(), &id, members, member, &handle));
+      handle_.reset(handle);
+    });
+  }
+
+  void Poll(const Patience& patience) {
+    if (state_ != State::kBusy || handle_ == nullptr) return;
+    Try([&] {
+      int32_t busy = 0;
+      device_.Check(device_.driver().communicator_query(handle_.get(), &busy));
+      if (busy == 0) {
+        state_ = State::kJoined;
+      } else if (patience) {
+        patience(std::chrono::steady_clock::now() - start_);
+      }
+    });
+  }
+
+ private:
+  template <typename Step>
+  void Try(Step step) {
+    try {
+      step();
+    } catch (const Error& error) {
+      state_ = State::kFailed;
+      std::string_view(error.what()).copy(cause_.data(), cause_.size() - 1);
+    }
+  }
+
+  const DriverDevice& device_;
+  std::unique_ptr<TenonCommunicator, void (*)(TenonCommunicator*)> handle_;
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  State state_ = State::kBusy;
+  Cause cause_{};
+};
+
+// The groups that this process's devices failed to join. Thread-safe.
+class FailedJoins {
+ public:
+  static FailedJoins& Get() {
+    static auto* const instance = new FailedJoins;
+    return *instance;
+  }
+
+  bool Contains(uint64_t device, const std::vector<Identity>& members) {
+    const std::scoped_lock lock(mutex_);
+    return groups_.contains({device, members});
+  }
+
+  // Prints each notice only once.
+  void Add(uint64_t device, const std::vector<Identity>& members, const std::string& notice) {
+    const std::scoped_lock lock(mutex_);
+    groups_.emplace(device, members);
+    if (notices_.insert(notice).second) static_cast<void>(std::fputs(notice.c_str(), stderr));
+  }
+
+ private:
+  std::mutex mutex_;
+  std::set<std::pair<uint64_t, std::vector<Identity>>> groups_;
+  std::set<std::string> notices_;
+};
+
 // Drivers have no fill, so a few zeros from the host are doubled on the device.
-void FillWithZeros(Stream& stream, void* memory, size_t size) {
+void FillWithZeros(const Device::Lease& lease, void* memory, size_t size) {
   static constexpr std::array<std::byte, 4096> kZeros{};
-  stream.Copy(TENON_COPY_TO_DEVICE, memory, kZeros.data(), std::min(size, kZeros.size()));
+  lease.copies().ToDevice(memory, kZeros.data(), std::min(size, kZeros.size()));
   for (size_t done = kZeros.size(); done < size; done *= 2) {
-    stream.Copy(TENON_COPY_ON_DEVICE, static_cast<std::byte*>(memory) + done, memory,
-                std::min(done, size - done));
+    lease.stream().Copy(TENON_COPY_ON_DEVICE, static_cast<std::byte*>(memory) + done, memory,
+                        std::min(done, size - done));
   }
 }
 
@@ -134,14 +228,14 @@ bool LibraryCollectives::Queue(const Collective& collective, std::span<void* con
     if (intent.request != own.request) Fail(Code::kFailedPrecondition, kDifferentCollectives);
     members.push_back(intent.identity);
   }
-  Submit(collective, *request, members);
+  if (!Submit(collective, *request, members)) return false;
   if (request->kind == TENON_PERMUTE && collective.SourceOf(seat_.rank) < 0) {
-    FillWithZeros(lease_.stream(), request->to, request->count);
+    FillWithZeros(lease_, request->to, request->count);
   }
   return true;
 }
 
-void LibraryCollectives::Submit(const Collective& collective, const TenonCollective& request,
+bool LibraryCollectives::Submit(const Collective& collective, const TenonCollective& request,
                                 const std::vector<Identity>& members) {
   std::vector<uint64_t> here;
   for (const Identity& member : members) {
@@ -152,6 +246,7 @@ void LibraryCollectives::Submit(const Collective& collective, const TenonCollect
   try {
     std::shared_ptr<Communicator> communicator = device_.communicators().Find(members);
     if (communicator == nullptr) communicator = Join(collective, members);
+    if (communicator == nullptr) return false;
     const EventPtr before = communicator->spans_processes() ? lease_.Mark() : nullptr;
     communicator->Submit(lease_.stream(), request, before);
     communicator->WaitWhileBusy(stop_);
@@ -162,25 +257,44 @@ void LibraryCollectives::Submit(const Collective& collective, const TenonCollect
     era_->End({Code::kInternal, error.what()});
   }
   era_->ThrowIfEnded();
+  return true;
 }
 
 std::shared_ptr<Communicator> LibraryCollectives::Join(const Collective& collective,
                                                        const std::vector<Identity>& members) {
-  const TenonDriver& driver = device_.driver();
+  using State = JoinAttempt::State;
+  const uint64_t device = device_.communicators().device();
+  if (FailedJoins::Get().Contains(device, members)) return nullptr;
+  const std::string_view library = device_.driver().collective_library(device_.handle());
   const Group& group = collective.GroupOf(seat_.rank);
   const auto member = static_cast<int32_t>(std::ranges::find(group, seat_.rank) - group.begin());
-  TenonGroupId id{};
-  if (member == 0) device_.Check(driver.group_id(device_.handle(), &id));
-  id = FromAllMembers(collective, seat_, id, stop_)[0];
+  Patience patience = PatienceWith(group, seat_.placement, library);
 
-  Patience patience =
-      PatienceWith(group, seat_.placement, driver.collective_library(device_.handle()));
-  TenonCommunicator* handle = nullptr;
-  device_.Check(driver.communicator_join(device_.handle(), &id, static_cast<int32_t>(group.size()),
-                                         member, &handle));
-  auto communicator = std::make_shared<Communicator>(driver, handle, era_, std::move(patience));
+  JoinAttempt attempt(device_);
+  const std::optional<TenonGroupId> id =
+      FromAllMembers(collective, seat_, member == 0 ? attempt.MakeId() : std::nullopt, stop_)[0];
+  if (id) attempt.Start(*id, static_cast<int32_t>(group.size()), member);
+  // The library may never tell the others that one member has failed, so the hosts do.
+  while (true) {
+    attempt.Poll(patience);
+    const std::vector<State> states = FromAllMembers(collective, seat_, attempt.state(), stop_);
+    if (const auto failed = std::ranges::find(states, State::kFailed); failed != states.end()) {
+      const auto causes = FromAllMembers(collective, seat_, attempt.cause(), stop_);
+      FailedJoins::Get().Add(device, members,
+                             Concat("Tenon: A group of devices could not join in ", library,
+                                    ", so its collectives go through the host. ",
+                                    causes[failed - states.begin()].data(), "\n"));
+      return nullptr;
+    }
+    if (std::ranges::find(states, State::kBusy) == states.end()) break;
+    if (__atomic_load_n(stop_, __ATOMIC_RELAXED) != 0) {
+      Fail(Code::kCancelled, "The program was interrupted.");
+    }
+    std::this_thread::sleep_for(kJoinPollInterval);
+  }
+  auto communicator = std::make_shared<Communicator>(device_.driver(), attempt.Release(), era_,
+                                                     std::move(patience));
   device_.communicators().Keep(members, communicator);
-  communicator->WaitWhileBusy(stop_);
   return communicator;
 }
 

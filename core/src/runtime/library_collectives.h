@@ -14,7 +14,8 @@ namespace tenon {
 // Those of one device in one run.
 //
 // Before each, the members' hosts swap a few bytes, without waiting for their devices. So nothing
-// is queued unless every member has come, has the library, and wants the same collective.
+// is queued unless every member has come, has the library, and wants the same collective. A group
+// that fails to join goes through the host, for the rest of the era.
 class LibraryCollectives {
  public:
   LibraryCollectives(const Seat& seat, const Device& device, const Device::Lease& lease,
@@ -27,9 +28,10 @@ class LibraryCollectives {
   const EventPtr& verdict() const { return verdict_; }
 
  private:
+  // Null, on all members alike, if any of them cannot join.
   std::shared_ptr<Communicator> Join(const Collective& collective,
                                      const std::vector<Identity>& members);
-  void Submit(const Collective& collective, const TenonCollective& request,
+  bool Submit(const Collective& collective, const TenonCollective& request,
               const std::vector<Identity>& members);
 
   const Seat& seat_;

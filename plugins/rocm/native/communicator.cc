@@ -15,23 +15,45 @@ constexpr std::array kRcclTypes = {rccl::kUint8, rccl::kUint32, rccl::kUint64, r
 
 Communicator::Communicator(const TenonGroupId& id, int members, int member)
     : members_(members), member_(member) {
-  rccl::Config config;
-  try {
-    rccl::Api().CommInitRankConfig(&handle_, members, id, member, &config);
-  } catch (const driver::Error&) {
-    if (handle_ != nullptr) rccl::Api().CommAbort.unchecked(handle_);
-    throw;
-  }
+  int ordinal = 0;
+  hip::Api().GetDevice(&ordinal);
+  thread_.Run([&] {
+    hip::Api().SetDevice(ordinal);
+    rccl::Config config;
+    try {
+      rccl::Api().CommInitRankConfig(&handle_, members, id, member, &config);
+    } catch (const driver::Error&) {
+      if (handle_ != nullptr) rccl::Api().CommAbort.unchecked(handle_);
+      throw;
+    }
+  });
 }
 
 bool Communicator::IsBusy() const {
   rccl::Result state = rccl::Result::kSuccess;
   rccl::Api().CommGetAsyncError(handle_, &state);
-  rccl::Check(state, "a collective");
-  return state == rccl::Result::kInProgress;
+  rccl::Check(state, "ncclCommGetAsyncError");
+  if (state == rccl::Result::kInProgress) return true;
+  // Before 2.26 that query leaves a finished job linked, and this one completes it. Otherwise a
+  // group in which this member neither sends nor receives would launch the job again.
+  int members = 0;
+  rccl::Api().CommCount(handle_, &members);
+  return false;
 }
 
 void Communicator::Submit(const TenonCollective& collective, hip::Stream stream) {
+  thread_.Run([&] { Enqueue(collective, stream); });
+}
+
+void Communicator::Abort() {
+  thread_.Run([this] { rccl::Api().CommAbort(handle_); });
+}
+
+void Communicator::Destroy() {
+  thread_.Run([this] { rccl::Api().CommDestroy(handle_); });
+}
+
+void Communicator::Enqueue(const TenonCollective& collective, hip::Stream stream) {
   const rccl::Functions& api = rccl::Api();
   const void* from = collective.from;
   const int type = kRcclTypes.at(collective.element);

@@ -33,6 +33,32 @@ std::optional<driver::SharedLibrary> OpenLibrary(const std::string& chosen) {
   return std::nullopt;
 }
 
+std::string DescribeFailure(const Functions& api, Result result, const std::string& function) {
+  std::string text = function + ": " + api.GetErrorString(result);
+  const char* detail = api.GetLastError(nullptr);
+  if (detail != nullptr && *detail != '\0') text += std::string("; ") + detail;
+  return text;
+}
+
+// RCCL initialises itself in the first call that needs it. That must be tried only once: when it
+// fails, 2.20 and 2.21 keep a lock, and the next try waits for ever.
+void Start(const Functions& api) {
+  TenonGroupId unused{};
+  const Result result = api.GetUniqueId.unchecked(&unused);
+  if (result == Result::kSuccess) return;
+  hip::ForgetFailure();
+  std::string text =
+      "RCCL does not start (" + DescribeFailure(api, result, api.GetUniqueId.name) + ").";
+  // Not set for the user: it is read when HIP starts, and holds back much device memory.
+  if (Setting("HSA_NO_SCRATCH_RECLAIM") != "1") {
+    text +=
+        " On older GPU firmware, that of ROCm 7.2 needs HSA_NO_SCRATCH_RECLAIM=1: set it, or "
+        "update the firmware.";
+  }
+  Decline(text +
+          " NCCL_SOCKET_IFNAME must name an interface that is up. NCCL_DEBUG=WARN says more.");
+}
+
 std::optional<Functions> Load() {
   const std::string chosen = Setting("TENON_RCCL");
   const auto library = chosen != "off" ? OpenLibrary(chosen) : std::nullopt;
@@ -49,6 +75,7 @@ std::optional<Functions> Load() {
         "RCCL is installed, but it listens on the network. To use it, name an interface in "
         "NCCL_SOCKET_IFNAME: lo for one machine.");
   }
+  Start(functions);
   return functions;
 }
 
@@ -79,12 +106,9 @@ const Functions& Api() {
 void Check(Result result, const char* function) {
   if (result == Result::kSuccess || result == Result::kInProgress) return;
   hip::ForgetFailure();
-  std::string text = std::string("RCCL failed (") + function + ": " + Api().GetErrorString(result);
-  const char* detail = Api().GetLastError(nullptr);
-  if (detail != nullptr && *detail != '\0') text += std::string("; ") + detail;
   throw driver::Error(
       TENON_UNAVAILABLE,
-      text +
+      "RCCL failed (" + DescribeFailure(Api(), result, function) +
           "). NCCL_DEBUG=WARN says more, and TENON_RCCL=off sends collectives through the host.");
 }
 

@@ -31,6 +31,7 @@ struct Config {
   X(GetUniqueId, TenonGroupId*)                                             \
   X(CommInitRankConfig, Comm*, int, TenonGroupId, int, Config*)             \
   X(CommGetAsyncError, Comm, Result*)                                       \
+  X(CommCount, Comm, int*)                                                  \
   X(CommAbort, Comm)                                                        \
   X(CommDestroy, Comm)                                                      \
   X(GroupStart)                                                             \
@@ -55,8 +56,8 @@ struct Functions {
   const char* (*GetLastError)(Comm) = nullptr;
 };
 
-// Opens the library at the first call. If one is there but cannot be used, that call says why on
-// standard error.
+// Opens and starts the library at the first call. If one is there but cannot be used, that call
+// says why on standard error.
 bool IsUsable();
 // Throws unless it is usable.
 const Functions& Api();

@@ -1,5 +1,6 @@
 """Collectives on four stand-in GPUs: by the stand-in RCCL, and through the host."""
 
+import ctypes
 import os
 import socket
 import subprocess
@@ -9,6 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+
+from jax_tenon.driver import Device, Driver
+from jax_tenon_rocm import RocmBackend
 
 pytestmark = pytest.mark.standin
 
@@ -67,7 +71,7 @@ def test_every_collective_is_rccls_and_each_group_joins_once(run):
 
 
 def test_types_loops_threads_and_a_training_step(run):
-    done, calls = run("every_type", "ragged", "loops", "threads", "parting", "training")
+    done, calls = run("every_type", "bystanders", "ragged", "loops", "threads", "parting", "training")
     never, different = done.stdout.splitlines()
     assert "the others of their group never reach" in never
     assert "reached different collectives" in different
@@ -96,6 +100,43 @@ def test_a_failure_in_one_member_ends_the_run_and_the_next_joins_anew(run, fault
     # One pair may fail before the other has joined. All that had are aborted, and all four join again.
     assert 2 <= calls["abort"] <= 4
     assert calls["join"] == calls["abort"] + 4
+
+
+@pytest.mark.parametrize("remedy", ["", "1"])
+def test_on_old_firmware_rccl_needs_a_setting_which_the_notice_names(run, remedy):
+    done, calls = run("twice", STANDIN_RCCL_OLD_FIRMWARE="1", HSA_NO_SCRATCH_RECLAIM=remedy)
+    assert done.stdout == SUMS
+    assert (done.stderr.count("HSA_NO_SCRATCH_RECLAIM=1"), calls["join"]) == ((0, 4) if remedy else (1, 0))
+
+
+def test_groups_that_fail_to_join_try_once_and_go_through_the_host(run):
+    done, calls = run("twice", STANDIN_RCCL_FAIL_AT="0")
+    assert (done.stdout, calls) == (SUMS, {"join": 4, "abort": 4})
+    assert done.stderr.count("go through the host. RCCL failed (ncclCommGetAsyncError: system error") == 1
+
+
+def test_both_processes_fall_back_and_say_why_if_one_cannot_join(run_job):
+    for done, calls in run_job("across", second={"STANDIN_RCCL_FAIL_AT": "0"}):
+        assert (done.stdout, calls) == ("[[4], [4]]\n", {"join": 2, "abort": 2})
+        assert "system error" in done.stderr
+
+
+def test_a_join_outlives_its_caller_who_may_start_another():
+    """The core's threads leave a call unfinished when they are interrupted, or when another run fails."""
+    driver, group = Driver(RocmBackend().driver_library()), ctypes.create_string_buffer(128)
+    with Device(driver, 0) as first, Device(driver, 1) as second:
+        driver.call("group_id", first.handle, group)
+
+        def join(device, member):
+            return driver.create("communicator_join", device.handle, group, 2, member)
+
+        with ThreadPoolExecutor(1) as caller:
+            communicators = list(caller.map(join, (first, second), range(2)))
+        for communicator in communicators:
+            busy = ctypes.c_int32(1)
+            driver.call("communicator_query", communicator, ctypes.byref(busy))
+            driver.table.communicator_destroy(communicator)
+            assert busy.value == 0
 
 
 def test_two_processes_share_communicators(run_job):

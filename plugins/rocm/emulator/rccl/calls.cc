@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "exchange.h"
+#include "group_job.h"
 
 namespace standin::rccl {
 
@@ -33,6 +34,7 @@ struct Comm {
   std::optional<Exchange> pending;
   std::chrono::steady_clock::time_point since;
   uint64_t exchanges = 0;
+  GroupJobLink job;
   // These are read without the lock, which a hung stream holds.
   std::atomic<Status> state = kDone;
   std::atomic<bool> hangs = false;
@@ -56,6 +58,11 @@ bool IsChosenToFail(const Comm& comm, const char* setting) {
   return comm.rank == 1 && comm.exchanges == Setting(setting, ~uint64_t{0});
 }
 
+// As in ROCm 7.2, which says why only in its own log.
+bool RefusesToStart() {
+  return Setting("STANDIN_RCCL_OLD_FIRMWARE", 0) != 0 && Setting("HSA_NO_SCRATCH_RECLAIM", 0) != 1;
+}
+
 void Log(const std::string& line) {
   if (const char* path = std::getenv("STANDIN_RCCL_LOG")) {
     std::ofstream(path, std::ios::app) << line + '\n';
@@ -71,14 +78,18 @@ Status Start(Comm* comm, Exchange exchange) {
   Status refusal = kDone;
   const Status status = Try([&] {
     refusal = comms[comm]->state == kInProgress ? kDone : comm->state.load();
-    if (IsChosenToFail(*comm, "STANDIN_RCCL_FAIL_AT")) refusal = kSystemError;
+    const bool fails = IsChosenToFail(*comm, "STANDIN_RCCL_FAIL_AT");
+    if (fails && comm->exchanges > 0) refusal = kSystemError;
     if (refusal != kDone) return;
     if (comm->pending) Misuse("a communicator is used while its last call is in progress");
+    comm->job.Complete();
+    comm->job.Start();
     if (comm->device != CurrentDevice() ||
         (exchange.stream != nullptr && comm->device != DeviceOf(exchange.stream))) {
       Misuse("a communicator is used on another device");
     }
-    comm->mailbox.Send(exchange);
+    // A join fails later, in the background, and the others hear nothing of it.
+    if (!fails) comm->mailbox.Send(exchange);
     Log(exchange.signature);
     comm->pending = std::move(exchange);
     comm->since = std::chrono::steady_clock::now();
@@ -99,6 +110,10 @@ void Hang(Comm* comm) {
 
 void Progress(Comm* comm) {
   if (!comms[comm]->pending) return;
+  if (IsChosenToFail(*comm, "STANDIN_RCCL_FAIL_AT")) {
+    comm->state = kSystemError;
+    return;
+  }
   if (IsChosenToFail(*comm, "STANDIN_RCCL_HANG_AT")) {
     Hang(comm);
   } else if (!comm->mailbox.Receive(*comm->pending)) {
@@ -146,6 +161,7 @@ Status AddToGroup(std::vector<Transfer>& transfers, const char* address, size_t 
 }  // namespace
 
 STANDIN_EXPORT Status ncclGetUniqueId(UniqueId* id) {
+  if (RefusesToStart()) return kSystemError;
   const char* reports = std::getenv("STANDIN_REPORTS");
   std::snprintf(id->folder, sizeof id->folder, "%s/rccl-XXXXXX", reports ? reports : "/tmp");
   return mkdtemp(id->folder) != nullptr ? kDone : kSystemError;
@@ -153,6 +169,7 @@ STANDIN_EXPORT Status ncclGetUniqueId(UniqueId* id) {
 
 STANDIN_EXPORT Status ncclCommInitRankConfig(Comm** comm, int size, UniqueId id, int rank,
                                              const Config* config) {
+  if (RefusesToStart()) return kSystemError;
   Exchange greeting{"join of " + std::to_string(size)};
   const Status status = Try([&] {
     if (config->size < sizeof(Config) || config->magic != 0xcafebeef || config->version < 21400) {
@@ -177,8 +194,16 @@ STANDIN_EXPORT Status ncclCommGetAsyncError(Comm* comm, Status* state) {
   return kDone;
 }
 
+STANDIN_EXPORT Status ncclCommCount(Comm* comm, int* count) {
+  if (comm->state != kDone) return comm->state == kInProgress ? kInvalidUsage : comm->state.load();
+  comm->job.Complete();
+  *count = comm->size;
+  return kDone;
+}
+
 STANDIN_EXPORT Status ncclCommAbort(Comm* comm) {
   comm->aborted = true;
+  comm->job.Complete();
   return Try([&] {
     comms.Remove(comm);
     Log("abort");
@@ -189,6 +214,7 @@ STANDIN_EXPORT Status ncclCommDestroy(Comm* comm) {
   return Try([&] {
     const std::shared_ptr<Comm> last = comms[comm];
     comms.Remove(comm);
+    last->job.Complete();
     if (last->state != kDone) Misuse("a communicator that is busy or has failed must be aborted");
     if (last->mailbox.HasUnread()) Misuse("something was sent that no one received");
   });
@@ -226,7 +252,8 @@ STANDIN_EXPORT Status ncclGroupStart() {
 
 STANDIN_EXPORT Status ncclGroupEnd() {
   if (group_depth == 0) return Try([] { Misuse("a group ends that was not started"); });
-  if (--group_depth > 0 || grouped_comm == nullptr) return kDone;
+  if (--group_depth > 0) return kDone;
+  if (grouped_comm == nullptr) return Try(GroupJobLink::RequireNoneOnThisThread);
   grouped.signature = "send and receive";
   return Start(std::exchange(grouped_comm, nullptr), std::exchange(grouped, {}));
 }
