@@ -19,7 +19,7 @@ import pytest
 from jax import lax
 from ml_dtypes import bfloat16, float4_e2m1fn, float8_e8m0fnu
 
-from jax_tenon.codegen import GroupedProduct, MatrixProduct
+from jax_tenon.codegen import GroupedProduct, LibraryKernel
 from jax_tenon.driver import Driver
 from jax_tenon.explain.capture import capture
 from jax_tenon.tuning import Worker
@@ -75,8 +75,12 @@ def check(gpu, setting, function, arguments, expected, reason, chosen=True):
 def with_only(installed, folder, chip, name):
     """An AITER that leaves no choice of kernel."""
     (folder / "aiter/ops").mkdir(parents=True)
-    (folder / "hsa" / chip / name).parent.mkdir(parents=True)
-    shutil.copy(installed / "aiter_meta/hsa" / chip / name, folder / "hsa" / chip / name)
+    theirs, ours = installed / "aiter_meta/hsa" / chip / name, folder / "hsa" / chip / name
+    ours.parent.mkdir(parents=True)
+    shutil.copy(theirs, ours)
+    (listing,) = theirs.parent.glob("*.csv")
+    columns, *rows = listing.read_text().splitlines()
+    ours.with_name(listing.name).write_text("\n".join([columns, *(row for row in rows if ours.name in row)]))
     return folder
 
 
@@ -171,9 +175,10 @@ def test_the_grouped_kernel_with_empty_and_uneven_groups(chip, function, dtype, 
         np.testing.assert_array_equal(result.astype(float), expected.astype(result.dtype).astype(float))
 
 
-def launch_grouped(product, *arrays):
-    os.environ["TENON_AITER"] = ""
+def launch_grouped(setting, product, *arrays):
+    os.environ["TENON_AITER"] = str(setting)
     kernel = aiter.libraries(MI355X)[0].claim(product)
+    assert isinstance(kernel, LibraryKernel), kernel
     with Driver(RocmBackend().driver_library()).open(MI355X.target) as device, ExitStack() as stack:
         scratch = np.full(kernel.scratch_bytes, 255, np.uint8)
         memory = [stack.enter_context(device.holding(array)) for array in (*arrays, scratch)]
@@ -190,7 +195,7 @@ def test_rows_before_and_after_many_groups_become_zero(gpus, random):
     for matrix, start, end in zip(weights, bounds, bounds[1:], strict=False):
         expected[start:end] = x[start:end].astype(float) @ matrix.astype(float)
     np.testing.assert_array_equal(
-        gpus["gfx950"].call(launch_grouped, product, x, weights, bounds, dirty), expected
+        gpus["gfx950"].call(launch_grouped, "", product, x, weights, bounds, dirty), expected
     )
 
 
@@ -200,21 +205,59 @@ def test_mixtrals_experts_compile_without_spills(installed):
     assert "128x128x64 tiles" in kernel.reason
 
 
-def test_kernels_with_other_arguments_are_declined(installed, tmp_path, monkeypatch):
-    name = BF16_NAME.format("32x64")
-    monkeypatch.setenv("TENON_AITER", str(with_only(installed, tmp_path, "gfx950", name)))
-    (library,), binary = aiter.libraries(MI355X), tmp_path / "hsa/gfx950" / name
-    product = MatrixProduct(1, 32, 64, 256, "bfloat16", "bfloat16", "float32", right_transposed=True)
-    swapped = (
-        binary.read_bytes().replace(b"Mdim", b"?dim").replace(b"Ndim", b"Mdim").replace(b"?dim", b"Ndim")
-    )
-    longer = (installed / "aiter_meta/hsa/gfx950" / FP4_NAME.format("32x128")).read_bytes()
-    for code in swapped, longer:
-        binary.write_bytes(code)
-        assert "takes other arguments" in library.claim(product).reason
+# It has the parameters of AITER 0.1.20's, in another order, and echoes them.
+ECHO = """
+import triton
+import triton.language as tl
+from aiter.ops.triton.utils._triton import arch_info
 
-    source = tmp_path / "aiter/ops/triton/_triton_kernels/gmm.py"
-    source.parent.mkdir(parents=True)
-    source.write_text("import triton\n@triton.jit\ndef gmm_kernel(lhs_ptr, bias_ptr):\n    pass\n")
-    failed = library.claim(GroupedProduct(2, 8, 8, 8, *["bfloat16"] * 3))
-    assert "takes other arguments" in failed.reason and failed.temporary
+@triton.heuristics({})
+@triton.jit
+def gmm_kernel(
+    rhs_ptr, lhs_ptr, bias_ptr, tile_counter_ptr, group_sizes_ptr, out_ptr, G, N, K, M,
+    WORK_STEALING: tl.constexpr, USE_BIAS: tl.constexpr, TRANS_RHS: tl.constexpr, BLOCK_SIZE_G: tl.constexpr,
+    BLOCK_SIZE_M: tl.constexpr, BLOCK_SIZE_K: tl.constexpr, BLOCK_SIZE_N: tl.constexpr,
+    K_DIVISIBLE_BY_BLOCK_SIZE_K: tl.constexpr, GROUP_SIZE: tl.constexpr, GRID_DIM: tl.constexpr,
+):
+    tl.static_assert(not USE_BIAS)
+    tl.static_assert(not WORK_STEALING)
+    values = (tl.load(lhs_ptr), tl.load(rhs_ptr), tl.load(group_sizes_ptr), M, K, N, G, BLOCK_SIZE_G)
+    for n in tl.static_range(8):
+        tl.store(out_ptr + n, values[n])
+"""
+GROUPED = GroupedProduct(3, 10, 8, 16, "bfloat16", "bfloat16", "float32")
+
+
+def with_grouped_kernel(folder, source, place="gmm.py"):
+    files = {f"_triton_kernels/{place}": source, "utils/_triton/arch_info.py": "raise RuntimeError('no GPU')"}
+    for name, text in files.items():
+        path = folder / "aiter/ops/triton" / name
+        path.parent.mkdir(parents=True)
+        path.write_text(text)
+    (folder / "hsa").mkdir()
+    return folder
+
+
+def test_the_grouped_kernels_arguments_are_passed_by_name(gpus, tmp_path):
+    folder = with_grouped_kernel(tmp_path, ECHO, "moved/gmm.py")
+    x, weights = np.full((10, 16), 5, bfloat16), np.full((3, 16, 8), 7, bfloat16)
+    bounds, result = np.array([0, 2, 6, 10], np.int32), np.zeros((10, 8), np.float32)
+    result = gpus["gfx950"].call(launch_grouped, folder, GROUPED, x, weights, bounds, result)
+    assert result[0].tolist() == [5, 7, 2, 10, 16, 8, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason", "temporary"),
+    [
+        ("TRANS_RHS", "RHS_LAYOUT", "would pass: RHS_LAYOUT, TRANS_RHS", False),
+        ("not USE_BIAS", "USE_BIAS", "Triton cannot compile", False),
+        ("import triton\n", "raise OSError('No space left')\n", "No space left", True),
+    ],
+    ids=["signature", "source", "machine"],
+)
+def test_a_refusal_is_cached_unless_it_may_pass(
+    old, new, reason, temporary, installed, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("TENON_AITER", str(with_grouped_kernel(tmp_path, ECHO.replace(old, new))))
+    answer = aiter.libraries(MI355X)[0].claim(GROUPED)
+    assert reason in answer.reason and answer.temporary == temporary

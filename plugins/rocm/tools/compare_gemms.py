@@ -1,13 +1,12 @@
 """Prints static figures of the inner loops of Tenon's GEMMs and AITER's. It needs no GPU, and times nothing.
 
-    python plugins/rocm/tools/compare_gemms.py "$(plugins/rocm/tools/install-aiter python)"
+    TENON_AITER=FOLDER python plugins/rocm/tools/compare_gemms.py
 
 It needs `llvm-objdump` 22 or later.
 """
 
 from __future__ import annotations
 
-import argparse
 import re
 import shutil
 import subprocess
@@ -17,6 +16,9 @@ from pathlib import Path
 
 from jax_tenon.codegen import Declined, MatrixProduct, ScaledProduct
 from jax_tenon_rocm import code_object
+from jax_tenon_rocm.aiter.installation import find_installation
+from jax_tenon_rocm.aiter.kernel_list import listed_binaries
+from jax_tenon_rocm.aiter.products import BF16_KERNELS, FP4_KERNELS
 from jax_tenon_rocm.chips import MI300X, MI355X, WAVE, Chip
 from jax_tenon_rocm.flydsl_kernels import plan
 from jax_tenon_rocm.flydsl_kernels.library import build_product, problem_of
@@ -27,13 +29,11 @@ HEADINGS = ("Chip", "Type", "Kernel", "Loop", "MFMA", "Share", "Registers", "LDS
 
 BF16 = MatrixProduct(1, SIDE, SIDE, SIDE, "bfloat16", "bfloat16", "float32", right_transposed=True)
 FP4 = ScaledProduct(1, SIDE, SIDE, SIDE, "bfloat16")
-BF16_FILE = "bf16gemm/bf16gemm_outf32_tn_{}_pf3.co"
-FP4_FILE = "f4gemm/f4gemm_bf16_per1x32Fp4_BpreShuffle_{}.co"
 # For each maker, its largest tile and one that both have.
 COMPARISONS = (
-    (MI300X, "bf16", BF16, ("256x256", "64x64"), BF16_FILE, ("96x64", "64x64")),
-    (MI355X, "bf16", BF16, ("256x256", "64x64"), BF16_FILE, ("96x64", "64x64")),
-    (MI355X, "MXFP4", FP4, ("256x256", "128x128"), FP4_FILE, ("256x256", "128x128")),
+    (MI300X, "bf16", BF16, ("256x256", "64x64"), BF16_KERNELS, ("96x64", "64x64")),
+    (MI355X, "bf16", BF16, ("256x256", "64x64"), BF16_KERNELS, ("256x256", "64x64")),
+    (MI355X, "MXFP4", FP4, ("256x256", "128x128"), FP4_KERNELS, ("256x256", "128x128")),
 )
 
 
@@ -72,26 +72,28 @@ def figures(code: bytes, chip: Chip) -> tuple[str, ...]:
     return str(len(loop)), str(mfmas), share, *(f"{size:g}" for size in sizes)
 
 
-def rows(aiter: Path) -> Iterator[tuple[str, ...]]:
-    for chip, type, product, our_sizes, file, their_sizes in COMPARISONS:
+def rows(binaries: Path) -> Iterator[tuple[str, ...]]:
+    for chip, type, product, our_sizes, kernels, their_sizes in COMPARISONS:
         problem = problem_of(product)
+        listed = listed_binaries(kernels, binaries / chip.name)
+        if isinstance(listed, Declined):
+            sys.exit(listed.reason)
+        paths = {f"{binary.rows}x{binary.columns}": binary.path for binary in listed}
         for ours, theirs in zip(our_sizes, their_sizes, strict=True):
             tile = next(t for t in plan.candidates(problem, chip) if f"{t.rows}x{t.columns}" == ours)
             kernel = build_product(problem, tile, chip)
             if isinstance(kernel, Declined):
                 sys.exit(f"No kernel in {tile} for {chip.name}: {kernel.reason}")
             yield chip.name, type, f"Tenon {ours}", *figures(kernel.code, chip)
-            code = (aiter / "aiter_meta/hsa" / chip.name / file.format(theirs)).read_bytes()
-            yield chip.name, type, f"AITER {theirs}", *figures(code, chip)
+            if theirs in paths:
+                yield chip.name, type, f"AITER {theirs}", *figures(paths[theirs].read_bytes(), chip)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("aiter", type=Path, help="the folder that holds aiter_meta")
-    aiter = parser.parse_args().aiter
-    if not (aiter / "aiter_meta/hsa").is_dir():
-        parser.error(f"{aiter} has no aiter_meta/hsa")
-    for row in (HEADINGS, ["---"] * len(HEADINGS), *rows(aiter)):
+    installation = find_installation()
+    if installation is None or sys.argv[1:]:
+        sys.exit(__doc__)
+    for row in (HEADINGS, ["---"] * len(HEADINGS), *rows(installation.binaries)):
         print(f"| {' | '.join(row)} |")
 
 

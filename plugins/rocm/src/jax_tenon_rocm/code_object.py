@@ -58,3 +58,8 @@ def kernels(code: bytes) -> dict[str, KernelFacts]:
         if note["n_name"] == "AMDGPU" and note["n_type"] == _METADATA_NOTE
         for kernel in msgpack.unpackb(note["n_descdata"])["amdhsa.kernels"]
     }
+
+
+def instructions(code: bytes) -> bytes:
+    elf: Any = ELFFile(io.BytesIO(code))
+    return b"".join(section.data() for section in elf.iter_sections() if section.name == ".text")

@@ -16,45 +16,48 @@ from jax_tenon_rocm.arguments import with_arguments
 from jax_tenon_rocm.chips import WAVE, Chip
 
 _TILE_SIDES = (128, 64)  # AITER's own choice, 256, spills
-_MOST_WAVES = 4
+_MAX_WAVES = 4
 _TILE_DEPTH = 64
-_SMALLEST_SIDE = 32
-_LONGEST_SIDE = 1 << 24  # a step through the right factor has 32 bits, and so has the count of tiles
-_MOST_TILES = 1 << 30
+_MIN_SIDE = 32
+_MAX_SIDE = 1 << 24  # a step through the right factor has 32 bits, and so has the count of tiles
+_MAX_TILES = 1 << 30
 _HIDDEN_POINTERS = 2  # Triton's own scratch memory, which this kernel does not use
 
 
 def claim_grouped(
     product: GroupedProduct, installation: Installation, chip: Chip
 ) -> LibraryKernel | Declined:
-    if obstacle := _obstacle(product, installation):
+    if obstacle := _obstacle(product):
         return Declined(obstacle)
+    source = installation.grouped_source
+    if source is None:
+        return Declined("this AITER has no grouped GEMM that Tenon knows")
+    if find_triton() is None:
+        return Declined("its grouped GEMM needs Triton: pip install 'jax-tenon-rocm[triton]'")
     with Worker() as triton:
         for plan in _plans(product, chip):
             try:
-                code, shared_bytes = triton.call(compile_grouped, installation.package, product, plan, chip)
+                compiled = triton.call(compile_grouped, installation.package, source, product, plan, chip)
             except TenonError as error:
-                return Declined(f"Triton could not compile its kernel: {error}", temporary=True)
-            answer = _launch(code, shared_bytes, product, plan, chip)
+                return Declined(f"Triton's process failed: {error}", temporary=True)
+            if isinstance(compiled, Declined):
+                return compiled
+            answer = _launch(*compiled, product, plan, chip)
             if isinstance(answer, LibraryKernel):
                 break
     return answer
 
 
-def _obstacle(product: GroupedProduct, installation: Installation) -> str | None:
+def _obstacle(product: GroupedProduct) -> str | None:
     if product.left_type != product.right_type or product.left_type not in ("float16", "bfloat16"):
         return "the factors are not both float16 or both bfloat16"
     if product.result_type not in ("float16", "bfloat16", "float32"):
         return f"the result is {product.result_type}"
     if (
-        max(product.rows, product.columns, product.depth) > _LONGEST_SIDE
-        or _most_tiles(product, _SMALLEST_SIDE, _SMALLEST_SIDE) > _MOST_TILES
+        max(product.rows, product.columns, product.depth) > _MAX_SIDE
+        or _max_tiles(product, _MIN_SIDE, _MIN_SIDE) > _MAX_TILES
     ):
         return "it is too large for 32-bit counters"
-    if not installation.grouped_source.is_file():
-        return "this AITER has no grouped GEMM that Tenon knows"
-    if find_triton() is None:
-        return "its grouped GEMM needs Triton: pip install 'jax-tenon-rocm[triton]'"
     return None
 
 
@@ -62,18 +65,18 @@ def _plans(product: GroupedProduct, chip: Chip) -> Iterator[Plan]:
     """Each is for when the one before does not fit the chip."""
 
     def side(extent: int, longest: int) -> int:
-        return min(longest, max(_SMALLEST_SIDE, 1 << (extent - 1).bit_length()))
+        return min(longest, max(_MIN_SIDE, 1 << (extent - 1).bit_length()))
 
     first = choose("longest side", _TILE_SIDES[0], _TILE_SIDES)
     for longest in _TILE_SIDES[_TILE_SIDES.index(first) :]:
         rows = side(math.ceil(product.rows / product.groups), longest)
         columns = side(product.columns, longest)
-        waves = min(_MOST_WAVES, rows * columns // _SMALLEST_SIDE**2)
-        programs = min(chip.units, _most_tiles(product, rows, columns))
+        waves = min(_MAX_WAVES, rows * columns // _MIN_SIDE**2)
+        programs = min(chip.units, _max_tiles(product, rows, columns))
         yield Plan(rows, columns, side(product.depth, _TILE_DEPTH), waves, programs)
 
 
-def _most_tiles(product: GroupedProduct, rows: int, columns: int) -> int:
+def _max_tiles(product: GroupedProduct, rows: int, columns: int) -> int:
     return (product.rows // rows + product.groups) * math.ceil(product.columns / columns)
 
 

@@ -6,9 +6,8 @@ AITER wants the groups' sizes, starts at row 0, and leaves alone the rows that a
 
 import triton
 import triton.language as tl
-from aiter.ops.triton._triton_kernels.gmm import gmm_kernel
 
-grouped_gemm = gmm_kernel.fn  # without the heuristics, which only a launch from Python applies
+grouped_gemm = None  # `offline.py` puts AITER's function here
 
 
 @triton.jit
@@ -30,11 +29,9 @@ def aiter_grouped_product(
     rows: tl.constexpr,
     columns: tl.constexpr,
     depth: tl.constexpr,
-    right_transposed: tl.constexpr,
-    tile_rows: tl.constexpr,
-    tile_columns: tl.constexpr,
-    tile_depth: tl.constexpr,
     programs: tl.constexpr,
+    settings: tl.constexpr,
+    order: tl.constexpr,  # for each of AITER's parameters, its place among the operands and the settings
 ):
     # Programs cannot wait for each other, so each has its own copy of the sizes.
     sizes = scratch + tl.program_id(0) * groups
@@ -48,20 +45,14 @@ def aiter_grouped_product(
     start, end = tl.load(bounds).to(tl.int64), tl.load(bounds + groups).to(tl.int64)
     write_zeros(result, tl.full((), 0, tl.int64), start * columns, programs)
     write_zeros(result, end * columns, tl.full((), rows * columns, tl.int64), programs)
-    grouped_gemm(
+    operands = (
         left + start * depth,
         right,
         sizes,
         result + start * columns,
-        M=tl.full((), rows, tl.int32),
-        K=tl.full((), depth, tl.int32),
-        N=tl.full((), columns, tl.int32),
-        G=tl.full((), groups, tl.int32),
-        TRANS_RHS=right_transposed,
-        BLOCK_SIZE_M=tile_rows,
-        BLOCK_SIZE_K=tile_depth,
-        BLOCK_SIZE_N=tile_columns,
-        K_DIVISIBLE_BY_BLOCK_SIZE_K=depth % tile_depth == 0,
-        GROUP_SIZE=1,
-        GRID_DIM=programs,
+        tl.full((), rows, tl.int32),
+        tl.full((), depth, tl.int32),
+        tl.full((), columns, tl.int32),
+        tl.full((), groups, tl.int32),
     )
+    grouped_gemm(*[operands[n] if n < len(operands) else settings[n - len(operands)] for n in order])

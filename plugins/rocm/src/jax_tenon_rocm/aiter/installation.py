@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import importlib.util
+import itertools
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -19,14 +20,17 @@ class Installation:
     binaries: Path  # the folder `hsa`, with a folder for each chip
 
     @property
-    def grouped_source(self) -> Path:
-        return self.package / "ops/triton/_triton_kernels/gmm.py"
+    def grouped_source(self) -> Path | None:
+        """AITER sorts its Triton kernels into subfolders from time to time."""
+        kernels = self.package / "ops/triton/_triton_kernels"
+        return next(itertools.chain(kernels.glob("gmm.py"), sorted(kernels.glob("*/gmm.py"))), None)
 
     def files(self) -> list[Path]:
-        """Those that can end up in a program."""
-        helpers = (self.package / "ops/triton/utils/_triton").glob("*.py")
-        binaries = (path for kind in ("bf16", "f4") for path in self.binaries.glob(f"*/{kind}gemm/*.co"))
-        return sorted([self.grouped_source, *helpers, *binaries])
+        """Those that can end up in a program, or decide what does."""
+        utils = self.package / "ops/triton/utils"
+        sources = filter(None, [self.grouped_source, *utils.glob("*.py"), *utils.glob("_triton/*.py")])
+        assembled = (path for kind in ("bf16", "f4") for path in self.binaries.glob(f"*/{kind}gemm/*"))
+        return sorted([*sources, *assembled])
 
 
 def find_installation() -> Installation | None:

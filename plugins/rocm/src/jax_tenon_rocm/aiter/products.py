@@ -9,21 +9,29 @@ from __future__ import annotations
 from dataclasses import replace
 
 from jax_tenon.codegen import Arrangement, Declined, LibraryKernel, MatrixProduct, ScaledProduct
-from jax_tenon_rocm.aiter.assembly import Family, Pointer, assembled_kernel
+from jax_tenon_rocm.aiter.assembly import Family, Pointer, Slots, assembled_kernel
 from jax_tenon_rocm.aiter.installation import Installation
+from jax_tenon_rocm.aiter.kernel_list import KernelList
 from jax_tenon_rocm.chips import Chip
 
-_MOST_BYTES = 1 << 31  # of one array, with the rows that its last tile overhangs
-_TALLEST_TILE = 256
+_MAX_BYTES = 1 << 31  # of one array, with the rows that its last tile overhangs
+_MAX_TILE_ROWS = 256
 
 _BF16_STEP = 64
 # Three steps are fetched before the loop, whatever the depth, and shorten the arrays' bounds.
-_BF16_LEAST_DEPTH = 4 * _BF16_STEP
+_BF16_MIN_DEPTH = 4 * _BF16_STEP
 # A factor is worth copying only if several tiles will read it.
-_LEAST_USES_OF_A_COPY = 128
+_MIN_USES_OF_A_COPY = 128
 
 _FP4_STEP = 256
 _FP4_BAND = 32  # rows whose scales are interleaved
+
+# `pf` is the prefetch distance. AITER never launches a bf16 kernel that is marked `splitK` unsplit.
+BF16_KERNELS = KernelList(
+    "bf16gemm", "bf16gemm_fp32bf16", {"tn": (1,), "pf": (0, 3), "subk": (0, _BF16_STEP), "bias": (0, 1)}
+)
+FP4_KERNELS = KernelList("f4gemm", "f4gemm_bf16_per1x32Fp4", {"bpreshuffle": (1,), "splitk": (0, 1)})
+_RESULT_BYTES = {"bfloat16": 2, "float32": 4}
 
 
 def claim_bf16(product: MatrixProduct, installation: Installation, chip: Chip) -> LibraryKernel | Declined:
@@ -31,8 +39,17 @@ def claim_bf16(product: MatrixProduct, installation: Installation, chip: Chip) -
         return Declined(obstacle)
     rows, columns, depth = product.rows, product.columns, product.depth
     # Its strides count bytes.
-    slots = _slots(rows, columns, depth, result=2, result_stride=4 * columns, factor_stride=2 * depth)
-    family = Family("bf16gemm", r"bf16gemm_outf32_tn_(\d+)x(\d+)_pf3\.co", slots | {"splitk": 1})
+    result_stride = _RESULT_BYTES[product.result_type] * columns
+    slots = _slots(rows, columns, depth, result=2, result_stride=result_stride, factor_stride=2 * depth)
+    slots["splitk"] = 1
+    # One group, since the 256x256 kernel that takes only the first of these gives wrong results.
+    is_bf16 = product.result_type == "bfloat16"
+    output: Slots = {"is_out_b16": int(is_bf16), "Bias": Pointer(None), "add_bias": 0}
+    semaphore: Slots = {"ptr_semaphore": Pointer(None)}
+    if is_bf16:
+        family = Family(BF16_KERNELS, {**slots, **output}, (semaphore,), check_rounding=True)
+    else:
+        family = Family(BF16_KERNELS, slots, (output, semaphore))
     kernel = assembled_kernel(family, installation.binaries, rows, columns, chip)
     if isinstance(kernel, Declined):
         return kernel
@@ -56,7 +73,7 @@ def claim_fp4(product: ScaledProduct, installation: Installation, chip: Chip) ->
         "strideScaleB1": 0,
         "log2_k_split": 0,
     }
-    family = Family("f4gemm", r"f4gemm_bf16_per1x32Fp4_BpreShuffle_(\d+)x(\d+)\.co", slots)
+    family = Family(FP4_KERNELS, slots)
     kernel = assembled_kernel(family, installation.binaries, rows, columns, chip)
     if isinstance(kernel, Declined):
         return kernel
@@ -69,17 +86,19 @@ def claim_fp4(product: ScaledProduct, installation: Installation, chip: Chip) ->
 def _bf16_obstacle(product: MatrixProduct) -> str | None:
     if (product.left_type, product.right_type) != ("bfloat16", "bfloat16"):
         return "the factors are not both bfloat16"
-    if product.result_type != "float32":
-        return f"its kernels write float32, not {product.result_type}"
+    if product.result_type not in _RESULT_BYTES:
+        return f"its kernels write float32 or bfloat16, not {product.result_type}"
     if product.batch > 1:
         return "its kernels take no batch"
-    if product.depth % _BF16_STEP or product.depth < _BF16_LEAST_DEPTH:
-        return f"the depth is not a multiple of {_BF16_STEP}, from {_BF16_LEAST_DEPTH} up"
-    if product.left_transposed and product.columns < _LEAST_USES_OF_A_COPY:
+    if product.depth % _BF16_STEP or product.depth < _BF16_MIN_DEPTH:
+        return f"the depth is not a multiple of {_BF16_STEP}, from {_BF16_MIN_DEPTH} up"
+    if product.left_transposed and product.columns < _MIN_USES_OF_A_COPY:
         return "there are too few columns to pay for transposing the left factor"
-    if not product.right_transposed and product.rows < _LEAST_USES_OF_A_COPY:
+    if not product.right_transposed and product.rows < _MIN_USES_OF_A_COPY:
         return "there are too few rows to pay for transposing the right factor"
-    return _too_large(product.rows, product.columns, 2 * product.depth, 4 * product.columns)
+    return _too_large(
+        product.rows, product.columns, 2 * product.depth, _RESULT_BYTES[product.result_type] * product.columns
+    )
 
 
 def _fp4_obstacle(product: ScaledProduct, padded_depth: int) -> str | None:
@@ -93,8 +112,8 @@ def _fp4_obstacle(product: ScaledProduct, padded_depth: int) -> str | None:
 
 
 def _too_large(rows: int, columns: int, factor_row_bytes: int, result_row_bytes: int) -> str | None:
-    rows += _TALLEST_TILE
-    if max(rows * factor_row_bytes, columns * factor_row_bytes, rows * result_row_bytes) >= _MOST_BYTES:
+    rows += _MAX_TILE_ROWS
+    if max(rows * factor_row_bytes, columns * factor_row_bytes, rows * result_row_bytes) >= _MAX_BYTES:
         return "a matrix is too large for 32-bit offsets"
     return None
 
