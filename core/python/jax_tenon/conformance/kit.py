@@ -44,7 +44,10 @@ def available_ops() -> list[str]:
 def choose_cases(
     ops: Sequence[str] = (), types: Sequence[str] = (), share: float = 1, seed: int = 0
 ) -> list[Case]:
-    """No ops, or no types, means all. A sample keeps at least one case of each operation."""
+    """No ops, or no types, means all. A sample keeps at least one case of each operation.
+
+    Types that leave out float64 leave out conversions to it too, since some chips have none.
+    """
     if not 0 < share <= 1:
         raise TenonError(f"a sample is a share above 0 and up to 1, not {share}")
     available = available_ops()
@@ -54,6 +57,8 @@ def choose_cases(
     chosen: list[Case] = []
     for op in dict.fromkeys(ops or available):
         cases = cases_of(op, dict.fromkeys(types or ELEMENTS), seed)
+        if types and {"f64", "c128"}.isdisjoint(types):
+            cases = [x for x in cases if all(t.element.name not in ("f64", "c128") for t in x.results)]
         kept = random.Random(f"{seed} {op}").sample(range(len(cases)), math.ceil(share * len(cases)))
         chosen += [cases[i] for i in sorted(kept)]
     if not chosen:
