@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "hip.h"
+#include "installations.h"
 #include "tenon/guard.h"
 
 namespace tenon::rocm {
@@ -33,6 +34,7 @@ std::vector<Gpu> FindGpus() {
     const std::string name = TextOf(properties.name);
     gpus.push_back({.ordinal = ordinal,
                     .name = name.empty() ? "AMD " + chip : name,
+                    .chip = chip,
                     .target = "chip=" + chip +
                               ";units=" + std::to_string(properties.compute_units) +
                               ";shared=" + std::to_string(properties.shared_bytes),
@@ -51,6 +53,10 @@ std::vector<Gpu> FindGpus() {
 const std::vector<Gpu>& Gpus() {
   static const std::vector<Gpu> gpus = FindGpus();
   return gpus;
+}
+
+std::vector<std::string> LibraryFolders() {
+  return FoldersBuiltOn(reinterpret_cast<const void*>(hip::Api().Init.unchecked), Gpus()[0].chip);
 }
 
 }  // namespace tenon::rocm

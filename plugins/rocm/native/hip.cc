@@ -1,8 +1,8 @@
 #include "hip.h"
 
-#include <cstdlib>
 #include <string>
 
+#include "installations.h"
 #include "tenon/guard.h"
 
 namespace tenon::rocm::hip {
@@ -45,7 +45,7 @@ driver::Error Lacks(const std::string& function) {
 
 driver::SharedLibrary OpenRuntime() {
   std::string cause;
-  for (const std::string& folder : {std::string(), InstalledLibraries()}) {
+  for (const std::string& folder : HipFolders()) {
     for (const char* name : {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"}) {
       driver::SharedLibrary runtime(folder + name, Lacks);
       if (runtime.is_open()) return runtime;
@@ -55,7 +55,8 @@ driver::SharedLibrary OpenRuntime() {
   }
   throw driver::Error(TENON_UNAVAILABLE,
                       "The HIP runtime does not load (" + cause +
-                          "). Install ROCm's hip-runtime-amd, or name its folder in ROCM_PATH.");
+                          "). Install ROCm's hip-runtime-amd or its wheel rocm-sdk-core, or name "
+                          "its folder in ROCM_PATH.");
 }
 
 Functions Load() {
@@ -68,11 +69,6 @@ Functions Load() {
 }
 
 }  // namespace
-
-std::string InstalledLibraries() {
-  const char* root = std::getenv("ROCM_PATH");  // NOLINT(concurrency-mt-unsafe)
-  return std::string(root != nullptr ? root : "/opt/rocm") + "/lib/";
-}
 
 void Check(Result result, std::string_view function) {
   if (result == Result::kSuccess) return;

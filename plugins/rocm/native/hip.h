@@ -97,9 +97,6 @@ struct Functions {
 #undef TENON_DECLARE
 };
 
-// ROCm's folder, with a final slash. Its packages do not put it on the library path.
-std::string InstalledLibraries();
-
 // Opens the runtime at the first call. Throws if there is none.
 const Functions& Api();
 

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "gpus.h"
 #include "tenon/guard.h"
 
 namespace tenon::rocm::rccl {
@@ -21,10 +22,8 @@ driver::Error Lacks(const std::string& function) {
 
 // Empty if none is installed.
 std::optional<driver::SharedLibrary> OpenLibrary(const std::string& chosen) {
-  const std::string name = "librccl.so.1";
-  for (const std::string& path :
-       {chosen.empty() ? name : chosen, hip::InstalledLibraries() + name}) {
-    driver::SharedLibrary library(path, Lacks);
+  for (const std::string& folder : LibraryFolders()) {
+    driver::SharedLibrary library(chosen.empty() ? folder + "librccl.so.1" : chosen, Lacks);
     if (library.is_open()) return library;
     if (!chosen.empty() || !library.is_absent()) {
       Decline("RCCL does not load (" + library.failure() + ").");

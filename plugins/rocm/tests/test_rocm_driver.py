@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -120,6 +121,59 @@ def test_without_a_gpu_jax_works_and_the_doctor_says_why(missing, tmp_path):
     doctor = python(Path(sys.executable).with_name("tenon"), "doctor", **settings)
     assert re.search(rf"tenon_rocm .*\n +no device: {cause}", doctor.stdout)
     assert doctor.returncode == 0
+
+
+@standin
+def test_only_a_copy_of_pageable_memory_waits_for_the_stream():
+    with Driver(RocmBackend().driver_library()).open(CHIP.target) as device:
+        memory, pinned = device.put(np.full(4, 7, np.uint8)), device.pinned(4)
+        pinned[:] = 0
+        assert not device.read(memory, pinned).any()
+        assert device.read(memory, np.zeros(4, np.uint8)).all()
+        assert pinned.all()
+
+
+# Prints the folder, in the environment, of each of ROCm's libraries that a driver loads.
+LOADED_FROM = """
+import re, sys
+from pathlib import Path
+from jax_tenon.driver import Device, Driver
+with Device(Driver(Path(sys.argv[1]))) as device:
+    device.driver.table.collective_library(device.handle)
+loaded = re.findall(r"([^/]+)/lib/lib(amdhip64|rccl)", Path("/proc/self/maps").read_text())
+print(*sorted({f"{name}:{folder}" for folder, name in loaded}))
+"""
+
+
+@standin
+@pytest.mark.parametrize("client", ["jax", "other", "jax with ROCM_PATH"])
+def test_rocm_from_pip_is_found(client, tmp_path):
+    folders = os.environ["LD_LIBRARY_PATH"].split(":")
+    emulator = next(x for folder in folders for x in Path(folder).glob("libamdhip64.so.7"))
+    site = tmp_path / "lib/python3.12/site-packages"
+    family, other_family = ("gfx94X", "gfx950") if CHIP is MI300X else ("gfx950", "gfx94X")
+    driver = tmp_path / "copied" if client == "other" else site / "jax_tenon_rocm"
+    driver /= "libtenon_rocm_driver.so"
+    files = {
+        driver: RocmBackend().driver_library(),
+        site / "_rocm_sdk_core/lib/libamdhip64.so.7": emulator,
+        site / f"_rocm_sdk_libraries_{family}_dcgpu/lib/librccl.so.1": emulator,
+        site / f"_rocm_sdk_libraries_{other_family}_dcgpu/lib/librccl.so.1": emulator,
+        tmp_path / "chosen/lib/libamdhip64.so.7": emulator,
+        tmp_path / "chosen/lib/librccl.so.1": emulator,
+    }
+    for path, source in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, path)
+    if client == "other":
+        driver.with_name("libtenon_rocm_pjrt.so.conf").write_text(f"python={tmp_path}/bin/python\n")
+
+    chosen = "ROCM_PATH" in client
+    without_rocm = ":".join(x for x in folders if x != str(emulator.parent) and not x.endswith("rccl"))
+    root = str(tmp_path / "chosen") if chosen else ""
+    done = python("-c", LOADED_FROM, driver, LD_LIBRARY_PATH=without_rocm, ROCM_PATH=root)
+    from_pip = f"amdhip64:_rocm_sdk_core rccl:_rocm_sdk_libraries_{family}_dcgpu\n"
+    assert done.stdout == ("amdhip64:chosen rccl:chosen\n" if chosen else from_pip), done.stderr
 
 
 @standin
