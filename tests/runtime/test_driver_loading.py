@@ -1,9 +1,15 @@
-"""Drivers that the core must refuse, and one that is simulated and lives in an extension module."""
+"""Drivers that the core must refuse, one from the first release, and a simulator in an extension module."""
 
+import os
 import subprocess
 from pathlib import Path
 
 import pytest
+from wrapped_driver import wrap_driver
+
+from jax_tenon.cli.main import main
+from jax_tenon.driver import Driver, DriverTable
+from jax_tenon_template import TemplateBackend
 
 INCLUDE = Path(__file__).parents[2] / "core/include"
 
@@ -26,6 +32,20 @@ class Backend(jax_tenon.Backend):
     name = __name__
     def code_generator(self, target): raise NotImplementedError
 """
+RELEASED_BACKEND = """
+import pathlib, jax_tenon_template
+class Backend(jax_tenon_template.TemplateBackend):
+    name = "released"
+    def driver_library(self): return pathlib.Path(__file__).with_suffix(".driver")
+"""
+
+
+def declare(folder, names):
+    metadata = folder / "backends-1.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Name: backends\nVersion: 1\n")
+    entries = "".join(f"{name} = {name}:Backend\n" for name in names)
+    (metadata / "entry_points.txt").write_text(f"[jax_tenon.backends]\n{entries}")
 
 
 @pytest.fixture
@@ -36,11 +56,17 @@ def unfit_backends(tmp_path):
         options = ["-std=c99", "-pedantic-errors", "-shared", "-fPIC", "-I", INCLUDE, "-x", "c", "-"]
         library = tmp_path / name / f"libtenon_{name}_driver.so"
         subprocess.run(["cc", *options, "-o", library], input=DRIVER % table, text=True, check=True)
-    metadata = tmp_path / "unfit-1.dist-info"
-    metadata.mkdir()
-    (metadata / "METADATA").write_text("Name: unfit\nVersion: 1\n")
-    entries = "".join(f"{name} = {name}:Backend\n" for name in TABLES)
-    (metadata / "entry_points.txt").write_text(f"[jax_tenon.backends]\n{entries}")
+    declare(tmp_path, TABLES)
+
+
+@pytest.fixture
+def released_driver(tmp_path, monkeypatch):
+    """Installs the backend `released`: the template, with a table that ends where the first release's did."""
+    (tmp_path / "released.py").write_text(RELEASED_BACKEND)
+    declare(tmp_path, ["released"])
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    return wrap_driver(TemplateBackend().driver_library(), tmp_path / "released.driver")
 
 
 def test_unfit_drivers_are_refused_and_harm_no_other(run_python, unfit_backends):
@@ -61,6 +87,32 @@ def test_unfit_drivers_are_refused_and_harm_no_other(run_python, unfit_backends)
     assert "built for ABI version 2" in newer and "has ABI version 1. Upgrade jax-tenon" in newer
     assert "struct_size of 0" in sizeless
     assert "lacks required functions: device_count, device_open," in unfinished
+
+
+def test_the_core_runs_a_driver_from_the_first_release(run_python, released_driver):
+    script = """
+        from jax_tenon._core import tick_idle_memory
+        for size in (4, 1 << 14, 1 << 22):
+            x = np.arange(size, dtype=np.float32)
+            np.testing.assert_array_equal(jax.jit(lambda x: x + 1)(x), x + 1)
+            np.testing.assert_array_equal(jax.device_put(x), x)
+        assert jax.jit(lambda x: jax.pure_callback(np.negative, x, x))(np.float32(2)) == -2
+        while tick_idle_memory():
+            pass
+    """
+    assert "opened device 0" in run_python(script, JAX_PLATFORMS="tenon_released").stderr
+
+
+def test_the_binding_finds_no_later_entry_in_a_driver_from_the_first_release(released_driver):
+    driver = Driver(released_driver)
+    names = [name for name, *_ in DriverTable._fields_]
+    later = names[names.index("communicator_destroy") + 1 :]
+    assert later and not any(map(driver.has, later))
+    assert driver.has("launch")
+
+
+def test_the_kit_passes_a_driver_from_the_first_release(released_driver, capsys):
+    assert main(["conformance", "tenon_released", "--only", "driver"]) == 0, capsys.readouterr().out
 
 
 def test_a_simulator_starts_only_by_name(run_python):
