@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from jax_tenon.backend import BaseBackend
 from jax_tenon.codegen import CodeGenerator
 
 ROOT = Path(__file__).parents[1]
@@ -49,18 +50,20 @@ def members(cls):
             default = "" if field.default is dataclasses.MISSING else f" = {field.default!r}"
             yield f"{field.name}: {field.type}{default}"
         return
-    annotations = inspect.get_annotations(cls)
-    for name in dict.fromkeys([*annotations, *vars(cls)]):
+    annotations, defined = inspect.get_annotations(cls), dict(vars(cls))
+    if BaseBackend in cls.__bases__:  # which is not public, though its members are
+        annotations, defined = inspect.get_annotations(BaseBackend) | annotations, vars(BaseBackend) | defined
+    for name in dict.fromkeys([*annotations, *defined]):
         if name not in _SPECIAL and (name.startswith("_") or issubclass(cls, CodeGenerator)):
             continue
-        value = vars(cls).get(name)
+        value = defined.get(name)
         if isinstance(value, property):
             yield f"property {name}{signature(value.fget)}"
         elif inspect.isroutine(value):
             abstract = "abstract " * getattr(value, "__isabstractmethod__", False)
             yield f"{abstract}{name}{signature(getattr(cls, name))}"
         else:
-            yield f"{name}: {annotations.get(name, 'UNTYPED')}" + f" = {value!r}" * (name in vars(cls))
+            yield f"{name}: {annotations.get(name, 'UNTYPED')}" + f" = {value!r}" * (name in defined)
 
 
 def described(name):

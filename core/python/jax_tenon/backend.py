@@ -4,28 +4,30 @@ from __future__ import annotations
 
 import abc
 import importlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, TypeVar
 
+from jax_tenon.devices import DeviceReport, describe_devices
 from jax_tenon.errors import TenonError
 
 if TYPE_CHECKING:
     from jax_tenon.codegen import CodeGenerator
+    from jax_tenon.forwarding import ForwardingBackend
 
 BACKEND_GROUP = "jax_tenon.backends"
 
+T = TypeVar("T")
 
-class Backend(abc.ABC):
-    """One kind of device: a driver that runs code, and a generator that writes it.
+
+class BaseBackend(abc.ABC):
+    """What the two kinds share: `Backend`, which compiles, and `ForwardingBackend`. Not public.
 
     Every installed backend is imported and constructed whenever JAX starts, so both must be cheap.
     """
 
     name: ClassVar[str]
     """The short name. "cpu" gives the JAX platform `tenon_cpu`."""
-
-    replaces_stock_cpu: ClassVar[bool] = False
-    """Whether the backend also answers to `cpu`, and ranks below every accelerator."""
 
     simulated: ClassVar[bool] = False
     """Whether the device is a simulation. It is then never the default, and starts only when named."""
@@ -34,6 +36,39 @@ class Backend(abc.ABC):
     def platform(self) -> str:
         """The name for `JAX_PLATFORMS` and `jax.devices`."""
         return f"tenon_{self.name}"
+
+    def cache_key(self) -> str:
+        """Whatever generated code depends on besides this package, its driver and the target.
+
+        The version of an outside compiler belongs here, and so does a setting that changes the code.
+        """
+        return ""
+
+    # Each kind answers these for the core. The prefix keeps them clear of a vendor's own names.
+
+    @abc.abstractmethod
+    def _tenon_key_files(self) -> list[Path]:
+        """The files that code depends on because of the backend's kind."""
+
+    @abc.abstractmethod
+    def _tenon_devices(self) -> list[DeviceReport]:
+        """Those that can be described without starting the platform."""
+
+    @abc.abstractmethod
+    def _tenon_visit(
+        self, compiling: Callable[[Backend], T], forwarding: Callable[[ForwardingBackend], T]
+    ) -> T:
+        """Calls the function for this kind. It is for the layers above, which the kinds cannot import."""
+
+
+class Backend(BaseBackend):
+    """One kind of device: a driver that runs code, and a generator that writes it."""
+
+    replaces_stock_cpu: ClassVar[bool] = False
+    """Whether the backend also answers to `cpu`, and ranks below every accelerator."""
+
+    visible_devices_option: ClassVar[str | None] = None
+    """JAX's option that lists the devices to open, in which `jax.distributed` stores `local_device_ids`."""
 
     @property
     def reported_platform(self) -> str:
@@ -53,13 +88,17 @@ class Backend(abc.ABC):
                 return path
         raise TenonError(f"{package.__name__} has no {file_name}. Reinstall the backend's wheel.")
 
-    def cache_key(self) -> str:
-        """Whatever generated code depends on besides this package, its driver and the target.
-
-        The version of an outside compiler belongs here, and so does a setting that changes the code.
-        """
-        return ""
-
     @abc.abstractmethod
     def code_generator(self, target: str) -> CodeGenerator:
         """The generator for devices whose driver describes them with `target`."""
+
+    def _tenon_key_files(self) -> list[Path]:
+        return [self.driver_library()]
+
+    def _tenon_devices(self) -> list[DeviceReport]:
+        return describe_devices(self.driver_library(), self.visible_devices_option)
+
+    def _tenon_visit(
+        self, compiling: Callable[[Backend], T], forwarding: Callable[[ForwardingBackend], T]
+    ) -> T:
+        return compiling(self)

@@ -10,21 +10,16 @@ from importlib.util import find_spec
 
 import jaxlib.version
 
-from jax_tenon.backend import Backend
-from jax_tenon.forwarding import ForwardingBackend
+from jax_tenon.backend import BaseBackend
 
 # These never shape a program.
 _SKIPPED_FOLDERS = frozenset(["__pycache__", "cli", "conformance", "explain", "template"])
 
 
-def compiler_version(backend: Backend) -> str:
+def compiler_version(backend: BaseBackend) -> str:
     """A hash of contents, not of dates, so it is the same wherever the same wheels are installed."""
     package = type(backend).__module__.partition(".")[0]
-    files = [*_sources("jax_tenon"), *_sources(package)]
-    if isinstance(backend, ForwardingBackend):  # its kernels are written in JAX
-        files += [os.path.join(top, "version.py") for top in _folders("jax")]
-    else:
-        files.append(os.fspath(backend.driver_library()))
+    files = [*_sources("jax_tenon"), *_sources(package), *map(os.fspath, backend._tenon_key_files())]
     if (llvmlite := find_spec("llvmlite")) and llvmlite.origin:
         files.append(os.path.join(os.path.dirname(llvmlite.origin), "_version.py"))
     digest = hashlib.blake2b(repr((jaxlib.version.__version__, backend.cache_key())).encode(), digest_size=32)
@@ -39,15 +34,11 @@ def compiler_version(backend: Backend) -> str:
     return digest.hexdigest()
 
 
-def _folders(package: str) -> list[str]:
-    return sorted(set(getattr(sys.modules.get(package), "__path__", ())))
-
-
 def _sources(package: str) -> Iterator[str]:
     module = sys.modules.get(package)
     if not hasattr(module, "__path__"):
         yield getattr(module, "__file__", None) or ""
-    for top in _folders(package):
+    for top in sorted(set(getattr(module, "__path__", ()))):
         for folder, inner, names in os.walk(top):
             inner[:] = sorted(set(inner) - _SKIPPED_FOLDERS)
             yield from (os.path.join(folder, name) for name in sorted(names) if name.endswith(".py"))

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from jax_tenon.backend import Backend
-from jax_tenon.errors import TenonError
+from jax_tenon.backend import Backend, BaseBackend, T
+from jax_tenon.devices import DeviceReport
 
 if TYPE_CHECKING:
     from jax_tenon.tuning import Subject
@@ -34,7 +36,12 @@ class Rewritten:
     temporary: bool = False  # another try may do better, as after a failure, so it is not cached
 
 
-class ForwardingBackend(Backend):
+class InnerLibrary(NamedTuple):
+    file: Path
+    backend: Backend | None  # if the library is Tenon's own core, over this backend's driver
+
+
+class ForwardingBackend(BaseBackend):
     """Every call and extension goes to the library, but a program is rewritten before it is compiled."""
 
     stock_platform: ClassVar[str | None] = None
@@ -61,11 +68,27 @@ class ForwardingBackend(Backend):
 
         return tunable(self, subject, device)
 
-    def driver_library(self) -> NoReturn:
-        raise TenonError(f"{self.platform} forwards to another PJRT library, and has no driver of its own.")
+    def _tenon_key_files(self) -> list[Path]:
+        """Its kernels are written in JAX."""
+        jax = find_spec("jax")
+        return [Path(jax.origin).with_name("version.py")] if jax and jax.origin else []
 
-    def code_generator(self, target: str) -> NoReturn:
-        raise TenonError(f"{self.platform} forwards to another PJRT library, and generates no code.")
+    def _tenon_devices(self) -> list[DeviceReport]:
+        """None, since only one process may open the library."""
+        return []
+
+    def _tenon_visit(
+        self, compiling: Callable[[Backend], T], forwarding: Callable[[ForwardingBackend], T]
+    ) -> T:
+        return forwarding(self)
+
+
+def inner_library(backend: ForwardingBackend) -> InnerLibrary:
+    """Puts both forms of `library()` into one."""
+    library = backend.library()
+    if isinstance(library, Backend):
+        return InnerLibrary(library.driver_library(), library)
+    return InnerLibrary(library, None)
 
 
 def parse_module(code: bytes) -> Any:

@@ -20,9 +20,10 @@ from pathlib import Path
 import pytest
 
 from jax_tenon.conformance import kit, report
-from jax_tenon.conformance.driver_checks.runner import NAMES, DriverChecker, NoDriverError, Standing
+from jax_tenon.conformance.driver_checks.runner import NAMES, DriverChecker, Standing
 from jax_tenon.conformance.worker import ONE_BLAS_THREAD, device_kind, worker_on
 from jax_tenon.errors import TenonError
+from jax_tenon.installed import NoDriverError
 from jax_tenon.worker import Worker
 
 __all__ = ["tenon_driver_check", "tenon_operation_check"]

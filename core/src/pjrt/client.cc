@@ -51,13 +51,26 @@ std::vector<Topology::Device> ReadJobDevices(const std::string& listed, size_t l
   return devices;
 }
 
+// The option has the name and type that XLA's GPU clients give it. Without it, all are visible.
+std::span<const int64_t> ReadVisibleDevices(std::span<const PJRT_NamedValue> values) {
+  for (const PJRT_NamedValue& value : values) {
+    if (std::string_view(value.name, value.name_size) != "visible_devices") continue;
+    if (value.type != PJRT_NamedValue_kInt64List) {
+      Fail(Code::kInvalidArgument, "Option visible_devices has the wrong type.");
+    }
+    return {value.int64_array_value, value.value_size};
+  }
+  return {};
+}
+
 void CreateClient(PJRT_Client_Create_Args& args) {
-  const ClientOptions options = ReadClientOptions({args.create_options, args.num_options});
+  const std::span<const PJRT_NamedValue> values(args.create_options, args.num_options);
+  const ClientOptions options = ReadClientOptions(values);
   const Environment& environment = CurrentEnvironment();
   auto client = std::make_unique<PJRT_Client>();
-  client->client = std::make_unique<Client>(options.backend, LoadDriver(options.driver_library),
-                                            static_cast<int>(options.device_count),
-                                            *environment.host, environment.disk_cache);
+  client->client = std::make_unique<Client>(
+      options.backend, LoadDriver(options.driver_library), static_cast<int>(options.device_count),
+      *environment.host, environment.disk_cache, ReadVisibleDevices(values));
   Topology topology{options.backend, options.platform_name, {}};
   for (const auto& device : client->client->devices()) {
     topology.devices.push_back(

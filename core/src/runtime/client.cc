@@ -1,5 +1,7 @@
 #include "runtime/client.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 
 namespace tenon {
@@ -7,12 +9,21 @@ namespace {
 
 std::vector<std::unique_ptr<Device>> OpenDevices(const std::string& backend,
                                                  const TenonDriver& driver, int wanted,
-                                                 DiskCache* disk) {
+                                                 DiskCache* disk,
+                                                 std::span<const int64_t> visible) {
   const int count = CountDevices(driver, wanted);
   if (count <= 0) Fail(Code::kUnavailable, "The ", backend, " driver found no device.");
+  for (const int64_t ordinal : visible) {
+    if (ordinal >= 0 && ordinal < count) continue;
+    Fail(Code::kInvalidArgument, "The option visible_devices names device ", ordinal, ", but the ",
+         backend, " driver has ", count, ".");
+  }
   std::vector<std::unique_ptr<Device>> devices;
   devices.reserve(count);
-  for (int i = 0; i < count; ++i) devices.push_back(std::make_unique<Device>(driver, i, disk));
+  for (int i = 0; i < count; ++i) {
+    if (!visible.empty() && std::ranges::count(visible, i) == 0) continue;
+    devices.push_back(std::make_unique<Device>(driver, i, disk));
+  }
   return devices;
 }
 
@@ -20,9 +31,9 @@ std::vector<std::unique_ptr<Device>> OpenDevices(const std::string& backend,
 
 // Devices come first, so that a backend without its hardware never has its compiler hashed.
 Client::Client(const std::string& backend, const TenonDriver& driver, int wanted_devices,
-               Host& host, DiskCache* disk)
+               Host& host, DiskCache* disk, std::span<const int64_t> visible)
     : host_(host),
-      devices_(OpenDevices(backend, driver, wanted_devices, disk)),
+      devices_(OpenDevices(backend, driver, wanted_devices, disk, visible)),
       compiler_(backend, host, disk) {}
 
 }  // namespace tenon

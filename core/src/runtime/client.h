@@ -1,7 +1,9 @@
 #ifndef TENON_RUNTIME_CLIENT_H_
 #define TENON_RUNTIME_CLIENT_H_
 
+#include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -14,9 +16,10 @@ namespace tenon {
 // One backend's devices, and the programs compiled for them. Thread-safe.
 class Client {
  public:
-  // `wanted_devices` is 0 to leave the count to the driver. `disk` may be null.
+  // `wanted_devices` is 0 to leave the count to the driver. `disk` may be null. If `visible` lists
+  // any of the driver's ordinals, only those are opened.
   Client(const std::string& backend, const TenonDriver& driver, int wanted_devices, Host& host,
-         DiskCache* disk = nullptr);
+         DiskCache* disk = nullptr, std::span<const int64_t> visible = {});
 
   const std::vector<std::unique_ptr<Device>>& devices() const { return devices_; }
   Host& host() const { return host_; }

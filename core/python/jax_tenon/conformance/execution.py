@@ -39,12 +39,15 @@ def claiming_libraries(case: Case) -> list[str]:
     """The kernel libraries that take a part of the case, on a Tenon backend that has a driver."""
     from jax_tenon.driver import Device, Driver
     from jax_tenon.frontend.module import read_program
-    from jax_tenon.installed import load_backend
+    from jax_tenon.installed import NoDriverError, load_backend
     from jax_tenon.passes.claims import Offer, claim_library_kernels
 
     if not (platform := os.environ["JAX_PLATFORMS"]).startswith("tenon_"):
         return []
-    backend = load_backend(platform)
+    try:
+        backend = load_backend(platform)
+    except NoDriverError:
+        return []
     with Device(Driver(backend.driver_library())) as device:
         libraries = backend.code_generator(device.target).libraries
     offers: list[Offer] = []

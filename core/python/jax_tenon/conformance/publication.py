@@ -20,7 +20,7 @@ from jax_tenon.conformance.cases import MAKERS
 from jax_tenon.conformance.kit import Outcome, Verdict
 from jax_tenon.conformance.session import Session
 from jax_tenon.errors import TenonError
-from jax_tenon.installed import load_backend
+from jax_tenon.installed import load_any_backend
 
 _FORMAT = 1
 _VERDICTS = [verdict.name.lower() for verdict in Verdict]
@@ -97,7 +97,7 @@ def _is_simulated(session: Session) -> bool:
     if session.device and re.search("simulat|emulat|stand-in", session.device.kind, re.IGNORECASE):
         return True
     if session.name.startswith("tenon_") and isinstance(session.subject, str):
-        backend = load_backend(session.subject)
+        backend = load_any_backend(session.subject)
         return backend.simulated or os.environ.get("STANDIN_BACKEND") == backend.name
     return False
 

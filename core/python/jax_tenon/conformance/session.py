@@ -8,11 +8,12 @@ from pathlib import Path
 
 from jax_tenon.conformance import report
 from jax_tenon.conformance.case import Case
-from jax_tenon.conformance.driver_checks.runner import NAMES, DriverChecker, NoDriverError, Result, Standing
+from jax_tenon.conformance.driver_checks.runner import NAMES, DriverChecker, Result, Standing
 from jax_tenon.conformance.kit import Outcome, Verdict, choose_cases, run_cases
 from jax_tenon.conformance.progress import with_progress
 from jax_tenon.conformance.worker import ONE_BLAS_THREAD, device_kind, worker_on
-from jax_tenon.installed import DeviceReport
+from jax_tenon.devices import DeviceReport
+from jax_tenon.installed import NoDriverError
 from jax_tenon.worker import Worker
 
 # Without these, operations would fail for no fault of their own.

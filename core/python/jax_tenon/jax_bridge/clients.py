@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import abc
 import functools
+import logging
 import os
 import re
 import weakref
@@ -14,8 +16,11 @@ from jax._src import lib, xla_bridge
 from jaxlib import xla_client
 from jaxlib.mlir.dialects import stablehlo
 
-from jax_tenon.backend import Backend
+from jax_tenon.backend import Backend, BaseBackend
+from jax_tenon.devices import OPTIONS, VisibleDevicesError, describe_devices, visible_ordinals
 from jax_tenon.jax_bridge import compiling, dlpack, exiting, features, ffi, fit, lowerings, processes
+
+_logger = logging.getLogger("jax_tenon")
 
 
 def requested_platforms() -> list[str]:
@@ -39,9 +44,12 @@ def load_plugin(name: str, api: Any) -> None:
         xla_client.initialize_pjrt_plugin(name)
 
 
-class Platform:
-    def __init__(self, backend: Backend) -> None:
+class Platform(abc.ABC):
+    """What JAX is given for a backend of either kind."""
+
+    def __init__(self, backend: BaseBackend, answers_to_cpu: bool = False) -> None:
         self.backend = backend
+        self._answers_to_cpu = answers_to_cpu
         # Weak, so that `clear_backends` really frees the client.
         self._client: Callable[[], Any] = lambda: None
         self._generation: object = None
@@ -54,24 +62,45 @@ class Platform:
             client = self._create_client()
             self._client = weakref.ref(client)
             self._generation = xla_bridge._backends
-            if self.backend.replaces_stock_cpu and _only_name_for_cpu():
+            if self._answers_to_cpu and _only_name_for_cpu():
                 xla_bridge._backends["cpu"] = client
             elif _only_name_for_cpu():
                 xla_bridge._backends["cpu"] = xla_bridge._backends.get("cpu") or _make_cpu_client()
         return client
 
-    @fit.explained()
+    @abc.abstractmethod
     def topology(self, name: str = "", **options: Any) -> Any:
         """Devices to compile for, which need not be here. With no name they are this machine's."""
+
+    @abc.abstractmethod
+    def _create_client(self) -> Any: ...
+
+
+class DriverPlatform(Platform):
+    backend: Backend
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend, backend.replaces_stock_cpu)
+
+    @fit.explained()
+    def topology(self, name: str = "", **options: Any) -> Any:
         return driver_topology(self.backend, own_api(), name, **options)
 
     def _create_client(self) -> Any:
         from jax_tenon._core import call_with_headroom
 
-        return call_with_headroom(lambda: driver_client(self.backend, self.backend.platform, own_api()))
+        try:
+            return call_with_headroom(lambda: driver_client(self.backend, self.backend.platform, own_api()))
+        except VisibleDevicesError as error:
+            if not requested_platforms():  # JAX would take another platform without a word
+                _logger.warning("JAX carries on without %s: %s", self.backend.platform, error)
+            raise
 
 
 def driver_topology(backend: Backend, api: Any, target: str, device_count: int = 0) -> Any:
+    if not target and _visible_ordinals(backend):  # the core would open every device to describe it
+        visible = backend._tenon_devices()
+        target, device_count = visible[0].target, len(visible)
     options = _options(backend) | ({"device_count": device_count} if device_count else {})
     compiling.install()
     lowerings.install(backend.reported_platform)
@@ -84,6 +113,9 @@ def driver_client(backend: Backend, plugin: str, api: Any) -> Any:
     options = _options(backend)
     if processes.are_several():
         options["job_devices"] = processes.join(backend.name, lambda: _describe_devices(backend))
+    OPTIONS[backend.driver_library()] = backend.visible_devices_option
+    if ordinals := _visible_ordinals(backend):
+        options["visible_devices"] = ordinals
     load_plugin(plugin, api)
     client = xla_client.make_c_api_client(plugin, options)
     compiling.install()
@@ -96,7 +128,7 @@ def driver_client(backend: Backend, plugin: str, api: Any) -> Any:
     return client
 
 
-def _options(backend: Backend) -> dict[str, str | int]:
+def _options(backend: Backend) -> dict[str, Any]:
     return {
         "backend": backend.name,
         "driver_library": os.fspath(backend.driver_library()),
@@ -105,12 +137,14 @@ def _options(backend: Backend) -> dict[str, str | int]:
     }
 
 
-def _describe_devices(backend: Backend) -> list[tuple[str, str]]:
-    from jax_tenon import _core
+def _visible_ordinals(backend: Backend) -> list[int]:
+    return visible_ordinals(backend.driver_library(), backend.visible_devices_option)
 
-    wanted = int(_options(backend)["device_count"])
-    described = _core.describe_devices(os.fsencode(backend.driver_library()), wanted)
-    return [(kind, target) for kind, target, _ in described]
+
+def _describe_devices(backend: Backend) -> list[tuple[str, str]]:
+    wanted = _options(backend)["device_count"]
+    described = describe_devices(backend.driver_library(), backend.visible_devices_option, wanted)
+    return [(device.kind, device.target) for device in described]
 
 
 def _make_cpu_client() -> Any:

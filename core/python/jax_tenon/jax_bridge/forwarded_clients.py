@@ -12,9 +12,8 @@ import jax
 from jax._src import cloud_tpu_init, distributed, lib, xla_bridge
 from jaxlib import xla_client
 
-from jax_tenon.backend import Backend
 from jax_tenon.errors import TenonError
-from jax_tenon.forwarding import ForwardingBackend
+from jax_tenon.forwarding import ForwardingBackend, InnerLibrary, inner_library
 from jax_tenon.jax_bridge import clients, compiling, fit, host
 from jax_tenon.tuning.forwarded import LISTENERS
 
@@ -37,15 +36,15 @@ class ForwardedPlatform(clients.Platform):
             self._stock.factory = self._client_for_stock_name
 
     def topology(self, name: str = "", **options: Any) -> Any:
-        if isinstance(self._library, Backend):
-            return clients.driver_topology(self._library, self._api, name, **options)
+        if self._library.backend is not None:
+            return clients.driver_topology(self._library.backend, self._api, name, **options)
         return xla_client.make_c_api_device_topology(self._api, name, **options)
 
     def _create_client(self) -> Any:
         if missing := self.backend.missing_hardware():
             raise TenonError(missing)
-        if isinstance(self._library, Backend):
-            return clients.driver_client(self._library, self.backend.platform, self._api)
+        if self._library.backend is not None:
+            return clients.driver_client(self._library.backend, self.backend.platform, self._api)
         clients.load_plugin(self._plugin, self._api)
         if self._make_stock_client:
             return self._make_stock_client()
@@ -65,8 +64,8 @@ class ForwardedPlatform(clients.Platform):
         return client
 
     @functools.cached_property
-    def _library(self) -> Any:
-        return self.backend.library()
+    def _library(self) -> InnerLibrary:
+        return inner_library(self.backend)
 
     @functools.cached_property
     def _api(self) -> Any:
@@ -78,11 +77,11 @@ class ForwardedPlatform(clients.Platform):
         # JAX's own cache is keyed by the platform's version, so that must change with the rewrite.
         digest = host.compiler_version(name).decode()[:16]
         version = f"{self.backend.platform} {metadata.version('jax-tenon')} ({digest})"
-        if isinstance(self._library, Backend):
+        if self._library.backend is not None:
             return _core.forward(clients.own_api(), name, version)
         if xla_client.pjrt_plugin_loaded(self._plugin):
-            raise TenonError(f"JAX's own platform {self._plugin} has already started {self._library}.")
-        api: Any = _core.forward(_core.load_pjrt_library(os.fsencode(self._library)), name, version)
+            raise TenonError(f"JAX's own platform {self._plugin} has already started {self._library.file}.")
+        api: Any = _core.forward(_core.load_pjrt_library(os.fsencode(self._library.file)), name, version)
         clients.load_plugin(self._plugin, api)
         lib._profiler.register_plugin_profiler(api)
         compiling.install()
@@ -92,8 +91,8 @@ class ForwardedPlatform(clients.Platform):
 def forwarding_by_default() -> ForwardingBackend | None:
     """The backend of JAX's default device, if it forwards. This starts JAX's backends."""
     default, started = xla_bridge.get_backend(), xla_bridge.backends()
-    for backend in host.BACKENDS.values():
-        if isinstance(backend, ForwardingBackend) and started.get(backend.platform) is default:
+    for backend in host.FORWARDING.values():
+        if started.get(backend.platform) is default:
             return backend
     return None
 

@@ -13,7 +13,7 @@ from jax._src.mesh import empty_abstract_mesh, empty_concrete_mesh, use_abstract
 from jax._src.sharding_impls import _internal_use_concrete_mesh
 
 from jax_tenon import compiler_version as versions
-from jax_tenon.backend import Backend
+from jax_tenon.backend import Backend, BaseBackend
 from jax_tenon.choices import choosing
 from jax_tenon.errors import TenonError
 from jax_tenon.forwarding import ForwardingBackend
@@ -26,6 +26,8 @@ from jax_tenon.tuning.winners import tuned_version
 
 __all__ = [
     "BACKENDS",
+    "COMPILING",
+    "FORWARDING",
     "compiler_version",
     "describe_error",
     "find_callback",
@@ -36,7 +38,10 @@ __all__ = [
     "run_callback",
 ]
 
-BACKENDS: dict[str, Backend] = {}
+# The registered backends by name: all of them, and those of each kind.
+BACKENDS: dict[str, BaseBackend] = {}
+COMPILING: dict[str, Backend] = {}
+FORWARDING: dict[str, ForwardingBackend] = {}
 
 # An element type's name, a shape, and the memory, which is valid only during the call.
 _Buffer: TypeAlias = tuple[str, list[int], memoryview]
@@ -46,12 +51,12 @@ class _CallbackError(TenonError):
     pass
 
 
-def _version_of(backend: Backend) -> str:
+def _version_of(backend: BaseBackend) -> str:
     return tuned_version(backend, _untuned_version(backend))
 
 
 @functools.cache
-def _untuned_version(backend: Backend) -> str:
+def _untuned_version(backend: BaseBackend) -> str:
     """Taken once, before the compiler is imported, so that later edits to its files do not count."""
     return versions.compiler_version(backend)
 
@@ -66,17 +71,16 @@ def compiler_version(backend: str) -> bytes:
 def find_or_compile(backend: str, code: bytes, target: str, cache_key: str) -> tuple[bytes, bool]:
     from jax_tenon import disk_cache
 
-    version = _version_of(BACKENDS[backend])
+    version = _version_of(COMPILING[backend])
     # The caller may be in the middle of a kernel's choices, which are not this program's.
     with compiling.cancellable(), choosing(None):
-        return disk_cache.find_or_compile(BACKENDS[backend], version, code, target, cache_key)
+        return disk_cache.find_or_compile(COMPILING[backend], version, code, target, cache_key)
 
 
 def rewrite_program(backend: str, code: bytes, device_kind: str) -> bytes | None:
     from jax_tenon.jax_bridge.forwarding import rewritten_or_none
 
-    forwarding = BACKENDS[backend]
-    assert isinstance(forwarding, ForwardingBackend)
+    forwarding = FORWARDING[backend]
     return rewritten_or_none(forwarding, _version_of(forwarding), code, device_kind)
 
 

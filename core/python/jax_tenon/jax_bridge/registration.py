@@ -8,17 +8,18 @@ from typing import Any
 
 from jax._src import xla_bridge
 
-from jax_tenon.backend import BACKEND_GROUP, Backend
+from jax_tenon.backend import BACKEND_GROUP, Backend, BaseBackend
 from jax_tenon.errors import TenonError
 from jax_tenon.forwarding import ForwardingBackend
 from jax_tenon.jax_bridge import features, ffi, fit, host
-from jax_tenon.jax_bridge.clients import Platform, requested_platforms
+from jax_tenon.jax_bridge.clients import DriverPlatform, Platform, requested_platforms
 from jax_tenon.jax_bridge.forwarded_clients import ForwardedPlatform
 from jax_tenon.jax_bridge.simulators import only_by_name
 
 _logger = logging.getLogger("jax_tenon")
 
-# JAX's default is the platform of highest priority. Stock CPU has 0, TPU 300 and plugins 400.
+# JAX's default is the platform of highest priority. Stock CPU has 0, TPU 300, and plugins 400 unless they
+# choose. The GPU vendors' own take 500, and keep the default that whoever installed one expects of it.
 _CPU_PRIORITY = 1
 _ACCELERATOR_PRIORITY = 450
 
@@ -36,23 +37,41 @@ def register_installed_backends() -> None:
             _register_broken(f"tenon_{entry.name}", error)
 
 
-def register(backend: Backend) -> None:
-    """Adds a platform. Its driver is not loaded until JAX asks for the client."""
-    platform = ForwardedPlatform(backend) if isinstance(backend, ForwardingBackend) else Platform(backend)
-    priority = _CPU_PRIORITY if backend.replaces_stock_cpu else _ACCELERATOR_PRIORITY
+def register(backend: BaseBackend) -> None:
+    """Adds a platform. Its driver or library is not loaded until JAX asks for the client."""
+    backend._tenon_visit(_register_compiling, _register_forwarding)
+
+
+def _register_compiling(backend: Backend) -> None:
+    platform = DriverPlatform(backend)
+    if backend.replaces_stock_cpu:
+        _add(platform, _CPU_PRIORITY)
+        _replace_stock_cpu(platform)
+    else:
+        _add_accelerator(platform)
+        features.enable_lowering(backend.platform)
+    host.COMPILING[backend.name] = backend
+
+
+def _register_forwarding(backend: ForwardingBackend) -> None:
+    platform = ForwardedPlatform(backend)
+    _add_accelerator(platform)
+    platform.share_with_stock()
+    host.FORWARDING[backend.name] = backend
+
+
+def _add(platform: Platform, priority: int) -> None:
+    backend = platform.backend
     factory = only_by_name(backend.platform, platform.client) if backend.simulated else platform.client
     xla_bridge.register_backend_factory(
         backend.platform, factory, priority=priority, make_topology=platform.topology
     )
     host.BACKENDS[backend.name] = backend
-    if backend.replaces_stock_cpu:
-        _replace_stock_cpu(platform)
-        return
-    if isinstance(platform, ForwardedPlatform):
-        platform.share_with_stock()
-    else:
-        features.enable_lowering(backend.platform)
-    if backend.platform in (requested_platforms() or [backend.platform]):
+
+
+def _add_accelerator(platform: Platform) -> None:
+    _add(platform, _ACCELERATOR_PRIORITY)
+    if not (requested := requested_platforms()) or platform.backend.platform in requested:
         ffi.watch_registrations()  # before a stock CPU client takes the queue
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_tenon.choices import Candidate
+from jax_tenon.devices import visible_with_target
 from jax_tenon.driver import TO_DEVICE, Device, Driver, Handle
 from jax_tenon.errors import TenonError
 from jax_tenon.kernel_library import LibraryKernel, Pattern
@@ -30,7 +31,7 @@ class Bench(Subject):
     """Runs kernels on a device of `driver` that has `target`. One that spills, or is not exact, fails."""
 
     def __init__(self, driver: Path, target: str, pattern: Pattern) -> None:
-        self._place, self._pattern = (driver, target), pattern
+        self._place, self._pattern = (driver, target, visible_with_target(driver, target)), pattern
 
     @abc.abstractmethod
     def kernel(self, candidate: Candidate) -> LibraryKernel:
@@ -89,20 +90,20 @@ class _Loaded(Contender):
 
 
 @functools.cache
-def _device(driver: Path, target: str) -> Device:
-    device = Driver(driver).open(target)
+def _device(driver: Path, target: str, ordinal: int | None) -> Device:
+    device = Driver(driver).open(target) if ordinal is None else Device(Driver(driver), ordinal)
     atexit.register(device.close)
     return device
 
 
-def _name(driver: Path, target: str) -> str:
-    return _device(driver, target).name
+def _name(driver: Path, target: str, ordinal: int | None) -> str:
+    return _device(driver, target, ordinal).name
 
 
 @functools.cache
-def _name_from_afar(driver: Path, target: str) -> str:
+def _name_from_afar(driver: Path, target: str, ordinal: int | None) -> str:
     with Worker() as worker:
-        return worker.call(_name, driver, target)
+        return worker.call(_name, driver, target, ordinal)
 
 
 def _guarded(array: NDArray[Any], filler: float) -> NDArray[Any]:

@@ -14,6 +14,7 @@ __all__ = ["OneapiBackend"]
 
 class OneapiBackend(Backend):
     name = "oneapi"
+    visible_devices_option = "jax_oneapi_visible_devices"
 
     def cache_key(self) -> str:
         from jax_tenon_oneapi import libraries

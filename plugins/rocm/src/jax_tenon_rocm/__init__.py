@@ -14,6 +14,7 @@ __all__ = ["RocmBackend"]
 
 class RocmBackend(Backend):
     name = "rocm"
+    visible_devices_option = "jax_rocm_visible_devices"
 
     def cache_key(self) -> str:
         from jax_tenon_rocm import libraries

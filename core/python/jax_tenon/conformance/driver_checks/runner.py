@@ -15,10 +15,10 @@ from jax_tenon.conformance.driver_checks import CHECKS
 from jax_tenon.conformance.driver_checks.check import BrokenPromiseError, NotApplicableError
 from jax_tenon.conformance.driver_checks.rig import TRACE_BYTES, Rig
 from jax_tenon.conformance.worker import ONE_BLAS_THREAD
+from jax_tenon.devices import DeviceReport
 from jax_tenon.driver import DriverError, Status
 from jax_tenon.errors import TenonError
-from jax_tenon.forwarding import ForwardingBackend
-from jax_tenon.installed import DeviceReport, load_backend
+from jax_tenon.installed import NoDriverError, load_backend
 from jax_tenon.worker import Worker, WorkerError
 
 _PATIENCE_SECONDS = 120.0
@@ -61,10 +61,6 @@ class Result(NamedTuple):
     @property
     def explanation(self) -> str:
         return f"The promise: {self.promise}\nWhat happened: {self.detail}"
-
-
-class NoDriverError(TenonError):
-    """The platform may well work, but not through a driver of Tenon's."""
 
 
 class DriverChecker:
@@ -133,11 +129,13 @@ def _require_driver(platform: str) -> None:
     if not platform.startswith("tenon_"):
         raise NoDriverError(f"{platform} is not one of Tenon's platforms, so it has no driver to check.")
     try:
-        backend = load_backend(platform)
+        load_backend(platform)
+    except NoDriverError:
+        raise NoDriverError(
+            f"{platform} forwards to another PJRT library, so it has no driver to check."
+        ) from None
     except Exception as error:
         raise TenonError(f"the platform {platform!r} is not available: {error}") from None
-    if isinstance(backend, ForwardingBackend):
-        raise NoDriverError(f"{platform} forwards to another PJRT library, so it has no driver to check.")
 
 
 def _explain(error: WorkerError, entry: str) -> str:

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 
 from jax_tenon import _core
-from jax_tenon.backend import Backend
 from jax_tenon.errors import TenonError
+from jax_tenon.forwarding import inner_library
 from jax_tenon.jax_bridge.forwarded_clients import forwarding_by_default
 from jax_tenon.tuning.forwarded import watch_forwarded
 from jax_tenon.tuning.programs.campaign import check_ready, tune_watched
@@ -42,7 +42,7 @@ def tune(function: Callable[..., Any], *arguments: Any, budget: float = 60, prog
 def _prepare_forwarding() -> None:
     if (backend := forwarding_by_default()) is None:
         return
-    if not isinstance(backend.library(), Backend):
+    if inner_library(backend).backend is None:
         raise TenonError(
             f"This process holds the devices of {backend.platform}, so no child process can try candidates "
             "on them. Call the function in a script, and run `tenon tune SCRIPT`."
