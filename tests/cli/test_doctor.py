@@ -124,6 +124,78 @@ def test_choosing_stock_jax_is_explained_and_is_no_problem(tenon, tmp_path):
     assert "JAX picks cpu, which is not Tenon's, because JAX_PLATFORMS is 'cpu'" in done.stdout
 
 
+# The plugins for ROCm and oneAPI register like this, and their clients report another name than theirs.
+VENDOR_PLUGIN = """
+import os
+from jax._src import xla_bridge
+
+def make_client():
+    if "VENDOR_FAILS" in os.environ:
+        raise RuntimeError("no supported devices")
+    return xla_bridge.make_cpu_client()
+
+def initialize():
+    priority = int(os.environ.get("VENDOR_PRIORITY", 500))
+    xla_bridge.register_backend_factory("rocm", make_client, priority=priority, fail_quietly=False)
+"""
+ACCELERATOR = """
+from jax_tenon_template import TemplateBackend
+
+class Broken(TemplateBackend):
+    name = __name__
+    simulated = False
+"""
+
+
+@pytest.fixture
+def beside_a_vendor(tenon, tmp_path):
+    """Runs the doctor where there is a vendor's plugin, and an accelerator of Tenon's."""
+    site = tmp_path / "site"
+    install_backend(site, "acme", ACCELERATOR)
+    write_package(site, "vendor", VENDOR_PLUGIN)
+    declare(site, "vendor", "[jax_plugins]\nrocm = vendor\n")
+    return lambda **settings: tenon(tmp_path, "doctor", PYTHONPATH=str(site), **settings)
+
+
+def test_a_vendors_plugin_outranks_tenon_and_the_advice_changes_that(beside_a_vendor):
+    done = beside_a_vendor()
+    assert problems(done) == []
+    assert re.search(r"JAX picks rocm, which is not Tenon's, .*: rocm 500, tenon_acme 450, ", done.stdout)
+    (advice,) = re.findall(r"To use Tenon, set JAX_PLATFORMS=(.*)\.", done.stdout)
+    done = beside_a_vendor(JAX_PLATFORMS=advice, VENDOR_FAILS="1")
+    assert problems(done) == []
+    assert "JAX picks tenon_acme because JAX_PLATFORMS is 'tenon_acme'" in done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"VENDOR_PRIORITY": "400"}, "picks tenon_acme .*450, rocm 400.*Tenon, set JAX_PLATFORMS=rocm"),
+        ({"JAX_PLATFORMS": "rocm"}, "picks rocm, .*is 'rocm'.*Tenon, set JAX_PLATFORMS=tenon_acme"),
+        ({"VENDOR_FAILS": "1"}, "JAX cannot start.*no supported devices.*or set JAX_PLATFORMS=tenon_acme"),
+        (
+            {"JAX_PLATFORMS": "tenon_acme,rocm", "JAX_PLATFORM_NAME": "rocm"},
+            "picks rocm, .*because JAX_PLATFORM_NAME is 'rocm'.*unset JAX_PLATFORM_NAME and set",
+        ),
+    ],
+)
+def test_the_choice_beside_a_vendors_plugin_is_read_from_jax(beside_a_vendor, settings, expected):
+    assert re.search(expected, beside_a_vendor(**settings).stdout, re.S)
+
+
+@pytest.mark.slow
+def test_on_a_tpu_the_list_of_platforms_is_jaxs_own(tenon, tmp_path):
+    # JAX's own code for a TPU makes such a list, but may also load libtpu, which calls a cloud.
+    site = tmp_path / "site"
+    site.mkdir()
+    (site / "sitecustomize.py").write_text("import jax\njax.config.update('jax_platforms', 'tenon_tpu,tpu')")
+    done = tenon(tmp_path, "doctor", PYTHONPATH=str(site), STANDIN_TPU="7x")
+    assert problems(done) == []
+    assert "JAX picks tenon_tpu because JAX's own jax_platforms is 'tenon_tpu,tpu'" in done.stdout
+    assert "To use tpu without Tenon, set JAX_PLATFORMS=tpu." in done.stdout
+
+
 @pytest.mark.slow
 def test_a_broken_compiler_is_found(tenon, tmp_path):
     write_package(tmp_path / "site", "llvmlite", "raise OSError('libllvmlite.so is damaged')")

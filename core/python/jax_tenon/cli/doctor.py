@@ -18,10 +18,13 @@ import tempfile
 import textwrap
 from collections.abc import Callable
 from importlib import metadata
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jax_tenon import distributions
 from jax_tenon.backend import BACKEND_GROUP
+
+if TYPE_CHECKING:
+    from jax_tenon.jax_bridge.ranking import Ranking
 
 SETTINGS = (
     "TENON_AITER",
@@ -54,6 +57,7 @@ def add_parser(subparsers: Any) -> None:
 class _Report:
     def __init__(self) -> None:
         self.problems = 0
+        self.usable: list[str] = []  # the platforms whose backends passed
 
     def line(self, text: str) -> None:
         print(textwrap.indent(text, "  ").encode(errors="backslashreplace").decode(), flush=True)
@@ -173,6 +177,8 @@ def _backends(report: _Report) -> None:
         for number, device in enumerate(found["devices"]):
             report.line(f"  device {number}: {device['kind']}, {_size(device['memory_bytes'])}")
             report.line(f"    target: {device['target']}")
+        if found["problem"] is None:
+            report.usable.append(f"tenon_{entry.name}")
         if found["problem"] is None and not found["devices"]:
             report.line(f"  forwards to {found['driver_library']}")
         elif found["failed_stage"] == "hardware":
@@ -230,10 +236,14 @@ def _probe_jax() -> dict[str, Any]:
             client = backend.get_backend()
         finally:
             found["misfit"] = fit.refusal and (fit.refusal.cause, fit.refusal.fix)
-        names = [name for name, other in backend.backends().items() if other is client]
-        found["name"] = next((name for name in names if name.startswith("tenon_")), client.platform)
+            if not fit.refusal:
+                from jax_tenon.jax_bridge import ranking
+
+                found["ranking"] = ranking.ranking()
+        if fit.refusal:
+            return found
+        found["name"] = ranking.name_of(client)
         found["is_tenon"] = "tenon" in client.platform_version
-        found["others"] = [name for name, x in backend.backends().items() if "tenon" in x.platform_version]
         if found["is_tenon"]:
             found["stage"] = "run"
             total = np.asarray(jax.jit(lambda x: (x * x).sum())(np.arange(4, dtype=np.float32)))
@@ -262,23 +272,36 @@ def _jax(report: _Report) -> None:
         installed = "".join(f"tenon_{x.name}, " for x in metadata.entry_points(group=BACKEND_GROUP))
         choose = f"unset JAX_PLATFORMS (now {requested!r}), or choose another of {installed}cpu"
         fix = choose if requested else "mend or uninstall the backend that it names"
+        # A vendor's plugin that fails stops JAX, unless a list of platforms leaves it out.
+        if not requested and "ranking" in found and (remedy := _way_to_tenon(report, found["ranking"])):
+            fix = f"{fix}, or {remedy}"
         report.problem(f"JAX cannot start: {found['error']}", fix)
     else:
         if found["tested"]:
             report.line(f"This JAX is newer than {found['tested']}, the last that Tenon was tested with.")
-        _choice(report, found, requested)
+        _choice(report, found)
 
 
-def _choice(report: _Report, found: dict[str, Any], requested: str) -> None:
+def _reason(ranking: Ranking) -> str:
+    if ranking["named"]:
+        return f"JAX_PLATFORM_NAME is {ranking['named']!r}"
+    if ranking["listed"]:
+        return f"{ranking['list_origin']} is {ranking['listed']!r}"
+    priorities = ", ".join(f"{name} {priority}" for name, priority in ranking["started"].items())
+    return f"JAX_PLATFORMS is not set and it has the highest priority of those that start: {priorities}"
+
+
+def _way_to_tenon(report: _Report, ranking: Ranking) -> str | None:
+    best = next((name for name in ranking["own"] if name in report.usable), None)
+    return best and "unset JAX_PLATFORM_NAME and " * bool(ranking["named"]) + f"set JAX_PLATFORMS={best}"
+
+
+def _choice(report: _Report, found: dict[str, Any]) -> None:
+    ranking: Ranking = found["ranking"]
+    if not ranking["listed"]:  # so JAX tried them all
+        ranking["own"] = [name for name in ranking["own"] if name in ranking["started"]]
     chosen = found["name"] + ", which is not Tenon's," * (not found["is_tenon"])
-    if requested:
-        report.line(f"JAX picks {chosen} because JAX_PLATFORMS is {requested!r}.")
-    elif older := os.environ.get("JAX_PLATFORM_NAME"):
-        report.line(f"JAX picks {chosen} because JAX_PLATFORM_NAME is {older!r}.")
-    else:
-        report.line(
-            f"JAX picks {chosen} because JAX_PLATFORMS is not set and it ranks highest of those that start."
-        )
+    report.line(f"JAX picks {chosen} because {_reason(ranking)}.")
     if "error" in found:
         fix = f"{_reinstall_own('jax-tenon')}, and reinstall llvmlite"
         if found["tested"]:
@@ -290,11 +313,12 @@ def _choice(report: _Report, found: dict[str, Any], requested: str) -> None:
         report.problem(f"a test program fails there: {found['error']}", fix)
     elif found["is_tenon"]:
         report.line("A test program compiles there and gives the right answer.")
-    elif requested:
-        report.line("To use Tenon, unset JAX_PLATFORMS or name a tenon_ platform first.")
-    elif found["others"]:
-        report.line(f"To use Tenon, set JAX_PLATFORMS={found['others'][0]}.")
-    else:
+        for name in ranking["started"]:
+            if name != "cpu" and not name.startswith("tenon_"):
+                report.line(f"To use {name} without Tenon, set JAX_PLATFORMS={name}.")
+    elif remedy := _way_to_tenon(report, ranking):
+        report.line(f"To use Tenon, {remedy}.")
+    elif not ranking["listed"]:
         fix = f"mend the backends above, or else {_reinstall_own('jax-tenon')}"
         report.problem("none of Tenon's platforms starts under JAX", fix)
 
