@@ -3,6 +3,8 @@
 #include <level_zero/ze_api.h>
 #include <oneapi/dnnl/dnnl_ze.h>
 
+#include <cstdio>
+#include <cstdlib>
 #include <map>
 #include <mutex>
 #include <span>
@@ -96,6 +98,11 @@ dnnl_status_t dnnl_ze_interop_engine_create(dnnl_engine_t* engine, ze_driver_han
                                             ze_device_handle_t device,
                                             ze_context_handle_t context) {
   if (driver == nullptr || device == nullptr || context == nullptr) return dnnl_invalid_arguments;
+  if (std::getenv("ONEDNN_VERBOSE") != nullptr) {
+    ze_device_properties_t properties{.stype = ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES};
+    zeDeviceGetProperties(device, &properties);
+    std::printf("stand-in,engine,gpu:%d\n", properties.uuid.id[0]);
+  }
   const dnnl_status_t status = dnnl_engine_create(engine, dnnl_cpu, 0);
   if (status == dnnl_success) contexts.Set(*engine, context);
   return status;

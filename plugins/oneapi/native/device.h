@@ -25,4 +25,7 @@ class Device {
   EventPool events_;
 };
 
+// Whether this process has ever opened it.
+bool WasOpened(const Gpu& gpu);
+
 }  // namespace tenon::oneapi

@@ -21,7 +21,11 @@ TenonStatus Answer(char* text, size_t capacity, Question question) noexcept {
   }
 }
 
+// One that is already in use, since the others may belong to other processes of a job.
 const Gpu& GpuWith(std::string_view target) {
+  for (const Gpu& gpu : Gpus()) {
+    if (gpu.target == target && WasOpened(gpu)) return gpu;
+  }
   const auto found = std::ranges::find(Gpus(), target, &Gpu::target);
   if (found == Gpus().end()) driver::Reject("this machine has no GPU with the program's target");
   return *found;

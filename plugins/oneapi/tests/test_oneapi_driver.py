@@ -103,8 +103,18 @@ def test_bad_modules_and_launches_are_named(driver):
         driver.start(module, "add", [memory], threads=2048)
 
 
+def test_a_small_copy_of_pageable_memory_drains_the_list(driver):
+    memory, pinned = driver.put(COUNT), driver.pinned(COUNT.nbytes).view(np.int32)
+    pinned[:] = 0
+    assert not driver.read(memory, pinned).any()
+    driver.put(COUNT)
+    assert (pinned == COUNT).all()
+
+
 def test_nothing_runs_until_a_wait_and_then_only_its_stream(driver):
-    memory, copied = driver.put(COUNT), np.zeros_like(COUNT)
+    sent, copied = driver.pinned(2 * COUNT.nbytes).view(np.int32).reshape(2, -1)
+    sent[:], copied[:] = COUNT, 0
+    memory = driver.put(sent)
     driver.read(memory, copied)
     event, other = driver.record(), driver.new_stream()
     assert not driver.is_complete(event)
@@ -118,7 +128,8 @@ def test_nothing_runs_until_a_wait_and_then_only_its_stream(driver):
 
 
 def test_a_stream_waits_for_another_devices_event(driver):
-    memory, copied = driver.put(COUNT), np.zeros_like(COUNT)
+    memory, copied = driver.put(COUNT), driver.pinned(COUNT.nbytes).view(np.int32)
+    copied[:] = 0
     driver.read(memory, copied)
     with Gpu(1) as second:
         second.driver.call("stream_wait", second.stream, driver.record())

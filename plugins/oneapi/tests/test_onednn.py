@@ -1,6 +1,7 @@
 """oneDNN on the stand-in, where a shim puts its real CPU engine behind the Level Zero functions."""
 
 import os
+import re
 import struct
 import subprocess
 import sys
@@ -75,3 +76,14 @@ def test_damaged_descriptors_are_refused():
         for descriptor in (*damaged(product), *damaged(convolution), repeated_axis, too_large):
             with pytest.raises(DriverError, match="A oneDNN descriptor has a wrong"):
                 driver.load(descriptor)
+
+
+def test_the_compiler_asks_onednn_on_a_gpu_of_its_own():
+    script = """
+import jax, numpy as np
+jax.config.update("jax_oneapi_visible_devices", "1")
+jax.jit(lambda x: x @ x)(np.ones((64, 64), np.float32)).block_until_ready()
+"""
+    settings = {"TENON_ONEDNN": SHIM, "TENON_ONEAPI_GEMM": "onednn", "ONEDNN_VERBOSE": "error"}
+    log = subprocess.check_output([sys.executable, "-c", script], env=os.environ | settings, text=True)
+    assert set(re.findall(r"engine,gpu:(\d)", log)) == {"1"}

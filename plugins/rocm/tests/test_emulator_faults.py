@@ -144,7 +144,7 @@ def test_the_host_cannot_read_device_memory(tmp_path):
 
 
 def test_work_happens_only_at_a_wait(hip):
-    buffer, back = hip.allocate(4), np.zeros(1, "u4")
+    buffer, back = hip.allocate(4), hip.pinned(4)
     hip.copy(buffer, sent := np.array([7], "u4"), TO_DEVICE)
     hip.copy(buffer, back, TO_HOST)
     assert back == 0

@@ -11,7 +11,7 @@ from typing import Any
 
 from jax_tenon.driver import TO_DEVICE, Device, Driver, Handle
 from jax_tenon.errors import TenonError
-from jax_tenon.jax_bridge.host import BACKENDS
+from jax_tenon.jax_bridge.host import COMPILING
 from jax_tenon.kernel_library import LibraryKernel
 from jax_tenon.target_string import target_fields
 from jax_tenon.tuning.kernels.inputs import Arrays
@@ -66,9 +66,8 @@ class Compiled(Runner):
 
 @functools.cache
 def amd_device(place: Place) -> Device:
-    backend = next((x for x in BACKENDS.values() if x.platform == place.platform), None)
-    # Only a backend with a driver of its own reports its own name.
-    if backend is not None and backend.reported_platform == place.platform:
+    backend = next((x for x in COMPILING.values() if x.platform == place.platform), None)
+    if backend is not None and not backend.replaces_stock_cpu:
         device = Device(Driver(backend.driver_library()), place.ordinal)
         atexit.register(device.close)
         if "chip=gfx" in device.target:
