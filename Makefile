@@ -58,7 +58,8 @@ test-accuracy: $(INSTALLED)
 
 # check_gpu BACKEND SHARE STRIDE runs the core's tests, and samples of both conformance suites and the fuzzer.
 define check_gpu
-tools/emulate $(1) python -m pytest tests/gpu tests/accuracy tests/runtime/test_accelerator.py
+tools/emulate $(1) python -m pytest tests/gpu tests/accuracy tests/runtime/test_accelerator.py \
+	tests/runtime/test_visible_devices.py
 tools/emulate $(1) tenon conformance tenon_$(1) --sample $(2)
 tools/emulate $(1) tenon conformance tenon_$(1) $(ACCURACY) --max-terms 100000 --seed 300 --programs 100
 if [ -d ../shared/yardstick ]; then tools/emulate $(1) python ../shared/yardstick/conform.py \
@@ -68,6 +69,8 @@ endef
 test-oneapi: $(INSTALLED) $(VENV)/test.tools
 	tools/emulate oneapi python -m pytest -m standin plugins/oneapi/tests
 	$(call check_gpu,oneapi,0.25,7)
+	STANDIN_CHIP=a770 tools/emulate oneapi tenon conformance tenon_oneapi --sample 0.15 \
+		--type i1,i8,i32,i64,ui32,ui64,f8E4M3FN,f8E8M0FNU,bf16,f16,f32,c64
 
 test-rocm: $(INSTALLED) $(VENV)/test.tools
 	tools/emulate rocm python -m pytest -m standin plugins/rocm/tests
