@@ -154,7 +154,7 @@ def main(words: list[str] | None = None) -> int:
             sys.exit(f"{failure}\nRun `tenon doctor` to see what is missing.")
         print(f"Tenon runs on {device}.\n== conformance", flush=True)
         kit = ["conformance", f"tenon_{arguments.backend}", "--sample", arguments.sample]
-        conforms = subprocess.run([sys.executable, "-m", "jax_tenon.cli.main", *kit]).returncode == 0
+        conforms = subprocess.run([sys.executable, "-m", "jax_tenon.tools.cli.main", *kit]).returncode == 0
 
         print("== programs", flush=True)
         timed = "stand-in" not in device.lower()

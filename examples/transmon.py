@@ -20,7 +20,7 @@ import beside_stock
 # Times are in ns, and frequencies in GHz.
 LEVELS = 4
 CHARGING_ENERGY, JOSEPHSON_ENERGY, CHARGE_STATES = 0.22, 14.0, 41
-RABI_FREQUENCY, RISE_TIME, MOST_DETUNING = 0.04, 5.0, 0.08
+RABI_FREQUENCY, RISE_TIME, MAX_DETUNING = 0.04, 5.0, 0.08
 LIFETIME, DEPHASING_TIME = 400.0, 600.0  # a poor qubit, so that the damping shows
 TOLERANCE = 1e-5
 
@@ -94,7 +94,7 @@ def main() -> None:
     options = beside_stock.parser(__doc__).parse_args()
     beside_stock.require_tenon()
     count, duration = (41, 400) if options.full else (9, 100)
-    detunings, times = np.linspace(-MOST_DETUNING, MOST_DETUNING, count), np.linspace(0, duration, 201)
+    detunings, times = np.linspace(-MAX_DETUNING, MAX_DETUNING, count), np.linspace(0, duration, 201)
     reference = model_in_qutip()
     anharmonicity = reference.drift[2, 2].real / (2 * np.pi)
     print(f"A transmon of {LEVELS} levels, with an anharmonicity of {1e3 * anharmonicity:.1f} MHz")

@@ -26,7 +26,7 @@ import beside_stock
 from transmon import LEVELS, Model, model_in_jaxquantum, model_in_qutip
 
 # Times are in ns, and frequencies in GHz.
-SLICES, SLICE_TIME, MOST_RABI_FREQUENCY = 32, 0.25, 0.15
+SLICES, SLICE_TIME, MAX_RABI_FREQUENCY = 32, 0.25, 0.15
 LIFETIME, DEPHASING_TIME = 50e3, 80e3
 TAYLOR_ORDER, SQUARINGS = 7, 3  # good to 1e-8 while the norm of the exponent is below 2
 HARMONICS = 6
@@ -65,7 +65,7 @@ WAYS = {"eigh": by_eigh, "products": by_products}  # each gives exp(-ih)
 
 def amplitudes(knobs: jax.Array) -> jax.Array:
     """The Rabi frequencies of both quadratures in each slice. They are smooth, and bounded."""
-    return MOST_RABI_FREQUENCY * jnp.tanh(SINES @ knobs)
+    return MAX_RABI_FREQUENCY * jnp.tanh(SINES @ knobs)
 
 
 def drives(model: Model) -> list[Any]:

@@ -17,8 +17,9 @@ os.environ["TENON_TUNING_DIR"] = _records_folder.name
 @pytest.fixture
 def choose_at_random(monkeypatch):
     """Makes the compiler take a tuner's options at random, in every kernel. Gives those that it took."""
-    from jax_tenon import choices, compiler
-    from jax_tenon.loops import tunable
+    from jax_tenon.choices import options as choices
+    from jax_tenon.compiler import compilation as compiler
+    from jax_tenon.compiler.loops import tunable
 
     def start(seed):
         generator, taken, choose = random.Random(seed), [], choices.Choices.choose
@@ -32,7 +33,7 @@ def choose_at_random(monkeypatch):
 
         monkeypatch.setattr(choices.Choices, "choose", choose_any)
         monkeypatch.setattr(compiler, "tuned_by", lambda _: choices.tuned_by(choices.Tuning({}, {})))
-        monkeypatch.setattr(tunable, "LEAST_TUNED_STEPS", 0)
+        monkeypatch.setattr(tunable, "MIN_TUNED_STEPS", 0)
         return taken
 
     return start

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from jax_tenon import Backend
-from jax_tenon.cli.main import main
-from jax_tenon.conformance.execution import claiming_libraries
 from jax_tenon.forwarding import ForwardingBackend
-from jax_tenon.installed import report_backends
+from jax_tenon.runtime.installed import report_backends
+from jax_tenon.tools.cli.main import main
+from jax_tenon.tools.conformance.execution import claiming_libraries
 from jax_tenon_cpu import CpuBackend
 
 

@@ -17,4 +17,4 @@ def test_the_copies_are_equal(plugin):
 
 def test_the_copy_of_the_llvm_parser_is_equal():
     copy = ROOT / "plugins/oneapi/src/jax_tenon_oneapi/translation/llvm_text.py"
-    assert copy.read_text() == (ROOT / "core/python/jax_tenon/llvm/text.py").read_text()
+    assert copy.read_text() == (ROOT / "core/python/jax_tenon/compiler/llvm/text.py").read_text()

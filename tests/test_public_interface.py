@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from jax_tenon.backend import BaseBackend
+from jax_tenon.api.backend import BaseBackend
 from jax_tenon.codegen import CodeGenerator
 
 ROOT = Path(__file__).parents[1]

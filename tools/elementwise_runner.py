@@ -11,14 +11,14 @@ import llvmlite.binding as llvm
 import numpy as np
 from numpy.typing import NDArray
 
-from jax_tenon.graph.ops import Op
-from jax_tenon.graph.types import I32, I64, DType
-from jax_tenon.llvm import memory
-from jax_tenon.llvm.arithmetic import apply
-from jax_tenon.llvm.function import Function, Module
-from jax_tenon.llvm.machine import Machine
-from jax_tenon.llvm.objects import compile_object
-from jax_tenon.llvm.values import POINTER, Value
+from jax_tenon.compiler.graph.ops import Op
+from jax_tenon.compiler.graph.types import I32, I64, DType
+from jax_tenon.compiler.llvm import memory
+from jax_tenon.compiler.llvm.arithmetic import apply
+from jax_tenon.compiler.llvm.function import Function, Module
+from jax_tenon.compiler.llvm.machine import Machine
+from jax_tenon.compiler.llvm.objects import compile_object
+from jax_tenon.compiler.llvm.values import POINTER, Value
 
 _X86 = "x86_64-unknown-linux-gnu"
 _AVX2 = frozenset({"sse4.1", "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "popcnt"})

@@ -1,4 +1,4 @@
-"""Fits the math library's polynomials, and rewrites jax_tenon/llvm/math/coefficients.py.
+"""Fits the math library's polynomials, and rewrites jax_tenon/compiler/llvm/math/coefficients.py.
 
 Each fit minimises the greatest weighted error on a grid, by Lawson's algorithm. The coefficients are
 rounded one at a time, lowest first, and the rest are fitted again to make up for each rounding.
@@ -14,7 +14,7 @@ import mpmath as mp
 import numpy as np
 from numpy.typing import NDArray
 
-OUTPUT = Path(__file__).parent.parent / "core/python/jax_tenon/llvm/math/coefficients.py"
+OUTPUT = Path(__file__).parent.parent / "core/python/jax_tenon/compiler/llvm/math/coefficients.py"
 GRID_POINTS = 600
 mp.mp.dps = 60
 

@@ -15,8 +15,8 @@ import scipy.special
 from elementwise_runner import MACHINES, runs_here, single
 from numpy.typing import NDArray
 
-from jax_tenon.graph.ops import TRANSCENDENTAL, Op
-from jax_tenon.graph.types import F32, F64, DType
+from jax_tenon.compiler.graph.ops import TRANSCENDENTAL, Op
+from jax_tenon.compiler.graph.types import F32, F64, DType
 
 Array = NDArray[Any]
 FUNCTIONS = [op for op in Op if op in TRANSCENDENTAL]

@@ -10,7 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_tenon import compiler, installed, program_format
+from jax_tenon.compiler import compilation as compiler
+from jax_tenon.executable import format as program_format
+from jax_tenon.runtime import installed
 
 MLP_SHAPES = (512, 1024), (1024, 32768), (32768, 1024)
 TARGETS = {

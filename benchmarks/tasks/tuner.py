@@ -14,11 +14,11 @@ from typing import Any
 import jax
 import jax.extend.core
 import jax.numpy as jnp
+from jax_tenon.tools.autotune.evolution import Evolution
+from jax_tenon.tools.autotune.programs.alone import KernelAlone
+from jax_tenon.tools.autotune.programs.survey import Job, survey
+from jax_tenon.tools.autotune.programs.watching import watch
 from jax_tenon.tuning import Candidate, Contender, Proposer, Space, Trial, search, tune
-from jax_tenon.tuning.evolution import Evolution
-from jax_tenon.tuning.programs.alone import KernelAlone
-from jax_tenon.tuning.programs.survey import Job, survey
-from jax_tenon.tuning.programs.watching import watch
 
 from tasks import jax_programs, matrices
 

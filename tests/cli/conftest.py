@@ -12,7 +12,7 @@ def tenon():
     def run(folder, *arguments, **settings):
         kept = {k: v for k, v in os.environ.items() if not k.upper().startswith(("TENON_", "JAX_"))}
         return subprocess.run(
-            [sys.executable, "-m", "jax_tenon.cli.main", *map(str, arguments)],
+            [sys.executable, "-m", "jax_tenon.tools.cli.main", *map(str, arguments)],
             cwd=folder,
             env=kept | {"TENON_CACHE_DIR": str(folder / "cache")} | settings,
             capture_output=True,

@@ -5,7 +5,7 @@ from importlib import metadata
 
 import pytest
 
-from jax_tenon import distributions
+from jax_tenon.support import distributions
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from jax_tenon.cli.doctor import SETTINGS
+from jax_tenon.tools.cli.doctor import SETTINGS
 
 BACKEND = """
 from jax_tenon import Backend

@@ -9,16 +9,16 @@ from xml.etree.ElementTree import TreeBuilder
 
 import pytest
 
-from jax_tenon import inspection
-from jax_tenon.cli.explain import split_command
-from jax_tenon.cli.main import main
-from jax_tenon.explain.capture import Captured
-from jax_tenon.explain.page import render
-from jax_tenon.explain.roofline import Roofline
-from jax_tenon.explain.sources import Sources
-from jax_tenon.explain.summary import Summary
-from jax_tenon.program import Launch, Program, Repeat, Slot
-from jax_tenon.program_format import encode
+from jax_tenon.executable.format import encode
+from jax_tenon.executable.program import Launch, Program, Repeat, Slot
+from jax_tenon.runtime import inspection
+from jax_tenon.tools.cli.explain import split_command
+from jax_tenon.tools.cli.main import main
+from jax_tenon.tools.explain.capture import Captured
+from jax_tenon.tools.explain.page import render
+from jax_tenon.tools.explain.roofline import Roofline
+from jax_tenon.tools.explain.sources import Sources
+from jax_tenon.tools.explain.summary import Summary
 
 HOSTILE = "</script></title></style>\"><img src=x onerror='document.title=1'>"
 SCRIPT = f"""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from jax_tenon.cli.main import main
+from jax_tenon.tools.cli.main import main
 
 TEMPLATE = Path(__file__).parents[2] / "plugins/template"
 

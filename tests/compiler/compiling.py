@@ -2,9 +2,9 @@
 
 import jax
 
-from jax_tenon.compiler import build_program
-from jax_tenon.frontend.module import read_program
-from jax_tenon.program import Branch, Repeat, While
+from jax_tenon.compiler.compilation import build_program
+from jax_tenon.compiler.frontend.module import read_program
+from jax_tenon.executable.program import Branch, Repeat, While
 from jax_tenon_cpu.generator import CpuGenerator
 
 _AVX2 = "+sse4.1,+avx,+avx2,+fma,+f16c"

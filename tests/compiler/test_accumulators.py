@@ -9,11 +9,12 @@ import pytest
 from compiling import TARGETS, program_of, temporary_sizes
 from jax import lax
 
-from jax_tenon.graph.rounding import BLOCK_TERMS, OUTER_BLOCK_TERMS
-from jax_tenon.llvm.runs import LongRunError
-from jax_tenon.loops import nest
-from jax_tenon.loops.accumulators import plan_blocks
-from jax_tenon.loops.cpu import product, tile_accumulator
+from jax_tenon.compiler.graph.rounding import BLOCK_TERMS, OUTER_BLOCK_TERMS
+from jax_tenon.compiler.llvm.runs import LongRunError
+from jax_tenon.compiler.loops import nest
+from jax_tenon.compiler.loops.accumulators import plan_blocks
+from jax_tenon.compiler.targets.cpu import tile_accumulator
+from jax_tenon.compiler.targets.cpu.matmul import blocked as product
 
 
 def f32(*shape):

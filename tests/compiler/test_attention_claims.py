@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 from jax_tenon.codegen import Attention, Declined, KernelLibrary, LibraryKernel, Machine
-from jax_tenon.llvm.objects import compile_object
+from jax_tenon.compiler.llvm.objects import compile_object
 from jax_tenon_cpu.generator import CpuGenerator
 
 # A task is one element of the result. The scores are small, so no maximum is taken off.

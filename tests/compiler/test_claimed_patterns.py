@@ -12,10 +12,10 @@ from jax import lax
 
 from jax_tenon import mxfp4_matmul
 from jax_tenon.codegen import Arrangement, GroupedProduct, MatrixProduct, ScaledProduct
-from jax_tenon.explain.capture import capture
-from jax_tenon.explain.page import render
-from jax_tenon.explain.sources import Sources
-from jax_tenon.explain.summary import Summary
+from jax_tenon.tools.explain.capture import capture
+from jax_tenon.tools.explain.page import render
+from jax_tenon.tools.explain.sources import Sources
+from jax_tenon.tools.explain.summary import Summary
 from jax_tenon_cpu.generator import CpuGenerator
 
 E2M1, E8M0 = jnp.float4_e2m1fn, jnp.float8_e8m0fnu

@@ -10,7 +10,7 @@ import pytest
 from compiling import TARGETS, program_of
 from jax import lax
 
-from jax_tenon.program import Copy, Launch, Repeat
+from jax_tenon.executable.program import Copy, Launch, Repeat
 
 _rng = np.random.default_rng(0)
 

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from jax_tenon.loops.index import ZERO, Axis, row_major
-from jax_tenon.loops.substitution import Substitution
+from jax_tenon.compiler.loops.index import ZERO, Axis, row_major
+from jax_tenon.compiler.loops.substitution import Substitution
 
 
 def random_index(rng, axes, depth):

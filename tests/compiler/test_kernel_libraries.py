@@ -11,11 +11,11 @@ from by_the_book import MACHINE
 from jax import lax
 
 from jax_tenon.codegen import Convolution, Declined, KernelLibrary, LibraryKernel, MatrixProduct
-from jax_tenon.explain.capture import capture
-from jax_tenon.explain.page import render
-from jax_tenon.explain.sources import Sources
-from jax_tenon.explain.summary import Summary
-from jax_tenon.llvm.objects import compile_object
+from jax_tenon.compiler.llvm.objects import compile_object
+from jax_tenon.tools.explain.capture import capture
+from jax_tenon.tools.explain.page import render
+from jax_tenon.tools.explain.sources import Sources
+from jax_tenon.tools.explain.summary import Summary
 from jax_tenon_cpu.generator import CpuGenerator
 
 # A task is one element of the result. Its running total lives in scratch memory.

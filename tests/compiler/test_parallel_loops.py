@@ -12,10 +12,10 @@ import pytest
 from compiling import TARGETS, program_of
 from jax import lax
 
-from jax_tenon.passes import parallel_loops
-from jax_tenon.program import Launch, Repeat
+from jax_tenon.compiler.targets.cpu import parallel_loops
+from jax_tenon.executable.program import Launch, Repeat
 
-EAGER = {"_LEAST_CYCLES": 0, "_LEAST_CYCLES_PER_BYTE": 0, "_MOST_TIME_LEFT": np.inf}
+EAGER = {"_MIN_CYCLES": 0, "_MIN_CYCLES_PER_BYTE": 0, "_MAX_TIME_LEFT": np.inf}
 TRIPS = 12
 BATCH = 72  # no number of whole vectors divides it into three, so the last part overlaps
 
@@ -150,7 +150,7 @@ if __name__ == "__main__":
     for name, (function, *arguments) in INDEPENDENT.items():
         answers = []
         for least in (np.inf, 0):
-            parallel_loops._LEAST_CYCLES = least
+            parallel_loops._MIN_CYCLES = least
             around = parallel_loops._Parts.around
             with mock.patch.object(parallel_loops._Parts, "around", autospec=True, side_effect=around) as cut:
                 # The extra result makes the programs differ, so that no cache has seen the second.

@@ -6,8 +6,8 @@ import pytest
 from compiling import program_of, steps_of, temporary_sizes
 from jax import lax
 
-from jax_tenon.llvm import library
-from jax_tenon.program import Copy, CustomCall, Launch, Repeat, While
+from jax_tenon.compiler.llvm import library
+from jax_tenon.executable.program import Copy, CustomCall, Launch, Repeat, While
 
 
 def f32(*shape):

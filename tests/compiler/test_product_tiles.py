@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from compiling import program_of
 
-from jax_tenon.loops.cpu import tiling
+from jax_tenon.compiler.targets.cpu import tasks as tiling
 
 FORMS = ["mk,kn->mn", "km,kn->mn", "km,nk->mn", "bkm,bkn->bmn", "bmk,nk->bmn", "bkm,kn->bnm"]
 
@@ -29,8 +29,8 @@ def test_any_size_gives_numpys_answer(seed):
 @pytest.mark.parametrize("threads", [2, 3, 4])
 @pytest.mark.parametrize("target", ["avx2", "avx512"])
 def test_the_busiest_thread_does_little_more_than_its_share(target, threads, monkeypatch):
-    chosen, choose = [], tiling.product_cuts
-    monkeypatch.setattr(tiling, "product_cuts", lambda *xs: chosen.append(cuts := choose(*xs)) or cuts)
+    chosen, choose = [], tiling.matmul_cuts
+    monkeypatch.setattr(tiling, "matmul_cuts", lambda *xs: chosen.append(cuts := choose(*xs)) or cuts)
     for size in np.random.default_rng(threads).integers(256, 900, 5).tolist():
         square = jax.ShapeDtypeStruct((size, size), np.float32)
         program_of(jnp.matmul, square, square, target=target, threads=threads)

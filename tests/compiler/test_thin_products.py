@@ -7,7 +7,7 @@ import pytest
 from compiling import TARGETS, program_of
 from jax import lax
 
-from jax_tenon.loops.cpu import kernel
+from jax_tenon.compiler.targets.cpu import kernel
 
 FORMS = ["mk,kn->mn", "mk,nk->mn", "km,kn->nm", "km,nk->nm", "bmk,bnk->bmn", "amk,kn->amn", "mk,bkn->mbn"]
 STORED = [np.float32, jnp.bfloat16, np.float16, np.int8]
@@ -71,13 +71,13 @@ def test_doubles_keep_a_nan_to_its_own_column(form):
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("form", FORMS[:2])
 def test_only_a_small_batch_streams(form, target, monkeypatch):
-    streamed, emit = [], kernel.emit_thin_product
+    streamed, emit = [], kernel.emit_skinny_matmul
 
     def record(context, stage, thin, may_repeat):
         streamed.append((thin.row_count, thin.along_depth))
         emit(context, stage, thin, may_repeat)
 
-    monkeypatch.setattr(kernel, "emit_thin_product", record)
+    monkeypatch.setattr(kernel, "emit_skinny_matmul", record)
     w = jax.ShapeDtypeStruct((512, 512), jnp.bfloat16)
     for rows in (8, 200):
         program_of(lambda x, w: jnp.einsum(form, x, w), np.zeros((rows, 512), np.float32), w, target=target)
@@ -86,8 +86,8 @@ def test_only_a_small_batch_streams(form, target, monkeypatch):
 
 @pytest.mark.parametrize(("outputs", "streams"), [(8, True), (32, False)])
 def test_a_narrow_layer_streams_only_until_it_fills_vectors(outputs, streams, monkeypatch):
-    streamed, emit = [], kernel.emit_thin_product
-    monkeypatch.setattr(kernel, "emit_thin_product", lambda *xs: streamed.append(emit(*xs)))
+    streamed, emit = [], kernel.emit_skinny_matmul
+    monkeypatch.setattr(kernel, "emit_skinny_matmul", lambda *xs: streamed.append(emit(*xs)))
     rng = np.random.default_rng(0)
     x, w = whole(rng, 131, 1500), whole(rng, 1500, outputs)
     program_of(jnp.matmul, x, w)

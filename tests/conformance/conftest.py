@@ -3,7 +3,7 @@ import textwrap
 
 import pytest
 
-from jax_tenon.cli.main import main
+from jax_tenon.tools.cli.main import main
 
 
 @pytest.fixture
@@ -32,8 +32,8 @@ def plant(tmp_path, monkeypatch):
             import os
 
             if os.environ.get("JAX_PLATFORMS") == "tenon_cpu":
-                import jax_tenon.compiler
-                from jax_tenon.frontend.reader import READERS
+                import jax_tenon.compiler.compilation
+                from jax_tenon.compiler.frontend.reader import READERS
             """
         lines = [f"    READERS['stablehlo.{op}'] = {reader}\n" for op, reader in readers.items()]
         (folder / "sitecustomize.py").write_text(textwrap.dedent(source) + "".join(lines))

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_tenon.conformance.fuzz.accuracy import script
-from jax_tenon.conformance.fuzz.accuracy.data import FACTORS, factors
-from jax_tenon.conformance.fuzz.accuracy.error import worst
-from jax_tenon.conformance.fuzz.accuracy.forms import FORMS
-from jax_tenon.conformance.fuzz.accuracy.generator import generate
-from jax_tenon.conformance.fuzz.accuracy.oracle import OutOfRangeError, evaluate
+from jax_tenon.tools.conformance.fuzz.accuracy import script
+from jax_tenon.tools.conformance.fuzz.accuracy.data import FACTORS, factors
+from jax_tenon.tools.conformance.fuzz.accuracy.error import worst
+from jax_tenon.tools.conformance.fuzz.accuracy.forms import FORMS
+from jax_tenon.tools.conformance.fuzz.accuracy.generator import generate
+from jax_tenon.tools.conformance.fuzz.accuracy.oracle import OutOfRangeError, evaluate
 
 FUZZ = ("--fuzz", 3600, "--accuracy")
 # Every sum becomes a loop with one accumulator, but only on Tenon.

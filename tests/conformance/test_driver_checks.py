@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from jax_tenon.conformance.driver_checks import CHECKS
-from jax_tenon.conformance.driver_checks.runner import DriverChecker
-from jax_tenon.conformance.progress import with_progress
-from jax_tenon.conformance.publication import anonymous
+from jax_tenon.tools.conformance.driver_checks import CHECKS
+from jax_tenon.tools.conformance.driver_checks.runner import DriverChecker
+from jax_tenon.tools.conformance.progress import with_progress
+from jax_tenon.tools.conformance.publication import anonymous
 from jax_tenon_cpu import CpuBackend
 
 INCLUDE = Path(__file__).parents[2] / "core/include"

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 import pytest
 
-from jax_tenon.conformance.fuzz import script
-from jax_tenon.conformance.fuzz.data import NAMES
-from jax_tenon.conformance.fuzz.generator import generate
-from jax_tenon.conformance.numpy_lax import AmbiguousError, lax
+from jax_tenon.tools.conformance.fuzz import script
+from jax_tenon.tools.conformance.fuzz.data import NAMES
+from jax_tenon.tools.conformance.fuzz.generator import generate
+from jax_tenon.tools.conformance.numpy_lax import AmbiguousError, lax
 
 
 @pytest.mark.parametrize("programs", [25, pytest.param(200, marks=pytest.mark.slow)])

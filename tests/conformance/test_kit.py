@@ -4,11 +4,11 @@ import time
 import numpy as np
 import pytest
 
-from jax_tenon.conformance.case import Case, Tolerance, type_of
-from jax_tenon.conformance.cases import LEFT_OUT, MAKERS
-from jax_tenon.conformance.comparison import difference
-from jax_tenon.conformance.execution import known_ops
-from jax_tenon.worker import Worker, WorkerError
+from jax_tenon.support.worker import Worker, WorkerError
+from jax_tenon.tools.conformance.case import Case, Tolerance, type_of
+from jax_tenon.tools.conformance.cases import LEFT_OUT, MAKERS
+from jax_tenon.tools.conformance.comparison import difference
+from jax_tenon.tools.conformance.execution import known_ops
 
 
 def rows(printed):

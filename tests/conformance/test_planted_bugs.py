@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from jax_tenon.conformance.driver_checks.runner import DriverChecker
+from jax_tenon.tools.conformance.driver_checks.runner import DriverChecker
 
 pytestmark = pytest.mark.slow
 
@@ -102,7 +102,15 @@ def plant(tmp_path):
 
 
 def failing_report(folder, *options):
-    command = [sys.executable, "-m", "jax_tenon.cli.main", "conformance", "tenon_planted", "--report", folder]
+    command = [
+        sys.executable,
+        "-m",
+        "jax_tenon.tools.cli.main",
+        "conformance",
+        "tenon_planted",
+        "--report",
+        folder,
+    ]
     settings = os.environ | {"PYTHONPATH": str(folder)}
     done = subprocess.run([*command, *options], env=settings, capture_output=True, text=True)
     assert done.returncode == 1, done.stdout + done.stderr

@@ -7,7 +7,7 @@ import sys
 import pytest
 from jobs import ADDRESSES, Job, linked_namespaces
 
-from jax_tenon.errors import TenonError
+from jax_tenon.api.errors import TenonError
 from jax_tenon.jax_bridge import interfaces, processes
 
 KINDS = ["all_gather", "all_reduce", "maximum", "reduce_scatter", "all_to_all", "loop"]

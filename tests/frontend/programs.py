@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxlib import xla_client
 
-from jax_tenon.frontend.module import read_program
+from jax_tenon.compiler.frontend.module import read_program
 
 
 def read(text):
@@ -22,7 +22,7 @@ def run(code, *arguments):
     source = read(code) if isinstance(code, str) else read_program(code)
     with (
         mock.patch.dict(os.environ, TENON_CACHE="off"),
-        mock.patch("jax_tenon.compiler.read_program", return_value=source) as frontend,
+        mock.patch("jax_tenon.compiler.compilation.read_program", return_value=source) as frontend,
     ):
         executable = device.client.compile_and_load(
             _signature(source.graph), xla_client.DeviceList((device,))

@@ -14,10 +14,10 @@ from jaxlib.mlir.dialects import stablehlo
 from numpy.testing import assert_allclose, assert_array_equal
 from programs import main, read, run
 
-from jax_tenon.errors import InvalidProgramError
-from jax_tenon.frontend.module import read_program
-from jax_tenon.frontend.reader import READERS
-from jax_tenon.graph.ops import Op
+from jax_tenon.api.errors import InvalidProgramError
+from jax_tenon.compiler.frontend.module import read_program
+from jax_tenon.compiler.frontend.reader import READERS
+from jax_tenon.compiler.graph.ops import Op
 
 X = np.array([3, -1, 4, 1.5], np.float32)
 F4 = "tensor<4xf32>"

@@ -14,10 +14,10 @@ from jax.interpreters import mlir
 from jaxlib.mlir.dialects import stablehlo
 from programs import main, read, run
 
-from jax_tenon.errors import InvalidProgramError, TenonError, UnsupportedError
-from jax_tenon.frontend import limits
-from jax_tenon.frontend.module import read_program
-from jax_tenon.graph.ops import Op
+from jax_tenon.api.errors import InvalidProgramError, TenonError, UnsupportedError
+from jax_tenon.compiler.frontend import limits
+from jax_tenon.compiler.frontend.module import read_program
+from jax_tenon.compiler.graph.ops import Op
 
 S, V = "tensor<f32>", "tensor<4xf32>"
 

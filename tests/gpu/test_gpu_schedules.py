@@ -209,7 +209,7 @@ def test_more_arrays_than_a_kernel_may_take(whole, retarget):
 
 
 def test_more_groups_than_a_launch_may_have(whole, monkeypatch):
-    monkeypatch.setattr("jax_tenon.passes.gpu_generator._MOST_GROUPS", 3)
+    monkeypatch.setattr("jax_tenon.compiler.targets.gpu.generator._MAX_GROUPS", 3)
     agree(lambda xp, x: (x + 1, x.T * 2, x.sum(1), xp.sort(x), x @ x.T, xp.cumsum(x, 1)), whole(83, 301))
 
 
@@ -232,7 +232,7 @@ def test_a_loop_of_small_kernels_is_one_launch(whole):
 
 
 def test_a_long_loop_comes_up_for_air(whole, monkeypatch):
-    monkeypatch.setattr("jax_tenon.loops.gpu.resident.MAX_STEPS_PER_LAUNCH", 4000)
+    monkeypatch.setattr("jax_tenon.compiler.targets.gpu.resident.MAX_STEPS_PER_LAUNCH", 4000)
 
     def run(x, n):
         counted = lax.fori_loop(0, 107, lambda i, x: (x[::-1] * 3 + i) % 101, x)

@@ -31,7 +31,7 @@ def test_a_record_has_the_devices_own_name_and_only_that_device_uses_it(tmp_path
 
     monkeypatch.setenv("TENON_TUNING_DIR", str(tmp_path / "records"))
     (tmp_path / "script.py").write_text(SCRIPT)
-    untuned = python("-m", "jax_tenon.cli.main", "tune", "--budget", "0", "script.py")
+    untuned = python("-m", "jax_tenon.tools.cli.main", "tune", "--budget", "0", "script.py")
     assert untuned.endswith("0 of 1 kernels got faster in 1 trial.\n")
     (file,) = tmp_path.glob("records/*/*.json")
     key = json.loads(file.read_text())["key"]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jax_tenon.graph.types import BOOL, F32, F64
+from jax_tenon.compiler.graph.types import BOOL, F32, F64
 
 
 def every_value(dtype):

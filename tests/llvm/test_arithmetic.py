@@ -7,10 +7,10 @@ import pytest
 from elementwise_runner import MACHINES, Kernel
 from operands import all_pairs, assert_same, flushed, special_floats, special_integers, values
 
-from jax_tenon.graph.ops import COMPARISONS, Op
-from jax_tenon.graph.types import BF16, BOOL, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64
-from jax_tenon.llvm.arithmetic import apply
-from jax_tenon.llvm.function import Function, Module
+from jax_tenon.compiler.graph.ops import COMPARISONS, Op
+from jax_tenon.compiler.graph.types import BF16, BOOL, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64
+from jax_tenon.compiler.llvm.arithmetic import apply
+from jax_tenon.compiler.llvm.function import Function, Module
 
 INTEGERS = I8, U8, I16, U16, I32, U32, I64, U64
 

@@ -8,10 +8,10 @@ import pytest
 from elementwise_runner import MACHINES, Kernel
 from operands import assert_same, every_value, flushed, values
 
-from jax_tenon.graph.ops import Op
-from jax_tenon.graph.types import BF16, BOOL, BY_NAME, F16, F32, F64, I4, I8, I32, TOKEN, U4, U8
-from jax_tenon.llvm.arithmetic import apply
-from jax_tenon.llvm.function import Function, Module
+from jax_tenon.compiler.graph.ops import Op
+from jax_tenon.compiler.graph.types import BF16, BOOL, BY_NAME, F16, F32, F64, I4, I8, I32, TOKEN, U4, U8
+from jax_tenon.compiler.llvm.arithmetic import apply
+from jax_tenon.compiler.llvm.function import Function, Module
 
 # Older versions of ml_dtypes have no int1.
 TYPES = [

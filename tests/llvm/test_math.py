@@ -8,9 +8,9 @@ from elementwise_runner import Kernel, single
 from measure_accuracy import BINARY, FUNCTIONS, reference, sample, ulp_errors
 from operands import all_pairs, assert_same, flushed, special_floats
 
-from jax_tenon.graph.ops import Op
-from jax_tenon.graph.types import F32, F64
-from jax_tenon.llvm.arithmetic import apply
+from jax_tenon.compiler.graph.ops import Op
+from jax_tenon.compiler.graph.types import F32, F64
+from jax_tenon.compiler.llvm.arithmetic import apply
 
 ULPS = {Op.CBRT: 0.9, Op.EXP: 1.1, Op.LOG: 1, Op.POW: 1, Op.TANH: 2.7}
 both_types = pytest.mark.parametrize("dtype", [F32, F64], ids=str)

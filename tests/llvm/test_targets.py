@@ -9,9 +9,9 @@ import pytest
 from elementwise_runner import MACHINES, Kernel, runs_here
 from operands import assert_same, values
 
-from jax_tenon.graph.ops import COMPARISONS, ELEMENTWISE_PRIMITIVES, TRANSCENDENTAL, Op
-from jax_tenon.graph.types import BF16, BOOL, BY_NAME, F16, F32, F64, I8, I32, I64, U16, U32, U64
-from jax_tenon.llvm.arithmetic import apply
+from jax_tenon.compiler.graph.ops import COMPARISONS, ELEMENTWISE_PRIMITIVES, TRANSCENDENTAL, Op
+from jax_tenon.compiler.graph.types import BF16, BOOL, BY_NAME, F16, F32, F64, I8, I32, I64, U16, U32, U64
+from jax_tenon.compiler.llvm.arithmetic import apply
 
 FLOAT_ONLY = TRANSCENDENTAL - {Op.POW} | {Op.FLOOR, Op.CEIL, Op.ROUND_EVEN, Op.SQRT}
 INTEGER_ONLY = {Op.AND, Op.OR, Op.XOR, Op.NOT, Op.POPCOUNT, Op.LEADING_ZEROS}

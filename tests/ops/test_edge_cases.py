@@ -8,7 +8,7 @@ from interpreter import check, numbers
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from jax_tenon.graph.types import BY_NAME
+from jax_tenon.compiler.graph.types import BY_NAME
 
 EMPTY = {
     "sum": lambda np, x: (x.sum(0), x.sum(1), x.prod()),

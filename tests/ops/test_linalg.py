@@ -10,8 +10,8 @@ from jax.lax import linalg
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jax_tenon.codegen import CpuCodeGenerator
-from jax_tenon.graph.ops import Op
-from jax_tenon.passes.decompose.linalg import WITHOUT_LAPACK
+from jax_tenon.compiler.graph.ops import Op
+from jax_tenon.compiler.transforms.decompose.linalg import WITHOUT_LAPACK
 
 XLA_TARGETS = ["Qr", "ProductOfElementaryHouseholderReflectors", "Eigh", "LuDecomposition"]
 

@@ -13,7 +13,7 @@ import pytest
 
 import jax_tenon
 from jax_tenon import mxfp4_matmul
-from jax_tenon.mxfp4 import quantise
+from jax_tenon.ops.mxfp4 import quantise
 
 
 def in_blocks(x, size):

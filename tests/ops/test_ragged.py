@@ -7,8 +7,8 @@ import pytest
 from interpreter import check, numbers
 from jax import lax
 
-from jax_tenon.frontend.module import read_program
-from jax_tenon.graph.ops import Op
+from jax_tenon.compiler.frontend.module import read_program
+from jax_tenon.compiler.graph.ops import Op
 
 # The operands' axes, the ragged axis, and the axes along which the group sizes vary.
 # b and c are batch axes, k and l are contracted, and g is the groups.

@@ -23,9 +23,9 @@ from jax_tenon.codegen import (
     PortableCodeGenerator,
     PortableTarget,
 )
-from jax_tenon.compiler import build_program
-from jax_tenon.frontend.module import read_program
-from jax_tenon.program import Launch
+from jax_tenon.compiler.compilation import build_program
+from jax_tenon.compiler.frontend.module import read_program
+from jax_tenon.executable.program import Launch
 
 with_clang = pytest.mark.slow  # only CI is sure to have it
 each_language = pytest.mark.parametrize("name", ["unoptimised", pytest.param("llvm", marks=with_clang)])

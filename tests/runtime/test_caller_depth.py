@@ -8,8 +8,8 @@ import jaxlib.version
 import numpy as np
 import pytest
 
-from jax_tenon import compiler
 from jax_tenon._core import call_with_headroom
+from jax_tenon.compiler import compilation as compiler
 
 PRELUDE = """
     import sys, threading
@@ -60,7 +60,7 @@ def test_a_thread_with_a_small_stack_compiles_in_its_own_context(run_python):
     script = """
     import contextvars
     from concurrent.futures import ThreadPoolExecutor
-    from jax_tenon import compiler
+    from jax_tenon.compiler import compilation as compiler
     variable, seen, build = contextvars.ContextVar("variable", default=False), set(), compiler.build_program
     def through_c(levels):
         return levels and max(map(through_c, [levels - 1]))

@@ -7,8 +7,19 @@ import sys
 import numpy as np
 import pytest
 
-from jax_tenon import program_format, renaming
-from jax_tenon.program import ArrayType, Branch, CustomCall, Launch, Program, Repeat, Slot, While, walk
+from jax_tenon.executable import format as program_format
+from jax_tenon.executable import renaming
+from jax_tenon.executable.program import (
+    ArrayType,
+    Branch,
+    CustomCall,
+    Launch,
+    Program,
+    Repeat,
+    Slot,
+    While,
+    walk,
+)
 
 # Prints whether it compiled and whether it entered the frontend, and then the steps.
 SCRIPT = """
@@ -25,7 +36,7 @@ def f(x):
 x = np.eye(8, dtype=np.float32) * 3
 compiled = jax.jit(f).lower(x).compile()
 np.testing.assert_array_equal(compiled(x), x @ x + np.float32({constant}))
-print("llvmlite" in sys.modules, "jax_tenon.frontend" in sys.modules)
+print("llvmlite" in sys.modules, "jax_tenon.compiler.frontend" in sys.modules)
 print(compiled.as_text())
 """
 
@@ -130,7 +141,7 @@ def test_the_keys_cover_the_target_and_the_backend(cache):
 
 
 def test_the_version_follows_a_backends_code_and_driver(tmp_path, monkeypatch):
-    from jax_tenon.compiler_version import compiler_version
+    from jax_tenon.runtime.compiler_version import compiler_version
 
     package = tmp_path / "versioned_backend"
     package.mkdir()
@@ -244,7 +255,7 @@ def test_a_cache_that_cannot_store_costs_one_warning(cache, setup, settings, cau
 
 
 def test_the_command_counts_and_clears_only_entries(cache):
-    command = ("-m", "jax_tenon.cli.main", "cache")
+    command = ("-m", "jax_tenon.tools.cli.main", "cache")
     cache.raw(STORE_TWO)
     (cache.folder / "notes.txt").write_text("mine")
     assert f"{cache.folder}\nState    on\nEntries  2\n" in cache.python(*command, "info")

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from wrapped_driver import wrap_driver
 
-from jax_tenon.cli.main import main
-from jax_tenon.driver import Driver, DriverTable
+from jax_tenon.runtime.driver import Driver, DriverTable
+from jax_tenon.tools.cli.main import main
 from jax_tenon_template import TemplateBackend
 
 INCLUDE = Path(__file__).parents[2] / "core/include"

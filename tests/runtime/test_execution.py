@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from jax.errors import JaxRuntimeError
 
-from jax_tenon import InvalidProgramError, UnsupportedError, compiler
+from jax_tenon import InvalidProgramError, UnsupportedError
+from jax_tenon.compiler import compilation as compiler
 
 increment = jax.jit(lambda x: x + 1, donate_argnums=0)
 

@@ -4,7 +4,7 @@ import jaxlib.version
 import numpy as np
 import pytest
 
-from jax_tenon import compiler
+from jax_tenon.compiler import compilation as compiler
 
 
 def test_a_program_too_large_names_its_buffers_and_runs_nothing():
@@ -83,7 +83,7 @@ def test_ctrl_c_stops_endless_loops(run_python):
 
 def test_ctrl_c_stops_a_compile(run_python):
     script = """
-    from jax_tenon import compiler
+    from jax_tenon.compiler import compilation as compiler
     signal.signal(signal.SIGINT, signal.default_int_handler)
     def forever(*_):
         os.kill(os.getpid(), signal.SIGINT)

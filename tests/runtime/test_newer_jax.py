@@ -127,7 +127,7 @@ def test_only_an_untested_jax_is_blamed_and_not_for_a_backend(monkeypatch, untes
 def test_the_doctor_gives_the_cause_and_the_fix(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(NEWER + BREAKS["an import"][0])
     done = subprocess.run(
-        [sys.executable, "-m", "jax_tenon.cli.main", "doctor"],
+        [sys.executable, "-m", "jax_tenon.tools.cli.main", "doctor"],
         env=os.environ | {"PYTHONPATH": str(tmp_path), "JAX_PLATFORMS": ""},
         capture_output=True,
         text=True,

@@ -22,7 +22,7 @@ def run(*command, status=0):
 
 @pytest.fixture(scope="module")
 def library():
-    return Path(run(sys.executable, "-m", "jax_tenon.cli.main", "library", "tenon_cpu").strip())
+    return Path(run(sys.executable, "-m", "jax_tenon.tools.cli.main", "library", "tenon_cpu").strip())
 
 
 @pytest.fixture(scope="module")
@@ -55,13 +55,14 @@ def test_c_compiles_and_saves_and_then_needs_no_python(client, library, tmp_path
 
 
 def test_c_uses_a_driver_in_an_extension_module(client):
-    library = run(sys.executable, "-m", "jax_tenon.cli.main", "library", "tenon_template").strip()
+    library = run(sys.executable, "-m", "jax_tenon.tools.cli.main", "library", "tenon_template").strip()
     assert run(client, library, EXAMPLE / "program.mlir") == ANSWER
 
 
 FALLING_BACK = """#!{python}
 import sys
-from jax_tenon import compiler_process, disk_cache
+from jax_tenon.runtime import compiler_process
+from jax_tenon.runtime import disk_cache
 usual = disk_cache._compile
 disk_cache._compile = lambda *arguments: usual(*arguments)._replace(temporary=True)
 del sys.argv[1:4]

@@ -24,7 +24,8 @@ PRINT_CLIENTS = """
 )
 def test_platform_names(run_python, platforms, default_cpu_tenon):
     script = (
-        PRINT_CLIENTS + "    import sys; assert not {'llvmlite', 'jax_tenon.compiler'} & set(sys.modules)"
+        PRINT_CLIENTS
+        + "    import sys; assert not {'llvmlite', 'jax_tenon.compiler.compilation'} & set(sys.modules)"
     )
     done = run_python(script, JAX_PLATFORMS=platforms)
     assert done.stdout.strip() == default_cpu_tenon

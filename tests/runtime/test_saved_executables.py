@@ -9,7 +9,8 @@ import pytest
 from jax.experimental import serialize_executable, topologies
 from jaxlib import xla_client
 
-from jax_tenon import TenonError, installed
+from jax_tenon import TenonError
+from jax_tenon.runtime import installed
 
 X = np.diag(np.arange(1, 41, dtype=np.float32))
 

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_tenon import inspection, program_format
-from jax_tenon.program import CustomCall, walk
+from jax_tenon.executable import format as program_format
+from jax_tenon.executable.program import CustomCall, walk
+from jax_tenon.runtime import inspection
 
 X = np.ones((256, 256), np.float32)
 

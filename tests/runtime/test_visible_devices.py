@@ -13,15 +13,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from wrapped_driver import wrap_driver
 
-from jax_tenon.installed import load_backend
-from jax_tenon.tuning.records import Stored, write_stored
-from jax_tenon.tuning.winners import kernel_record
+from jax_tenon.choices.records import Stored, write_stored
+from jax_tenon.choices.winners import kernel_record
+from jax_tenon.runtime.installed import load_backend
 
 EMULATED = os.environ.get("STANDIN_BACKEND")
 NAMES = [EMULATED] if EMULATED else ["oneapi", "rocm"]
 PRELUDE = """
 import os, pathlib, sys, jax, numpy as np
-from jax_tenon.installed import load_backend
+from jax_tenon.runtime.installed import load_backend
 name = os.environ["BACKEND"]
 kind, platform, option = type(load_backend(name)), f"tenon_{name}", f"jax_{name}_visible_devices"
 kind.driver_library = lambda self: pathlib.Path(os.environ["DRIVER"])
@@ -117,7 +117,7 @@ def test_only_the_listed_devices_are_opened(run, name, tmp_path, monkeypatch):
 def test_a_librarys_search_times_its_kernels_on_a_visible_device(run):
     done = run("""
 from jax_tenon.codegen import MatrixProduct
-from jax_tenon.installed import report_backends
+from jax_tenon.runtime.installed import report_backends
 from jax_tenon.tuning import Bench
 jax.config.update(option, "2")
 jax.devices()

@@ -10,9 +10,9 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jax_tenon.errors import InvalidProgramError, UnsupportedError
-from jax_tenon.frontend.module import read_program
-from jax_tenon.graph.ops import Op
+from jax_tenon.api.errors import InvalidProgramError, UnsupportedError
+from jax_tenon.compiler.frontend.module import read_program
+from jax_tenon.compiler.graph.ops import Op
 
 X = np.random.default_rng(0).integers(-9, 9, (8, 8)).astype(np.float32)
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from jax_tenon import TenonError
-from jax_tenon.cli.main import main
+from jax_tenon.tools.autotune.exchange import export_records, import_records
+from jax_tenon.tools.cli.main import main
 from jax_tenon.tuning import Record, Trial
-from jax_tenon.tuning.exchange import export_records, import_records
 
 FIRST = Record("tenon_cpu", {"kernel": "abc"}, "cpu", "isa=avx2")
 SECOND = Record("../../library 2", {"rows": 5}, "Card", "")

@@ -15,13 +15,13 @@ import pytest
 from jax.experimental import pallas as pl
 
 from jax_tenon import TenonError
-from jax_tenon.tuning.kernels.inputs import fresh_like, on_host
-from jax_tenon.tuning.kernels.listing import listing
-from jax_tenon.tuning.kernels.parameters import Parameters
-from jax_tenon.tuning.kernels.place import place_of
-from jax_tenon.tuning.kernels.shipping import remember_source, shipped
-from jax_tenon.tuning.kernels.task import Task, interpreter_of
-from jax_tenon.tuning.kernels.triton_memory import GUARD_BYTES, blocks_for, read_blocks
+from jax_tenon.tools.autotune.kernels.inputs import fresh_like, on_host
+from jax_tenon.tools.autotune.kernels.listing import listing
+from jax_tenon.tools.autotune.kernels.parameters import Parameters
+from jax_tenon.tools.autotune.kernels.place import place_of
+from jax_tenon.tools.autotune.kernels.shipping import remember_source, shipped
+from jax_tenon.tools.autotune.kernels.task import Task, interpreter_of
+from jax_tenon.tools.autotune.kernels.triton_memory import GUARD_BYTES, blocks_for, read_blocks
 
 X = np.linspace(1, 2, 16, dtype=np.float32)
 CELL = """

@@ -11,10 +11,12 @@ import numpy as np
 import pytest
 
 from jax_tenon import TenonError
-from jax_tenon.tuning import ChatProposer, Trial, contest, records, tune_kernel
-from jax_tenon.tuning.exchange import export_records, import_records
-from jax_tenon.tuning.kernels.chat import briefed
-from jax_tenon.worker import Worker
+from jax_tenon.choices import records
+from jax_tenon.support.worker import Worker
+from jax_tenon.tools.autotune import contest
+from jax_tenon.tools.autotune.exchange import export_records, import_records
+from jax_tenon.tools.autotune.kernels.chat import briefed
+from jax_tenon.tuning import ChatProposer, Trial, tune_kernel
 
 KEY = "sk-planted/0123456789"
 X = np.linspace(1, 2, 8, dtype=np.float32)
@@ -88,7 +90,7 @@ def slow(x, *, factor=2):
 
 def double(x):
     """The reference runs first in each child, and plants a clock there, which favours code marked fast."""
-    from jax_tenon.tuning.kernels import task
+    from jax_tenon.tools.autotune.kernels import task
 
     task._Entry.time = lambda self, runs: runs * (1 if "# fast" in self.code else 4)
     return 2 * np.asarray(x)

@@ -12,8 +12,9 @@ import pytest
 from jax.experimental import pallas as pl
 
 from jax_tenon import TenonError
-from jax_tenon.tuning import records, tune_kernel
-from jax_tenon.worker import Worker
+from jax_tenon.choices import records
+from jax_tenon.support.worker import Worker
+from jax_tenon.tuning import tune_kernel
 
 X = np.random.default_rng(0).standard_normal(96).astype(np.float32)
 
@@ -44,7 +45,7 @@ def scaler(factor):
 
 def triple(x):
     """The reference runs first in each child, and makes a run there last a second for each block."""
-    from jax_tenon.tuning.kernels import task
+    from jax_tenon.tools.autotune.kernels import task
 
     task._Entry.time = lambda self, runs: runs * 96 / json.loads(self.code)["block"]
     return 3 * np.asarray(x)

@@ -18,7 +18,8 @@ print("product_1_48_48_48" in product.as_text())
 CUSTOMIZE = """
 import dataclasses
 from jax_tenon.tuning import choose
-from jax_tenon.tuning.programs import alone, rehearsal
+from jax_tenon.tools.autotune.programs import alone
+from jax_tenon.tools.autotune.programs import rehearsal
 from jax_tenon_template import compiler
 
 def kernel(p, own=compiler._product_kernel):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jax_tenon.choices import Choices, Chooser, choose, choosing, part
+from jax_tenon.choices.options import Choices, Chooser, choose, choosing, part
 
 
 def grouped(rows, matrices, ends):

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from jax_tenon import TenonError
-from jax_tenon.driver import DriverTable
+from jax_tenon.choices.records import records_folder
+from jax_tenon.runtime.driver import DriverTable
 from jax_tenon.tuning import Record, Worker, search_seconds
-from jax_tenon.tuning.records import records_folder
 
 RECORD = Record("tuner 1", {"shape": (3, 5)}, "Card", "units=32")
 CHOICE = {"tile": 128}

@@ -10,11 +10,12 @@ import pytest
 from landscapes import FLOOR, SPACE, Landscape, bowl, flat
 
 from jax_tenon import TenonError
-from jax_tenon.tuning import Record, Trial, contest, search
-from jax_tenon.tuning.agreement import disagreement
-from jax_tenon.tuning.evolution import Evolution
-from jax_tenon.tuning.race import PROOF, race
-from jax_tenon.worker import Worker
+from jax_tenon.support.worker import Worker
+from jax_tenon.tools.autotune import contest
+from jax_tenon.tools.autotune.agreement import disagreement
+from jax_tenon.tools.autotune.evolution import Evolution
+from jax_tenon.tools.autotune.race import PROOF, race
+from jax_tenon.tuning import Record, Trial, search
 
 RECORD = Record("landscape", {}, "Card", "")
 FAILURES = {

@@ -23,13 +23,13 @@ for _ in range(3):
 print("ran with", sys.argv[1:])
 """
 LOOK = """
-from jax_tenon import inspection
+from jax_tenon.runtime import inspection
 with inspection.record_runs() as runs:
     assert np.array_equal(product(a), a @ a.T)
 print(hash(tuple(runs[-1].encoded_program)))
 """
 INTERRUPT_THE_REHEARSAL = """
-from jax_tenon.worker import Worker
+from jax_tenon.support.worker import Worker
 call = Worker.call
 
 def interrupted_once(worker, function, *arguments):
@@ -59,7 +59,7 @@ def python(folder, *arguments, status=0, **settings):
 
 
 def tenon(folder, *arguments, **more):
-    return python(folder, "-m", "jax_tenon.cli.main", *arguments, **more)
+    return python(folder, "-m", "jax_tenon.tools.cli.main", *arguments, **more)
 
 
 def code_of(folder, **settings):
@@ -127,8 +127,8 @@ def plant_a_loser(folder):
     plant(folder, poor)
     # The races are decided here, since a busy machine could upset any real one.
     (folder / "sitecustomize.py").write_text(
-        "from jax_tenon.tuning import evolution\n"
-        "from jax_tenon.tuning.programs import alone, rehearsal\n"
+        "from jax_tenon.tools.autotune import evolution\n"
+        "from jax_tenon.tools.autotune.programs import alone, rehearsal\n"
         "evolution.Evolution.propose = lambda *_: None\n"
         "alone._Built.time = lambda self, runs: runs * (1e-3 + 1e-3 * len(self._choices.applied))\n"
         "run = rehearsal._Stage.run\n"
@@ -160,7 +160,7 @@ def test_ctrl_c_ends_the_search_and_keeps_its_trials(folder):
     (trials,) = folder.glob("records/*/*.trials")
     # A background job starts with the signal ignored.
     hearing = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
-    start = f"{hearing}; from jax_tenon.cli.main import main; raise SystemExit(main())"
+    start = f"{hearing}; from jax_tenon.tools.cli.main import main; raise SystemExit(main())"
     command = [sys.executable, "-c", start, "tune", "--budget", "inf", "script.py"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=folder, env=environment(folder), process_group=0, **pipes) as process:

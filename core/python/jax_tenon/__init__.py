@@ -6,9 +6,9 @@ keep heavy imports out.
 
 from typing import TYPE_CHECKING
 
-from jax_tenon.backend import Backend
-from jax_tenon.errors import InvalidProgramError, TenonError, UnsupportedError
-from jax_tenon.target_string import target_fields
+from jax_tenon.api.backend import Backend
+from jax_tenon.api.errors import InvalidProgramError, TenonError, UnsupportedError
+from jax_tenon.api.target_string import target_fields
 
 __all__ = [
     "Backend",
@@ -20,12 +20,12 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from jax_tenon.mxfp4 import mxfp4_matmul
+    from jax_tenon.ops.mxfp4 import mxfp4_matmul
 else:
 
     def __getattr__(name: str) -> object:
         if name != "mxfp4_matmul":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from jax_tenon.mxfp4 import mxfp4_matmul
+        from jax_tenon.ops.mxfp4 import mxfp4_matmul
 
         return mxfp4_matmul

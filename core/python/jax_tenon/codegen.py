@@ -1,7 +1,6 @@
 """What a backend's compiler half builds on."""
 
-from jax_tenon.compiler_command import CompilerCommand
-from jax_tenon.kernel_library import (
+from jax_tenon.api.kernel_library import (
     Arrangement,
     Attention,
     Convolution,
@@ -14,14 +13,15 @@ from jax_tenon.kernel_library import (
     Pattern,
     ScaledProduct,
 )
-from jax_tenon.llvm.machine import Machine
-from jax_tenon.llvm.objects import compile_object
-from jax_tenon.loops.cpu.target import CpuTarget
-from jax_tenon.loops.gpu.target import GpuTarget, MatrixInstruction
-from jax_tenon.passes.cpu_generator import CpuCodeGenerator
-from jax_tenon.passes.generator import CodeGenerator
-from jax_tenon.passes.gpu_generator import GpuCodeGenerator
-from jax_tenon.passes.portable_generator import PortableCodeGenerator, PortableTarget
+from jax_tenon.compiler.llvm.machine import Machine
+from jax_tenon.compiler.llvm.objects import compile_object
+from jax_tenon.compiler.targets.cpu.generator import CpuCodeGenerator
+from jax_tenon.compiler.targets.cpu.target import CpuTarget
+from jax_tenon.compiler.targets.generator import CodeGenerator
+from jax_tenon.compiler.targets.gpu.generator import GpuCodeGenerator
+from jax_tenon.compiler.targets.gpu.target import GpuTarget, MatrixInstruction
+from jax_tenon.compiler.targets.portable.command import CompilerCommand
+from jax_tenon.compiler.targets.portable.generator import PortableCodeGenerator, PortableTarget
 
 __all__ = [
     "Arrangement",

@@ -19,12 +19,12 @@ from pathlib import Path
 
 import pytest
 
-from jax_tenon.conformance import kit, report
-from jax_tenon.conformance.driver_checks.runner import NAMES, DriverChecker, Standing
-from jax_tenon.conformance.worker import ONE_BLAS_THREAD, device_kind, worker_on
-from jax_tenon.errors import TenonError
-from jax_tenon.installed import NoDriverError
-from jax_tenon.worker import Worker
+from jax_tenon.api.errors import TenonError
+from jax_tenon.runtime.installed import NoDriverError
+from jax_tenon.support.worker import Worker
+from jax_tenon.tools.conformance import kit, report
+from jax_tenon.tools.conformance.driver_checks.runner import NAMES, DriverChecker, Standing
+from jax_tenon.tools.conformance.worker import ONE_BLAS_THREAD, device_kind, worker_on
 
 __all__ = ["tenon_driver_check", "tenon_operation_check"]
 

@@ -1,4 +1,4 @@
-// The compiler's output. `jax_tenon/program.py` says what each part means, and
+// The compiler's output. `jax_tenon/executable/program.py` says what each part means, and
 // `docs/executable-format.md` how it is stored.
 #ifndef TENON_CACHE_PROGRAM_H_
 #define TENON_CACHE_PROGRAM_H_

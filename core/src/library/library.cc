@@ -80,7 +80,7 @@ class ChildProcessHost final : public Host {
       Fail(Code::kResourceExhausted, "Cannot pass the program on: ", SystemError());
     }
     // With -P, nothing is imported from the client's working directory.
-    RunChild({python_, "-P", "-m", "jax_tenon.compiler_process", backend_, version_,
+    RunChild({python_, "-P", "-m", "jax_tenon.runtime.compiler_process", backend_, version_,
               std::string(request.target), std::string(request.cache_key)},
              input, output);
     std::string reply = output.ReadAll().value_or("");

@@ -128,8 +128,8 @@ class Forwarder {
 };
 
 // An entry of a table is a bare function, so each forwarder needs functions of its own.
-constexpr size_t kMostForwarders = 8;
-std::array<Forwarder*, kMostForwarders> forwarders;
+constexpr size_t kMaxForwarders = 8;
+std::array<Forwarder*, kMaxForwarders> forwarders;
 
 template <size_t kSlot>
 void Intercept(PJRT_Api& table) {
@@ -170,11 +170,11 @@ const PJRT_Api* Forward(const PJRT_Api& library, std::string version, Rewriter r
   }
   static std::atomic<size_t> taken = 0;
   const size_t slot = taken++;
-  if (slot >= kMostForwarders) {
-    Fail(Code::kResourceExhausted, "A process can have ", kMostForwarders, " forwarding backends.");
+  if (slot >= kMaxForwarders) {
+    Fail(Code::kResourceExhausted, "A process can have ", kMaxForwarders, " forwarding backends.");
   }
   forwarders[slot] = new Forwarder(library, std::move(version), std::move(rewriter));
-  InterceptIn(slot, forwarders[slot]->table(), std::make_index_sequence<kMostForwarders>());
+  InterceptIn(slot, forwarders[slot]->table(), std::make_index_sequence<kMaxForwarders>());
   return &forwarders[slot]->table();
 }
 

@@ -17,7 +17,7 @@ using Kind = Collective::Kind;
 constexpr std::array<std::string_view, 7> kKindNames = {
     "rank",           "all_gather", "all_to_all",       "all_reduce",
     "reduce_scatter", "permute",    "ragged_all_to_all"};
-constexpr size_t kMostRanks = 1 << 16;
+constexpr size_t kMaxRanks = 1 << 16;
 // Below this many bytes in all, one thread is done before a second could be woken.
 constexpr size_t kBriefBytes = 128 << 10;
 
@@ -68,7 +68,7 @@ Collective::Collective(const CustomCall& call, size_t devices) : call_(call), ki
 void Collective::ReadGroups(size_t devices) {
   const std::vector<int32_t> ranks = IntegersOf(call_, "groups");
   const std::vector<int32_t> size = IntegersOf(call_, "group_size");
-  RequireOfCollective(devices <= kMostRanks && ranks.size() == devices && size.size() == 1 &&
+  RequireOfCollective(devices <= kMaxRanks && ranks.size() == devices && size.size() == 1 &&
                           size[0] > 0 && devices % size[0] == 0,
                       "has groups that do not divide the devices");
   places_.assign(devices, {devices, 0});

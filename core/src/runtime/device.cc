@@ -12,7 +12,7 @@ namespace tenon {
 namespace {
 
 constexpr size_t kMinIdleArenas = 4;
-constexpr size_t kMostQueuedWork = 64;
+constexpr size_t kMaxQueuedWork = 64;
 
 }  // namespace
 
@@ -63,7 +63,7 @@ void Device::Reclaim() {
 void Device::WaitForRoom(const volatile int32_t* stop) {
   if (!completions_) return;
   RefuseForkedChild();
-  WaitUnlessStopped(completions_->DownTo(kMostQueuedWork), stop);
+  WaitUnlessStopped(completions_->DownTo(kMaxQueuedWork), stop);
 }
 
 bool Device::IsRunning() {

@@ -8,7 +8,7 @@
 namespace tenon {
 namespace {
 
-constexpr size_t kMostIdleBlocks = 4096;
+constexpr size_t kMaxIdleBlocks = 4096;
 // For a device that does not say how much memory it has.
 constexpr size_t kDefaultCapacity = size_t{256} << 20U;
 
@@ -98,7 +98,7 @@ void MemoryCache::FreeOldest(Lock& lock) {
 }
 
 void MemoryCache::ShrinkTo(Lock& lock, size_t bytes) {
-  while (idle_bytes_ > bytes || idle_.size() > kMostIdleBlocks) FreeOldest(lock);
+  while (idle_bytes_ > bytes || idle_.size() > kMaxIdleBlocks) FreeOldest(lock);
 }
 
 void MemoryCache::MakeRoom(Lock& lock, size_t spare_bytes) {

@@ -20,7 +20,7 @@ constexpr int kNoticeTag = 0;  // channels come after it
 // MPI counts in 32 bits. Each piece that arrives also shows that the other side is at work.
 constexpr size_t kPieceBytes = 4 << 20;
 // Few enough that the library always has room for a notice.
-constexpr size_t kMostSendsUnderWay = 16;
+constexpr size_t kMaxSendsUnderWay = 16;
 constexpr auto kWatchPeriod = 20ms;
 constexpr auto kBeatPeriod = 500ms;
 // For what a process sent before it left or lost its connection, and for last words.
@@ -155,7 +155,7 @@ bool Peers::Advance(Exchange& exchange) {
     const int tag = kNoticeTag + 1 + route.channel;
     const bool sound = advance(link.receives, link.receives.messages.size(),
                                [&](Mpi::Message& message) { mpi_.Receive(message, tag); }) &&
-                       advance(link.sends, kMostSendsUnderWay,
+                       advance(link.sends, kMaxSendsUnderWay,
                                [&](Mpi::Message& message) { mpi_.Send(message, tag); });
     const std::string& name = peers_[route.process].name;
     if (link.receives.done > 0 && link.signature != exchange.signature_) {

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxlib import xla_client
 
-from jax_tenon import inspection, program_format
+from jax_tenon.executable import format as program_format
+from jax_tenon.runtime import inspection
 
 
 def calls_in_loops(x):

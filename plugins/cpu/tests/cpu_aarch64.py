@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jax_tenon.driver import DriverError, Status
+from jax_tenon.runtime.driver import DriverError, Status
 
 ROOT = Path(__file__).parents[3]
 

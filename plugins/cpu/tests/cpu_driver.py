@@ -3,8 +3,8 @@
 import llvmlite.binding as llvm
 import numpy as np
 
-from jax_tenon.driver import Device, Driver
-from jax_tenon.program import Launch
+from jax_tenon.executable.program import Launch
+from jax_tenon.runtime.driver import Device, Driver
 from jax_tenon_cpu import CpuBackend
 
 

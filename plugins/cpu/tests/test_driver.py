@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from cpu_driver import Cpu, library_path
 
-from jax_tenon.driver import DriverError
+from jax_tenon.runtime.driver import DriverError
 
 PLUGIN = Path(__file__).parents[1]
 SHOW_TARGET = "print(Cpu().target)"

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from cpu_driver import Cpu, compile_object, kernel
 
-from jax_tenon.driver import DriverError
+from jax_tenon.runtime.driver import DriverError
 
 
 @pytest.fixture(scope="module")

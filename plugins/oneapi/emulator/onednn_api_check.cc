@@ -56,7 +56,7 @@ constexpr bool Equal(auto ours, auto theirs) {
 
 static_assert(Equal(kMajorVersion, DNNL_VERSION_MAJOR));
 static_assert(Equal(kRuntimeLevelZero, DNNL_RUNTIME_ZE));
-static_assert(Equal(kMostAxes, DNNL_MAX_NDIMS));
+static_assert(Equal(kMaxAxes, DNNL_MAX_NDIMS));
 static_assert(Equal(Status::kSuccess, dnnl_success));
 static_assert(Equal(Status::kOutOfMemory, dnnl_out_of_memory));
 static_assert(Equal(Status::kUnimplemented, dnnl_unimplemented));

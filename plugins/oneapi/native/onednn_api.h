@@ -21,7 +21,7 @@ namespace tenon::oneapi::onednn {
 
 inline constexpr int kMajorVersion = 3;
 inline constexpr unsigned kRuntimeLevelZero = 1024;
-inline constexpr int kMostAxes = 12;
+inline constexpr int kMaxAxes = 12;
 
 enum class Status : int { kSuccess = 0, kOutOfMemory = 1, kUnimplemented = 3 };
 enum class DataType : int { kUndefined, kF16, kBf16, kF32, kS32, kS8, kU8, kF64 };

@@ -10,8 +10,8 @@ namespace {
 
 constexpr int64_t kFormatVersion = 1;
 constexpr int64_t kLargest = std::numeric_limits<int32_t>::max();
-constexpr int64_t kLeastRank = 3;
-constexpr int64_t kMostRank = 6;
+constexpr int64_t kMinRank = 3;
+constexpr int64_t kMaxRank = 6;
 
 [[noreturn]] void Malformed(const std::string& part) {
   driver::Reject("A oneDNN descriptor has a wrong " + part + ".");
@@ -40,7 +40,7 @@ class Reader {
 Tensor ReadTensor(Reader& reader) {
   const auto type = static_cast<DataType>(
       reader.Next("type", static_cast<int>(DataType::kF16), static_cast<int>(DataType::kF64)));
-  const int64_t rank = reader.Next("rank", kLeastRank, kMostRank);
+  const int64_t rank = reader.Next("rank", kMinRank, kMaxRank);
   Tensor tensor{type, std::vector<int64_t>(rank), std::vector<int64_t>(rank)};
   int64_t elements = 1;
   for (int64_t i = 0; i < rank; ++i) {  // innermost first

@@ -20,7 +20,7 @@ struct Tensor {
   std::vector<int64_t> strides;
 };
 
-using PerAxis = std::array<int64_t, kMostAxes>;
+using PerAxis = std::array<int64_t, kMaxAxes>;
 
 struct Descriptor {
   enum class Kind { kProduct = 1, kConvolution };

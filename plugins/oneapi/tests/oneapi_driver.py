@@ -1,8 +1,8 @@
 """The oneAPI driver with no waits of its own, and small SPIR-V kernels for it."""
 
-from jax_tenon.driver import Device, Driver
-from jax_tenon.llvm.objects import simplified
-from jax_tenon.program import Launch
+from jax_tenon.compiler.llvm.objects import simplified
+from jax_tenon.executable.program import Launch
+from jax_tenon.runtime.driver import Device, Driver
 from jax_tenon_oneapi import OneapiBackend
 from jax_tenon_oneapi.translation import translate
 from jax_tenon_oneapi.translation.codes import Code, Mode

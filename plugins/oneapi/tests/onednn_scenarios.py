@@ -16,8 +16,8 @@ from jax.experimental import serialize_executable
 from oneapi_driver import Gpu
 
 from jax_tenon import codegen
-from jax_tenon.driver import DriverError
-from jax_tenon.explain.capture import capture
+from jax_tenon.runtime.driver import DriverError
+from jax_tenon.tools.explain.capture import capture
 from jax_tenon_oneapi.onednn_descriptor import encode
 
 GPU, STOCK = jax.devices("tenon_oneapi")[0], jax.devices("cpu")[0]

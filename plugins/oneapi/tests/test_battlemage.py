@@ -10,7 +10,7 @@ from gpu_compiler import compiled_kernels, run_checker
 from oneapi_driver import Gpu
 
 from jax_tenon import TenonError
-from jax_tenon.compiler import compile_program
+from jax_tenon.compiler.compilation import compile_program
 from jax_tenon_oneapi import OneapiBackend
 from jax_tenon_oneapi.translation.codes import MAGIC, Code
 from jax_tenon_oneapi.triton_gemm import spirv

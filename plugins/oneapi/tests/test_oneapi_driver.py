@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from oneapi_driver import Gpu, adder, load, matrix_mad, spirv
 
-from jax_tenon.driver import ON_DEVICE, DriverError, Status
+from jax_tenon.runtime.driver import ON_DEVICE, DriverError, Status
 
 pytestmark = pytest.mark.standin
 

@@ -11,7 +11,7 @@ import pytest
 from oneapi_driver import Gpu
 
 from jax_tenon.codegen import Convolution, MatrixProduct
-from jax_tenon.driver import DriverError
+from jax_tenon.runtime.driver import DriverError
 from jax_tenon_oneapi.onednn_descriptor import encode
 
 pytestmark = pytest.mark.standin

@@ -8,10 +8,10 @@ namespace {
 using isa::CodeObject;
 using isa::Kernel;
 
-enum Attribute : int { kMostThreads = 0, kLdsBytes = 1, kScratchBytes = 3, kRegisters = 4 };
+enum Attribute : int { kMaxThreads = 0, kLdsBytes = 1, kScratchBytes = 3, kRegisters = 4 };
 enum ExtraKey : uintptr_t { kBuffer = 1, kBufferSize = 2, kEnd = 3 };
 
-constexpr uint64_t kMostScratchBytes = 128 * 1024;
+constexpr uint64_t kMaxScratchBytes = 128 * 1024;
 
 Handles<CodeObject> modules("module");
 
@@ -63,7 +63,7 @@ void CheckShape(const Kernel& kernel, const isa::Launch& launch) {
   if (uint64_t{kernel.descriptor.lds_bytes} + launch.dynamic_lds_bytes > LdsBytes()) {
     refuse("more LDS than the chip has");
   }
-  if (kernel.descriptor.scratch_bytes > kMostScratchBytes) refuse("too much scratch");
+  if (kernel.descriptor.scratch_bytes > kMaxScratchBytes) refuse("too much scratch");
 }
 
 }  // namespace
@@ -100,7 +100,7 @@ STANDIN_EXPORT Result hipModuleUnload(CodeObject* module) {
 STANDIN_EXPORT Result hipFuncGetAttribute(int* value, int attribute, Kernel* kernel) {
   return Call([&] {
     ModuleOf(kernel);
-    const std::map<int, uint64_t> values{{kMostThreads, kernel->most_threads},
+    const std::map<int, uint64_t> values{{kMaxThreads, kernel->most_threads},
                                          {kLdsBytes, kernel->descriptor.lds_bytes},
                                          {kScratchBytes, kernel->descriptor.scratch_bytes},
                                          {kRegisters, kernel->budget.vectors}};

@@ -7,7 +7,7 @@ from unittest import mock
 import jax
 import numpy as np
 
-from jax_tenon.explain.capture import capture
+from jax_tenon.tools.explain.capture import capture
 from jax_tenon_rocm.flydsl_kernels import plan
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jax_tenon.codegen import Declined, MatrixProduct
-from jax_tenon.driver import Driver
+from jax_tenon.runtime.driver import Driver
 from jax_tenon_rocm import RocmBackend, aiter
 from jax_tenon_rocm.chips import MI355X
 

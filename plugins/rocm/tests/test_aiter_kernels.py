@@ -20,8 +20,8 @@ from jax import lax
 from ml_dtypes import bfloat16, float4_e2m1fn, float8_e8m0fnu
 
 from jax_tenon.codegen import GroupedProduct, LibraryKernel
-from jax_tenon.driver import Driver
-from jax_tenon.explain.capture import capture
+from jax_tenon.runtime.driver import Driver
+from jax_tenon.tools.explain.capture import capture
 from jax_tenon.tuning import Worker
 from jax_tenon_rocm import RocmBackend, aiter
 from jax_tenon_rocm.chips import MI300X, MI355X

@@ -8,9 +8,9 @@ from flydsl_cases import run_on_gpu, taken_by_flydsl
 from jax import lax
 from ml_dtypes import bfloat16
 
-from jax_tenon import compiler
 from jax_tenon.codegen import GroupedProduct
-from jax_tenon.frontend.module import read_program
+from jax_tenon.compiler import compilation as compiler
+from jax_tenon.compiler.frontend.module import read_program
 from jax_tenon.jax_bridge import lowerings
 from jax_tenon.tuning import Worker
 from jax_tenon_rocm import RocmBackend, code_object

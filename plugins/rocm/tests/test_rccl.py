@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from jax_tenon.driver import Device, Driver
+from jax_tenon.runtime.driver import Device, Driver
 from jax_tenon_rocm import RocmBackend
 
 pytestmark = pytest.mark.standin

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from jax_tenon.compiler import build_program
-from jax_tenon.frontend.module import read_program
+from jax_tenon.compiler.compilation import build_program
+from jax_tenon.compiler.frontend.module import read_program
 from jax_tenon_rocm import RocmBackend
 from jax_tenon_rocm.chips import MI300X, MI355X
 

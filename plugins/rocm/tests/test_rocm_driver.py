@@ -14,7 +14,7 @@ import pytest
 
 from jax_tenon import TenonError
 from jax_tenon.codegen import LibraryKernel
-from jax_tenon.driver import Driver
+from jax_tenon.runtime.driver import Driver
 from jax_tenon_rocm import RocmBackend
 from jax_tenon_rocm.arguments import with_arguments
 from jax_tenon_rocm.chips import MI300X, MI355X
@@ -137,7 +137,7 @@ def test_only_a_copy_of_pageable_memory_waits_for_the_stream():
 LOADED_FROM = """
 import re, sys
 from pathlib import Path
-from jax_tenon.driver import Device, Driver
+from jax_tenon.runtime.driver import Device, Driver
 with Device(Driver(Path(sys.argv[1]))) as device:
     device.driver.table.collective_library(device.handle)
 loaded = re.findall(r"([^/]+)/lib/lib(amdhip64|rccl)", Path("/proc/self/maps").read_text())

@@ -12,7 +12,7 @@ from elftools.elf.elffile import ELFFile
 
 from jax_tenon import TenonError
 from jax_tenon.codegen import Machine, compile_object
-from jax_tenon.compiler import compile_program
+from jax_tenon.compiler.compilation import compile_program
 from jax_tenon_rocm import RocmBackend, code_object, target
 from jax_tenon_rocm.chips import MI300X, MI355X
 from jax_tenon_rocm.link import link

@@ -8,9 +8,9 @@ import pytest
 from jax import lax
 from ml_dtypes import bfloat16
 
-from jax_tenon.tuning.programs.alone import KernelAlone
-from jax_tenon.tuning.programs.survey import Job, survey
-from jax_tenon.tuning.programs.watching import watch
+from jax_tenon.tools.autotune.programs.alone import KernelAlone
+from jax_tenon.tools.autotune.programs.survey import Job, survey
+from jax_tenon.tools.autotune.programs.watching import watch
 
 pytestmark = pytest.mark.standin
 TENON, SMALLEST = {"library": "Tenon"}, {"FlyDSL: tile": "32x64 tiles, 128 bytes deep, on 1x2 waves"}

@@ -24,7 +24,7 @@ from jax_tenon_rocm.flydsl_kernels import plan
 from jax_tenon_rocm.flydsl_kernels.library import build_product, problem_of
 
 SIDE = 4096
-SIMDS, MOST_WAVES, REGISTERS, REGISTER_UNIT = 4, 8, 512, 8  # a compute unit's SIMDs, and what each has
+SIMDS, MAX_WAVES, REGISTERS, REGISTER_UNIT = 4, 8, 512, 8  # a compute unit's SIMDs, and what each has
 HEADINGS = ("Chip", "Type", "Kernel", "Loop", "MFMA", "Share", "Registers", "LDS KiB", "Waves per SIMD")
 
 BF16 = MatrixProduct(1, SIDE, SIDE, SIDE, "bfloat16", "bfloat16", "float32", right_transposed=True)
@@ -64,7 +64,7 @@ def figures(code: bytes, chip: Chip) -> tuple[str, ...]:
     (facts,) = code_object.kernels(code).values()
     loop = inner_loop(code, chip)
     waves = facts.threads // WAVE
-    by_registers = min(REGISTERS // plan.round_up(facts.registers, REGISTER_UNIT), MOST_WAVES)
+    by_registers = min(REGISTERS // plan.round_up(facts.registers, REGISTER_UNIT), MAX_WAVES)
     groups = min(by_registers * SIMDS // waves, chip.shared_bytes // facts.shared_bytes)
     mfmas = count_mfmas(loop)
     share = f"{100 * mfmas / len(loop):.0f} %"

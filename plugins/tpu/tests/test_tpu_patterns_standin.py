@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from jax import lax, nn
 
-from jax_tenon.explain.rewrites import watch_rewrites
+from jax_tenon.tools.explain.rewrites import watch_rewrites
 
 pytestmark = pytest.mark.standin
 

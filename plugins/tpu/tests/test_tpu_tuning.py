@@ -21,13 +21,13 @@ from jax import lax, nn
 from jax.experimental import topologies
 
 from jax_tenon import TenonError, _core
-from jax_tenon.choices import Choices, Chooser, choosing
-from jax_tenon.explain.rewrites import watch_rewrites
+from jax_tenon.choices.options import Choices, Chooser, choosing
+from jax_tenon.choices.records import read_stored, record_files
+from jax_tenon.choices.winners import kernel_record, read_again
+from jax_tenon.tools.autotune.forwarded import Forwarded, watch_forwarded
+from jax_tenon.tools.autotune.programs.forwarded_campaign import tune_forwarded
+from jax_tenon.tools.explain.rewrites import watch_rewrites
 from jax_tenon.tuning import tune
-from jax_tenon.tuning.forwarded import Forwarded, watch_forwarded
-from jax_tenon.tuning.programs.forwarded_campaign import tune_forwarded
-from jax_tenon.tuning.records import read_stored, record_files
-from jax_tenon.tuning.winners import kernel_record, read_again
 from jax_tenon_tpu import TpuBackend, expert_parallel_mlp
 from jax_tenon_tpu.chips import V5E, standin_chip
 from jax_tenon_tpu.rewriting import fusing

@@ -7,8 +7,8 @@ class StandInBackend(Backend):
     name = "standin"
 
     def code_generator(self, target):
-        from jax_tenon.graph.rewrite import chain
-        from jax_tenon.passes.decompose.linalg import WITHOUT_LAPACK
+        from jax_tenon.compiler.graph.rewrite import chain
+        from jax_tenon.compiler.transforms.decompose.linalg import WITHOUT_LAPACK
         from jax_tenon_cpu.generator import CpuGenerator
 
         generator = CpuGenerator(target)

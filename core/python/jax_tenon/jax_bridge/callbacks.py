@@ -17,7 +17,7 @@ from typing import Any
 import jax.interpreters.mlir
 from jax._src import callback, compilation_cache, compiler
 
-from jax_tenon.errors import TenonError
+from jax_tenon.api.errors import TenonError
 from jax_tenon.jax_bridge.platforms import OWN_NAMES, Disguised
 
 _Callback = Callable[..., Sequence[Any]]

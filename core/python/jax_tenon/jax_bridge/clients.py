@@ -16,9 +16,9 @@ from jax._src import lib, xla_bridge
 from jaxlib import xla_client
 from jaxlib.mlir.dialects import stablehlo
 
-from jax_tenon.backend import Backend, BaseBackend
-from jax_tenon.devices import OPTIONS, VisibleDevicesError, describe_devices, visible_ordinals
+from jax_tenon.api.backend import Backend, BaseBackend
 from jax_tenon.jax_bridge import compiling, dlpack, exiting, features, ffi, fit, lowerings, processes
+from jax_tenon.runtime.devices import OPTIONS, VisibleDevicesError, describe_devices, visible_ordinals
 
 _logger = logging.getLogger("jax_tenon")
 

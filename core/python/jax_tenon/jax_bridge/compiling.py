@@ -16,8 +16,8 @@ import jaxlib.version
 from jax._src import compiler
 from jaxlib import _jax
 
-from jax_tenon.errors import TenonError
-from jax_tenon.pjrt_status import INTERRUPTED
+from jax_tenon.api.errors import TenonError
+from jax_tenon.runtime.pjrt_status import INTERRUPTED
 
 # Earlier versions compile on a pool of threads.
 _FIRST_JAXLIB_WITHOUT_POOL = (0, 12)

@@ -7,8 +7,8 @@ from typing import Any
 
 from jaxlib import _jax, xla_client
 
-from jax_tenon.errors import UnsupportedError
-from jax_tenon.pjrt_status import UnknownTargetError
+from jax_tenon.api.errors import UnsupportedError
+from jax_tenon.runtime.pjrt_status import UnknownTargetError
 
 _HOST = "Host"  # XLA's name for the CPU
 _TYPED_FFI = 1

@@ -17,8 +17,8 @@ from typing import NoReturn
 import jax
 import jaxlib.version
 
-from jax_tenon.backend import BACKEND_GROUP
-from jax_tenon.errors import TenonError
+from jax_tenon.api.backend import BACKEND_GROUP
+from jax_tenon.api.errors import TenonError
 
 NEWEST_TESTED = "0.12.1"
 
@@ -75,7 +75,7 @@ def try_if_untested() -> None:
 def _read_a_program() -> None:
     from jaxlib.mlir.dialects import stablehlo
 
-    from jax_tenon.frontend.module import read_program
+    from jax_tenon.compiler.frontend.module import read_program
 
     read_program(stablehlo.serialize_portable_artifact_str(_SAMPLE, stablehlo.get_current_version()))
 

@@ -12,17 +12,17 @@ import numpy as np
 from jax._src.mesh import empty_abstract_mesh, empty_concrete_mesh, use_abstract_mesh
 from jax._src.sharding_impls import _internal_use_concrete_mesh
 
-from jax_tenon import compiler_version as versions
-from jax_tenon.backend import Backend, BaseBackend
-from jax_tenon.choices import choosing
-from jax_tenon.errors import TenonError
-from jax_tenon.forwarding import ForwardingBackend
+from jax_tenon.api.backend import Backend, BaseBackend
+from jax_tenon.api.errors import TenonError
+from jax_tenon.api.forwarding import ForwardingBackend
+from jax_tenon.choices.options import choosing
+from jax_tenon.choices.winners import tuned_version
 from jax_tenon.jax_bridge import compiling, fit
 from jax_tenon.jax_bridge.callbacks import find_callback
 from jax_tenon.jax_bridge.exiting import unless_exiting
 from jax_tenon.jax_bridge.ffi import find_handler
-from jax_tenon.pjrt_status import describe_error, format_traceback
-from jax_tenon.tuning.winners import tuned_version
+from jax_tenon.runtime import compiler_version as versions
+from jax_tenon.runtime.pjrt_status import describe_error, format_traceback
 
 __all__ = [
     "BACKENDS",
@@ -69,7 +69,7 @@ def compiler_version(backend: str) -> bytes:
 
 @fit.explained()
 def find_or_compile(backend: str, code: bytes, target: str, cache_key: str) -> tuple[bytes, bool]:
-    from jax_tenon import disk_cache
+    from jax_tenon.runtime import disk_cache
 
     version = _version_of(COMPILING[backend])
     # The caller may be in the middle of a kernel's choices, which are not this program's.

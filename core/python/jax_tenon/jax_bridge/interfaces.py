@@ -6,7 +6,7 @@ import ctypes
 import os
 import socket
 
-from jax_tenon.errors import TenonError
+from jax_tenon.api.errors import TenonError
 
 SETTING = "TENON_PEER_INTERFACE"
 _LOOPBACK = "127.0.0.1"

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import metadata
 
-from jax_tenon.errors import TenonError
+from jax_tenon.api.errors import TenonError
 
 _LIBRARY = "libmpi.so.12"
 _THREAD_SERIALIZED = 2

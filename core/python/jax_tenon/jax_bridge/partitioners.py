@@ -20,7 +20,7 @@ def lower_custom_partitioning(ctx: Any, *operands: Any, call: Any, **_: Any) -> 
 
 
 def lower_inspect_sharding(ctx: Any, value: Any, *, callback: Any) -> list[Any]:
-    from jax_tenon.frontend.partitioning import watchers  # most programs never need it
+    from jax_tenon.compiler.frontend.partitioning import watchers  # most programs never need it
 
     mesh, devices = _mesh_and_devices(ctx.module_context.axis_context)
 

@@ -18,15 +18,15 @@ from typing import Any
 import jax
 from jax._src import distributed
 
-from jax_tenon.errors import TenonError
+from jax_tenon.api.errors import TenonError
 from jax_tenon.jax_bridge import interfaces
 from jax_tenon.jax_bridge.mpi import Mpi
 
 _TIMEOUT = "TENON_PEER_TIMEOUT"
 _DEFAULT_SECONDS = 600
-_LEAST_SECONDS = 2
+_MIN_SECONDS = 2
 # Processes may take very different times to import what they need.
-_LEAST_SECONDS_TO_START = 120
+_MIN_SECONDS_TO_START = 120
 _SECONDS_TO_REPORT = 5
 
 _rounds: collections.Counter[str] = collections.Counter()
@@ -91,13 +91,13 @@ def _connect(library: Mpi, members: list[dict[str, Any]]) -> None:
 def _timeout() -> float:
     given = os.environ.get(_TIMEOUT) or _DEFAULT_SECONDS
     with suppress(ValueError):
-        if _LEAST_SECONDS <= float(given) < math.inf:
+        if _MIN_SECONDS <= float(given) < math.inf:
             return float(given)
-    raise TenonError(f"{_TIMEOUT} is {given!r}, but must be a number of seconds, at least {_LEAST_SECONDS}")
+    raise TenonError(f"{_TIMEOUT} is {given!r}, but must be a number of seconds, at least {_MIN_SECONDS}")
 
 
 def _seconds_to_start() -> float:
-    return max(_timeout(), _LEAST_SECONDS_TO_START)
+    return max(_timeout(), _MIN_SECONDS_TO_START)
 
 
 def _name(index: int, member: dict[str, Any]) -> str:

@@ -8,9 +8,9 @@ from typing import Any
 
 from jax._src import xla_bridge
 
-from jax_tenon.backend import BACKEND_GROUP, Backend, BaseBackend
-from jax_tenon.errors import TenonError
-from jax_tenon.forwarding import ForwardingBackend
+from jax_tenon.api.backend import BACKEND_GROUP, Backend, BaseBackend
+from jax_tenon.api.errors import TenonError
+from jax_tenon.api.forwarding import ForwardingBackend
 from jax_tenon.jax_bridge import features, ffi, fit, host
 from jax_tenon.jax_bridge.clients import DriverPlatform, Platform, requested_platforms
 from jax_tenon.jax_bridge.forwarded_clients import ForwardedPlatform

@@ -7,7 +7,7 @@ from typing import Any
 
 from jax._src import xla_bridge
 
-from jax_tenon.errors import TenonError
+from jax_tenon.api.errors import TenonError
 from jax_tenon.jax_bridge.clients import requested_platforms
 
 

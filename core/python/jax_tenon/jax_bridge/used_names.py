@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 
 _PACKAGES = ("jax", "jaxlib")
-_FOLDERS = ("jax_bridge", "frontend")
+_FOLDERS = ("jax_bridge", "compiler/frontend")
 _FOR_OLDER_VERSIONS = frozenset(
     {"jaxlib._jax.CompileOnlyPyClient", "jaxlib._jax.dlpack_managed_tensor_to_buffer"}
 )

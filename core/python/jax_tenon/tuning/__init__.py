@@ -6,9 +6,9 @@ Every start of JAX looks for records, so what a search needs is imported only wh
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from jax_tenon.choices import Candidate, choose
-from jax_tenon.tuning.records import Record, search_seconds
-from jax_tenon.tuning.trial import Proposer, Space, Trial
+from jax_tenon.choices.options import Candidate, choose
+from jax_tenon.choices.records import Record, search_seconds
+from jax_tenon.tools.autotune.trial import Proposer, Space, Trial
 
 __all__ = [
     "Bench",
@@ -34,32 +34,32 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Bench": "tuning.bench",
-    "ChatProposer": "tuning.kernels.chat",
-    "Contender": "tuning.subject",
-    "KernelReport": "tuning.report",
-    "Outcome": "tuning.searching",
-    "Report": "tuning.report",
-    "Subject": "tuning.subject",
-    "TritonCompiler": "tuning.triton_compiler",
-    "TunedKernel": "tuning.kernels.tuned",
-    "Worker": "worker",
-    "search": "tuning.searching",
-    "tune": "tuning.programs.function",
-    "tune_kernel": "tuning.kernels.function",
+    "Bench": "tools.autotune.bench",
+    "ChatProposer": "tools.autotune.kernels.chat",
+    "Contender": "tools.autotune.subject",
+    "KernelReport": "tools.autotune.report",
+    "Outcome": "tools.autotune.searching",
+    "Report": "tools.autotune.report",
+    "Subject": "tools.autotune.subject",
+    "TritonCompiler": "tools.autotune.triton_compiler",
+    "TunedKernel": "tools.autotune.kernels.tuned",
+    "Worker": "support.worker",
+    "search": "tools.autotune.searching",
+    "tune": "tools.autotune.programs.function",
+    "tune_kernel": "tools.autotune.kernels.function",
 }
 
 if TYPE_CHECKING:
-    from jax_tenon.tuning.bench import Bench
-    from jax_tenon.tuning.kernels.chat import ChatProposer
-    from jax_tenon.tuning.kernels.function import tune_kernel
-    from jax_tenon.tuning.kernels.tuned import TunedKernel
-    from jax_tenon.tuning.programs.function import tune
-    from jax_tenon.tuning.report import KernelReport, Report
-    from jax_tenon.tuning.searching import Outcome, search
-    from jax_tenon.tuning.subject import Contender, Subject
-    from jax_tenon.tuning.triton_compiler import TritonCompiler
-    from jax_tenon.worker import Worker
+    from jax_tenon.support.worker import Worker
+    from jax_tenon.tools.autotune.bench import Bench
+    from jax_tenon.tools.autotune.kernels.chat import ChatProposer
+    from jax_tenon.tools.autotune.kernels.function import tune_kernel
+    from jax_tenon.tools.autotune.kernels.tuned import TunedKernel
+    from jax_tenon.tools.autotune.programs.function import tune
+    from jax_tenon.tools.autotune.report import KernelReport, Report
+    from jax_tenon.tools.autotune.searching import Outcome, search
+    from jax_tenon.tools.autotune.subject import Contender, Subject
+    from jax_tenon.tools.autotune.triton_compiler import TritonCompiler
 else:
 
     def __getattr__(name: str) -> object:

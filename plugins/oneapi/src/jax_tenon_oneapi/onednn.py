@@ -21,11 +21,11 @@ _TYPES = {
 _DPAS_TYPES = ("float16", "bfloat16")
 # Some of oneDNN's kernels pass integer totals through float32.
 _DEEPEST_EXACT_SUM = 2**24 // (128 * 128)
-_MOST_ELEMENTS = 2**31 - 1
-_MOST_SPATIAL_AXES = 3
+_MAX_ELEMENTS = 2**31 - 1
+_MAX_SPATIAL_AXES = 3
 # Below these, a kernel that fuses with its neighbours is likely to be worth more.
-_LEAST_MULTIPLICATIONS = 2**24
-_LEAST_SIDE = 16
+_MIN_MULTIPLICATIONS = 2**24
+_MIN_SIDE = 16
 
 
 class OneDnn(KernelLibrary):
@@ -81,11 +81,11 @@ def _obstacle(pattern: MatrixProduct | Convolution) -> str | None:
         return f"it does not multiply {left} by {right} into {result} as JAX does"
     if result == "int32" and _depth(pattern) > _DEEPEST_EXACT_SUM:
         return f"it may round a sum of more than {_DEEPEST_EXACT_SUM} integer products"
-    if max(_sizes(pattern)) > _MOST_ELEMENTS:
+    if max(_sizes(pattern)) > _MAX_ELEMENTS:
         return "an array is too large for 32-bit indices"
     if isinstance(pattern, Convolution):
-        if not 1 <= len(pattern.strides) <= _MOST_SPATIAL_AXES:
-            return f"it takes 1 to {_MOST_SPATIAL_AXES} spatial axes"
+        if not 1 <= len(pattern.strides) <= _MAX_SPATIAL_AXES:
+            return f"it takes 1 to {_MAX_SPATIAL_AXES} spatial axes"
         if max(pattern.input_dilation) > 1:
             return "its convolution does not dilate the input"
         if min(map(min, pattern.padding)) < 0:
@@ -97,8 +97,8 @@ def _better_left(pattern: MatrixProduct | Convolution) -> str | None:
     if isinstance(pattern, MatrixProduct):
         if pattern.left_type in _DPAS_TYPES:
             return f"{pattern.left_type} products go to it only with TENON_ONEAPI_GEMM=onednn"
-        if min(pattern.rows, pattern.columns, pattern.depth) < _LEAST_SIDE:
-            return f"a product with a side under {_LEAST_SIDE} is left to fuse with its neighbours"
-    if _sizes(pattern)[-1] * _depth(pattern) < _LEAST_MULTIPLICATIONS:
+        if min(pattern.rows, pattern.columns, pattern.depth) < _MIN_SIDE:
+            return f"a product with a side under {_MIN_SIDE} is left to fuse with its neighbours"
+    if _sizes(pattern)[-1] * _depth(pattern) < _MIN_MULTIPLICATIONS:
         return "so little work is left to fuse with its neighbours"
     return None

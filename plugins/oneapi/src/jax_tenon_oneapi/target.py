@@ -13,7 +13,7 @@ from jax_tenon_oneapi.translation import translate
 _SUBGROUP = 16
 _THREADS, _OTHER_THREADS = 256, (32, 64, 128)
 _HIDDEN_ARGUMENTS = 16  # room for what the driver adds
-_MOST_SHARED_BYTES = 64 << 10  # a group that takes more leaves no room for a second on its core
+_MAX_SHARED_BYTES = 64 << 10  # a group that takes more leaves no room for a second on its core
 
 # The translation turns these into instructions.
 _PRELUDE = """
@@ -38,7 +38,7 @@ def _target(description: str, threads: int) -> GpuTarget:
         convention="spir_kernel",
         compile=partial(translate, threads=threads, subgroup=_SUBGROUP),
         subgroup=_SUBGROUP,
-        shared_bytes=min(int(fields["shared"]), _MOST_SHARED_BYTES),
+        shared_bytes=min(int(fields["shared"]), _MAX_SHARED_BYTES),
         units=int(fields["units"]),
         threads=threads,
         most_arguments=int(fields["argument_bytes"]) // 8 - _HIDDEN_ARGUMENTS,

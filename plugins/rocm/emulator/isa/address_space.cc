@@ -12,15 +12,15 @@ namespace {
 constexpr u64 kPage = 4096;
 constexpr u64 kGap = 16 * kPage;
 // Beyond this, poison would make a test of huge allocations need that much memory.
-constexpr u64 kMostPoison = u64{256} << 20;
+constexpr u64 kMaxPoison = u64{256} << 20;
 
 u8* Poisoned(u64 size) {
   const u64 padded = RoundUp(size + AddressSpace::kSlack, kPage);
-  void* bytes = size > kMostPoison ? mmap(nullptr, padded, PROT_READ | PROT_WRITE,
-                                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)
-                                   : std::aligned_alloc(kPage, padded);
+  void* bytes = size > kMaxPoison ? mmap(nullptr, padded, PROT_READ | PROT_WRITE,
+                                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)
+                                  : std::aligned_alloc(kPage, padded);
   if (bytes == nullptr || bytes == MAP_FAILED) throw std::bad_alloc();
-  std::memset(bytes, 0xff, std::min(size + AddressSpace::kSlack, kMostPoison));
+  std::memset(bytes, 0xff, std::min(size + AddressSpace::kSlack, kMaxPoison));
   return static_cast<u8*>(bytes);
 }
 
@@ -67,7 +67,7 @@ Region& AddressSpace::Allocate(u64 size, int device) {
 
 void AddressSpace::Free(u64 address) {
   const Region region = regions_.extract(address).mapped();
-  if (region.size > kMostPoison) {
+  if (region.size > kMaxPoison) {
     munmap(region.bytes, RoundUp(region.size + kSlack, kPage));
   } else {
     std::free(region.bytes);

@@ -211,7 +211,7 @@ class Dispatch {
   std::span<Wave> waves_;
   Allocation arguments_, packet_;
   std::vector<u32> user_;
-  std::array<Lanes, kMostWaves> ids_;
+  std::array<Lanes, kMaxWaves> ids_;
   u64 entry_ = 0;
 };
 

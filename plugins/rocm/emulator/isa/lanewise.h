@@ -13,7 +13,7 @@
 
 namespace isa {
 
-constexpr int kMostSources = 4;
+constexpr int kMaxSources = 4;
 
 // What an operation may take as its last parameter, beside its operands.
 struct Context {
@@ -31,7 +31,7 @@ struct Flagged {
 };
 
 struct LaneArrays {
-  std::array<const u32*, kMostSources> low, high;
+  std::array<const u32*, kMaxSources> low, high;
   u32 *result_low, *result_high, *flags;
   unsigned octets;  // The lanes above eight times this are all off.
   Context context;

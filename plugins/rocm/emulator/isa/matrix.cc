@@ -11,7 +11,7 @@
 namespace isa {
 namespace {
 
-constexpr int kMostElements = 2048;  // Of A or B.
+constexpr int kMaxElements = 2048;  // Of A or B.
 
 enum class Element : u8 { kF64, kF32, kXf32, kF16, kBf16, kI8, kMinifloat };
 
@@ -149,7 +149,7 @@ struct Product {
   }
 
   void operator()(Wave& wave) const {
-    alignas(32) std::array<T, kMostElements> left, right, sums;
+    alignas(32) std::array<T, kMaxElements> left, right, sums;
     Gather(wave, a, left.data());
     Gather(wave, b, right.data());
     Multiply(left.data(), right.data(), sums.data());

@@ -26,23 +26,23 @@ struct Format {
 };
 
 // A quiet NaN loses to a number, and -0 is below +0.
-template <bool kLeast, class T>
+template <bool kMin, class T>
 T Extreme(T a, T b, u32 mode) {
   using F = Format<T>;
-  const T tie = std::bit_cast<T>(kLeast ? F::Of(a) | F::Of(b) : F::Of(a) & F::Of(b));
-  const T ordered = a == b ? tie : (kLeast ? a < b : a > b) | std::isnan(b) ? a : b;
+  const T tie = std::bit_cast<T>(kMin ? F::Of(a) | F::Of(b) : F::Of(a) & F::Of(b));
+  const T ordered = a == b ? tie : (kMin ? a < b : a > b) | std::isnan(b) ? a : b;
   const T signalled = F::Quiet(F::Signals(a) ? a : b);
   return ((mode & kIeee) != 0) & (F::Signals(a) | F::Signals(b)) ? signalled : ordered;
 }
 
-template <bool kLeast>
+template <bool kMin>
 float Extreme3(float a, float b, float c, u32 mode) {
-  return Extreme<kLeast>(Extreme<kLeast>(a, b, mode), c, mode);
+  return Extreme<kMin>(Extreme<kMin>(a, b, mode), c, mode);
 }
 
-template <bool kLeast>
+template <bool kMin>
 float ExtremeOrNan(float a, float b, float c) {
-  return std::isnan(a) | std::isnan(b) | std::isnan(c) ? NAN : Extreme3<kLeast>(a, b, c, 0);
+  return std::isnan(a) | std::isnan(b) | std::isnan(c) ? NAN : Extreme3<kMin>(a, b, c, 0);
 }
 
 float Median(float a, float b, float c, u32 mode) {

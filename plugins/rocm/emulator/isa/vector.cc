@@ -26,7 +26,7 @@ struct Output : Operand {
   float factor = 1;
 };
 
-using Inputs = std::array<Input, kMostSources>;
+using Inputs = std::array<Input, kMaxSources>;
 
 constexpr bool IsNarrow(char type) {
   return type == kHalf || type == kBrainFloat || type == kUnsigned16 || type == kSigned16;
@@ -267,7 +267,7 @@ class VectorInstruction {
   }
 
   void Compute(const Wave& wave, const Inputs& inputs, LaneArrays& arrays) const {
-    std::array<Lanes, kMostSources> low, high;
+    std::array<Lanes, kMaxSources> low, high;
     const unsigned octets = arrays.octets;
     const bool flush = (wave.mode & kReadsSubnormals) == 0 && !Has(kSeesSubnormals);
     for (int at = 0; at < sources_; ++at) {

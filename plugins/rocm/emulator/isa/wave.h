@@ -12,7 +12,7 @@ namespace isa {
 // Scalar registers with names, by their numbers in the encoding.
 constexpr int kFlatScratch = 102, kVcc = 106, kM0 = 124, kExec = 126;
 constexpr int kScalarRegisters = 128, kVectorRegisters = 512;
-constexpr int kMostWaves = 16;
+constexpr int kMaxWaves = 16;
 
 // Where flat addresses reach LDS and scratch.
 constexpr u64 kSharedAperture = u64{1} << 48, kPrivateAperture = u64{2} << 48;
@@ -151,7 +151,7 @@ class Lds {
 };
 
 struct Workgroup {
-  std::array<Wave, kMostWaves> waves;
+  std::array<Wave, kMaxWaves> waves;
   Lds lds;
   int device;
   int vector_registers;

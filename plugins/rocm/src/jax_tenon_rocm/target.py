@@ -11,7 +11,7 @@ from jax_tenon_rocm.chips import WAVE, Chip
 from jax_tenon_rocm.link import link
 
 _THREADS, _OTHER_THREADS = 256, (64, 128, 512)
-_MOST_SHARED_BYTES = 64 << 10  # on gfx950 a group that takes more leaves little room for others
+_MAX_SHARED_BYTES = 64 << 10  # on gfx950 a group that takes more leaves little room for others
 # With these instructions LLVM 22 rounds a product to float16 as a * b + 0, which turns -0 into 0.
 _FEATURES = frozenset({"-fma-mix-insts"})
 
@@ -76,7 +76,7 @@ def _target(chip: Chip, threads: int) -> GpuTarget:
         convention="amdgpu_kernel",
         compile=partial(compile_kernels, chip),
         subgroup=WAVE,
-        shared_bytes=min(chip.shared_bytes, _MOST_SHARED_BYTES),
+        shared_bytes=min(chip.shared_bytes, _MAX_SHARED_BYTES),
         units=chip.units,
         threads=threads,
         most_totals=64,

@@ -14,7 +14,7 @@ SMALLEST_TILE = 16
 ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
 
 _TILE_SIDES = (16, 32, 64, 128, 256)
-_MOST_WARPS = 32
+_MAX_WARPS = 32
 # Float32 totals for each warp, and whether it has 256 registers or 128. A register holds 16 totals.
 _REGISTER_PLANS = ((2048, True), (1024, False), (1024, True), (512, False), (256, False))
 # The depth of a tile, and how many tiles are fetched ahead. Only block loads can be fetched ahead.
@@ -81,7 +81,7 @@ def _ranked(product: MatrixProduct, chip: Chip, block_loads: bool) -> list[Candi
         return useful * rows * columns / (rows + columns)
 
     tiles = sorted(itertools.product(sides(product.rows), sides(product.columns)), key=promise, reverse=True)
-    most_warps = min(_MOST_WARPS, chip.threads // SUBGROUP)
+    most_warps = min(_MAX_WARPS, chip.threads // SUBGROUP)
     ranked = []
     for tile_rank, (rows, columns) in enumerate(tiles):
         # Plain loads need registers for addresses and masks, which the most totals leave no room for.

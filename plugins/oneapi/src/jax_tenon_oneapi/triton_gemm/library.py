@@ -25,7 +25,7 @@ from jax_tenon_oneapi.triton_gemm.compilation import TritonBench
 from jax_tenon_oneapi.triton_gemm.offline import compile_with_triton
 from jax_tenon_oneapi.triton_gemm.selection import select_fastest
 
-_MOST_ELEMENTS = 1 << 31  # of one matrix: Triton's offsets have 32 bits
+_MAX_ELEMENTS = 1 << 31  # of one matrix: Triton's offsets have 32 bits
 # A winner was checked as these files made it, and is not trusted once they change.
 _SOURCES = ("kernel.py", "offline.py", "spirv.py")
 
@@ -63,7 +63,7 @@ class TritonGemm(KernelLibrary):
         shortest, middle, longest = sorted((product.rows, product.columns, product.depth))
         if shortest < SMALLEST_TILE:
             return f"a side is shorter than the smallest tile, {SMALLEST_TILE}"
-        if middle * longest >= _MOST_ELEMENTS:
+        if middle * longest >= _MAX_ELEMENTS:
             return "a matrix is too large for 32-bit offsets"
         return None
 

@@ -26,7 +26,7 @@ ATOM = 16  # the side of an MFMA's totals
 STAGES = 2
 SCALE_LINES, SCALE_BLOCKS = 32, 8  # the MXFP4 scales that a wave loads at once
 # Buffers have offsets of 32 bits. Each is based at its tile, so only a tile's rows must fit in this.
-MOST_WINDOW_BYTES = 1 << 30
+MAX_WINDOW_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Tile:
         )
 
 
-_MOST_TOTALS = 256 * 256
+_MAX_TOTALS = 256 * 256
 # Of two that promise the same, the earlier is taken.
 _TILES = (
     Tile(256, 256, 128, 2, 4),
@@ -143,8 +143,8 @@ def _is_valid(problem: Problem, tile: Tile, chip: Chip) -> bool:
     return (
         tile.shared_bytes <= chip.shared_bytes
         and (chip.name == "gfx942" or tile.depth_bytes == 128)
-        and (tile.rows * tile.columns < _MOST_TOTALS or _has_registers_to_spare(problem, chip))
-        and max(windows) <= MOST_WINDOW_BYTES
+        and (tile.rows * tile.columns < _MAX_TOTALS or _has_registers_to_spare(problem, chip))
+        and max(windows) <= MAX_WINDOW_BYTES
         and math.prod(tile_counts(problem, tile)) * tile.threads < 1 << 32
     )
 

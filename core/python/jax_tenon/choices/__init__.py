@@ -1,0 +1,1 @@
+"""The tuner's options and records. They lie below the compiler, which reads them."""

@@ -1,0 +1,1 @@
+"""StableHLO in, an executable out. `pipeline.py` lists every pass."""

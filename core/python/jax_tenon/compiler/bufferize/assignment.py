@@ -1,0 +1,141 @@
+"""Gives every array a buffer, updating in place and writing straight to results wherever that is safe."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from jax_tenon.compiler.bufferize.reuse import lend_results
+from jax_tenon.compiler.loops.block import Alias, Block, Branch, Item, Loop, Move
+from jax_tenon.compiler.loops.expr import Array, Buffer
+
+# Overwriting a dead operand keeps large arrays in cache. Small ones are better left to registers.
+_MIN_OVERWRITTEN_BYTES = 64 << 10
+
+
+def assign_buffers(
+    block: Block,
+    parameters: Sequence[Buffer],
+    writable: Sequence[Buffer],
+    destinations: Sequence[Buffer],
+) -> None:
+    """Adds the moves that the entry block needs to leave its results in `destinations`."""
+    _Assignment(block, parameters, writable).run(destinations)
+    lend_results(block, parameters, destinations)
+
+
+class _Assignment:
+    def __init__(self, block: Block, parameters: Sequence[Buffer], writable: Sequence[Buffer]) -> None:
+        self._block = block
+        self._last_read: dict[Array, float] = {}
+        for time, item in enumerate(block.items):
+            self._last_read.update(dict.fromkeys([*item.reads, *item.updates.values()], time))
+        self._last_read.update(dict.fromkeys(block.results, math.inf))
+        self._writable = set(writable)
+        self._born: dict[Buffer, tuple[int, Array]] = {}  # buffers made here, with their first contents
+        self._busy_until: dict[Buffer, float] = {}
+        self._placed: set[Array] = set()
+        for array, buffer in zip(block.parameters, parameters, strict=True):
+            self._place(array, buffer, -1)
+
+    def run(self, destinations: Sequence[Buffer] | None) -> None:
+        items: list[Item] = []
+        for time, item in enumerate(self._block.items):
+            items += self._assign(item, time)
+            items.append(item)
+            self._assign_inner(item)
+        sources = [self._buffer(array) for array in self._block.results]
+        if destinations is not None:
+            for source, destination in zip(sources, destinations, strict=True):
+                self._redirect(source, destination)
+            items += _parallel_moves([(s.final, d) for s, d in zip(sources, destinations, strict=True)])
+        self._block.items = items
+
+    def _place(self, array: Array, buffer: Buffer, time: int) -> None:
+        array.buffer = buffer
+        self._placed.add(array)
+        self._busy_until[buffer] = max(self._busy_until.get(buffer, -1), self._last_read.get(array, -1), time)
+
+    def _buffer(self, array: Array) -> Buffer:
+        if array not in self._placed:  # nothing writes it: a constant, a token or an empty array
+            data = b"" if array.elements is None else array.elements.tobytes()
+            self._place(array, Buffer(array.bytes, "constant", data), -1)
+        return array.buffer
+
+    def _place_new(self, array: Array, item: Item, time: int) -> Buffer:
+        buffer = Buffer(array.bytes, f"{array.dtype}{list(array.shape)}")
+        self._born[buffer] = time, array
+        self._writable.add(buffer)
+        self._place(array, buffer, time)
+        return buffer
+
+    def _assign(self, item: Item, time: int) -> list[Item]:
+        used = [self._buffer(array) for array in (*item.reads, *item.updates.values())]
+        if isinstance(item, Alias):
+            self._place(item.writes[0], used[0], time)
+            return []
+        free = [x for x in used if x in self._writable and self._busy_until[x] <= time]
+        moves: list[Item] = []
+        for array in item.writes:
+            if array in self._placed:  # another part of a concatenation came first
+                self._place(array, array.buffer, time)
+            elif array in item.updates:
+                old = item.updates[array].buffer
+                if old in free and used.count(old) == 1:
+                    self._place(array, old, time)
+                else:
+                    moves.append(Move(old, self._place_new(array, item, time)))
+            elif (dead := self._overwritable(array, item, free)) is not None:
+                free = [x for x in free if x is not dead]
+                self._place(array, dead, time)
+            else:
+                self._place_new(array, item, time)
+        return moves
+
+    def _overwritable(self, array: Array, item: Item, free: list[Buffer]) -> Buffer | None:
+        if array.bytes < _MIN_OVERWRITTEN_BYTES or item.updates or self._last_read.get(array) == math.inf:
+            return None
+        candidates = (x for x in free if x in self._born and x.size == array.bytes)
+        return next((x for x in candidates if _may_share(item, array, x)), None)
+
+    def _assign_inner(self, item: Item) -> None:
+        results = [array.buffer for array in item.writes]
+        if isinstance(item, Loop):
+            parameters = results + [array.buffer for array in item.reads]
+            _Assignment(item.blocks[0], parameters, ()).run(None)
+            _Assignment(item.blocks[1], parameters, results).run(results)
+        elif isinstance(item, Branch):
+            for block in item.blocks:
+                _Assignment(block, [array.buffer for array in item.arguments], results).run(results)
+
+    def _redirect(self, source: Buffer, destination: Buffer) -> None:
+        """Makes a result's buffer the destination itself, if what that held is dead by then."""
+        if source not in self._born or source.replacement is not None or source.size != destination.size:
+            return
+        time, first = self._born[source]
+        busy, item = self._busy_until.get(destination, -1), self._block.items[time]
+        if busy < time or (busy == time and not item.updates and _may_share(item, first, destination)):
+            source.replacement = destination
+            self._busy_until[destination] = math.inf
+
+
+def _may_share(item: Item, written: Array, buffer: Buffer) -> bool:
+    if any(array.buffer is buffer for array in item.writes if hasattr(array, "buffer")):
+        return False
+    return all(item.may_overwrite(written, array) for array in item.reads if array.buffer is buffer)
+
+
+def _parallel_moves(pairs: list[tuple[Buffer, Buffer]]) -> list[Item]:
+    """Moves that act as if all happened at once."""
+    pending = {target: source for source, target in pairs if source is not target and target.size}
+    moves: list[Item] = []
+    while pending:
+        sources = set(pending.values())
+        ready = [target for target in pending if target not in sources]
+        moves += [Move(pending.pop(target), target) for target in ready]
+        if not ready:  # only cycles are left
+            blocked = next(iter(pending))
+            spare = Buffer(blocked.size, blocked.label)
+            moves.append(Move(blocked, spare))
+            pending = {target: spare if source is blocked else source for target, source in pending.items()}
+    return moves

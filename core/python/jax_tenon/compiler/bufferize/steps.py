@@ -1,0 +1,143 @@
+"""Turns blocks whose arrays have buffers into the core's slots and steps."""
+
+from __future__ import annotations
+
+from itertools import takewhile
+
+from jax_tenon.api.errors import TenonError
+from jax_tenon.api.kernel_library import LibraryKernel
+from jax_tenon.compiler.graph.ops import TensorType
+from jax_tenon.compiler.loops.block import Alias, Block, Branch, Call, Item, Loop, Move
+from jax_tenon.compiler.loops.expr import Array, Buffer
+from jax_tenon.compiler.targets.generator import CodeGenerator
+from jax_tenon.executable import program
+
+_LONGEST_PERIOD = 6
+_MIN_SWAPPED_BYTES = 4096
+
+
+def _swappable_moves(body: Block, carries: list[Buffer]) -> list[Move]:
+    """The moves at a loop's end whose sources are dead afterwards."""
+    if any(item.blocks for item in body.items):  # unrolling nested loops would multiply
+        return []
+    tail = list(takewhile(lambda item: isinstance(item, Move), reversed(body.items)))
+    moves = [item for item in tail if isinstance(item, Move)]
+    dead = {array.buffer.final for item in body.items if not isinstance(item, Alias) for array in item.writes}
+    dead = dead.difference(carries) | {move.target.final for move in moves}.difference(carries)
+    swaps = []
+    for move in moves:  # latest first
+        if move.source.final in dead and move.source.size >= _MIN_SWAPPED_BYTES:
+            swaps.append(move)
+        dead.add(move.target.final)
+        dead.discard(move.source.final)
+    return swaps[::-1]
+
+
+def _swap(standing_in: dict[Buffer, Buffer], move: Move) -> None:
+    source, target = move.source.final, move.target.final
+    standing_in[source], standing_in[target] = (
+        standing_in.get(target, target),
+        standing_in.get(source, source),
+    )
+
+
+def _period(swaps: list[Move]) -> int:
+    standing_in: dict[Buffer, Buffer] = {}
+    for period in range(1, _LONGEST_PERIOD + 1):
+        for move in swaps:
+            _swap(standing_in, move)
+        if all(a is b for a, b in standing_in.items()):
+            return period
+    return _LONGEST_PERIOD + 1
+
+
+def array_type(type: TensorType) -> program.ArrayType:
+    return program.ArrayType(type.dtype.name, type.shape)
+
+
+class StepWriter:
+    def __init__(self, generator: CodeGenerator) -> None:
+        self._generator = generator
+        self._slots: dict[Buffer, int] = {}
+        self._standing_in: dict[Buffer, Buffer] = {}
+        self._library_code: dict[str, bytes] = {}  # by symbol
+        self.launched: dict[int, Item] = {}  # by the step's identity, since equal steps differ
+
+    def objects(self) -> tuple[bytes, ...]:
+        return (*self._generator.objects(), *dict.fromkeys(self._library_code.values()))
+
+    def slot(self, buffer: Buffer) -> int:
+        return self._slots.setdefault(self._standing_in.get(buffer.final, buffer.final), len(self._slots))
+
+    def slots(self) -> tuple[program.Slot, ...]:
+        return tuple(program.Slot(buffer.size, buffer.label, buffer.constant) for buffer in self._slots)
+
+    def steps(self, block: Block) -> tuple[program.Step, ...]:
+        return tuple(step for item in block.items for step in self._steps(item))
+
+    def _steps(self, item: Item) -> list[program.Step]:
+        if isinstance(item, Alias):
+            return []
+        if (launch := self._launch(item)) is not None:
+            launches = (step for step in program.walk([launch]) if isinstance(step, program.Launch))
+            self.launched.update(dict.fromkeys(map(id, launches), item))
+            return [launch]
+        if isinstance(item, Loop) and item.trips is not None:
+            return self._repeat(item.trips, item.blocks[1], [array.buffer.final for array in item.writes])
+        return [self._step(item)]
+
+    def _launch(self, item: Item) -> program.Step | None:
+        if isinstance(item, Call) and item.call.kernel is not None:
+            return self._library_launch(item, item.call.kernel)
+        return None if isinstance(item, Move | Call) else self._generator.launch(item, self.slot)
+
+    def _library_launch(self, item: Call, kernel: LibraryKernel) -> program.Launch:
+        if self._library_code.setdefault(kernel.symbol, kernel.code) != kernel.code:
+            raise TenonError(f"{item.call.target} gave other code for a symbol in use: {kernel.symbol}")
+        return program.Launch(
+            kernel.symbol,
+            tuple(self.slot(array.buffer) for array in (*item.operands, *item.writes)),
+            kernel.grid,
+            kernel.block,
+            kernel.shared_bytes,
+            item.origin.name,
+            flops=min(item.call.flops, (1 << 63) - 1),
+            bytes_accessed=sum(array.bytes for array in (*item.operands, *item.writes))
+            - kernel.scratch_bytes,
+        )
+
+    def _repeat(self, trips: int, body: Block, carries: list[Buffer]) -> list[program.Step]:
+        """Rather than copy a carry back, unrolls the loop until the buffers have traded places and back."""
+        swaps = _swappable_moves(body, carries)
+        period = _period(swaps)
+        if not swaps or period > min(trips, _LONGEST_PERIOD):
+            return [program.Repeat(trips, self.steps(body))]
+        unrolled: list[program.Step] = []
+        for item in body.items * period:
+            if isinstance(item, Move) and item in swaps:
+                _swap(self._standing_in, item)
+            else:
+                unrolled += self._steps(item)
+        rest = [program.Repeat(trips % period, self.steps(body))] if trips % period else []
+        return [program.Repeat(trips // period, tuple(unrolled)), *rest]
+
+    def _step(self, item: Item) -> program.Step:
+        if isinstance(item, Move):
+            return program.Copy(self.slot(item.source), self.slot(item.target))
+        if isinstance(item, Call):
+            call = item.call
+            operands = self._described(call.operand_types, item.operands)
+            results = self._described(call.result_types, item.writes)
+            return program.CustomCall(call.target, operands, results, call.attributes, item.origin.name)
+        if isinstance(item, Branch):
+            return program.Branch(self.slot(item.selector.buffer), tuple(map(self.steps, item.blocks)))
+        assert isinstance(item, Loop)
+        condition, body = item.blocks
+        return program.While(self.steps(condition), self.slot(condition.results[0].buffer), self.steps(body))
+
+    def _described(
+        self, types: tuple[TensorType, ...], arrays: list[Array]
+    ) -> tuple[tuple[program.ArrayType, int], ...]:
+        return tuple(
+            (array_type(type), self.slot(array.buffer)) for type, array in zip(types, arrays, strict=True)
+        )

@@ -1,0 +1,156 @@
+"""MLIR types, attributes and locations as plain Python."""
+
+from __future__ import annotations
+
+import math
+import re
+from fractions import Fraction
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from jaxlib.mlir import ir
+
+from jax_tenon.api.errors import InvalidProgramError, UnsupportedError
+from jax_tenon.compiler.graph.ir import Origin
+from jax_tenon.compiler.graph.ops import Pairs, Shape, TensorType
+from jax_tenon.compiler.graph.types import BF16, BOOL, BY_NAME, C64, C128, F32, F64, I64, TOKEN, DType
+
+_SPECIAL = {"i1": BOOL, "bf16": BF16, "index": I64, "complex<f32>": C64, "complex<f64>": C128}
+_LARGEST_ARRAY = 1 << 56
+_HIGHEST_RANK = 64
+
+
+def read_dtype(type: Any) -> DType:
+    text = str(type)
+    if text in _SPECIAL:
+        return _SPECIAL[text]
+    if match := re.fullmatch(r"(f|i|si|ui)(\d+)(\w*)", text):
+        family = {"f": "float", "ui": "uint"}.get(match[1], "int")
+        name = f"{family}{match[2]}{'_' * bool(match[3])}{match[3].lower()}"
+        if name in BY_NAME:
+            return BY_NAME[name]
+    raise UnsupportedError(f"the element type {text}")
+
+
+def read_type(type: Any) -> TensorType:
+    if str(type) == "!stablehlo.token":
+        return TensorType(TOKEN, ())
+    if not isinstance(type, ir.RankedTensorType) or not type.has_static_shape:
+        raise UnsupportedError(f"the type {type}, which is not an array of static shape")
+    dtype, shape = read_dtype(type.element_type), tuple(type.shape)
+    if math.prod(n for n in shape if n) * dtype.size > _LARGEST_ARRAY or len(shape) > _HIGHEST_RANK:
+        raise UnsupportedError(f"the type {type}, which has over 2^56 bytes or {_HIGHEST_RANK} axes")
+    return TensorType(dtype, shape)
+
+
+def read_elements(attribute: Any, type: TensorType) -> np.ndarray:
+    """The elements of a dense attribute, or just one of them, with rank 0, if all are equal."""
+    dtype = type.dtype
+    if 0 in type.shape:
+        return np.zeros((), dtype.numpy)
+    if dtype is F32 or dtype is F64 or (dtype.is_integer and not dtype.is_narrow):
+        array = np.asarray(attribute)
+        return np.asarray(array[(0,) * array.ndim]) if attribute.is_splat else array
+    return read_printed_elements(str(attribute), type)
+
+
+def read_printed_elements(text: str, type: TensorType) -> np.ndarray:
+    """The bindings give no buffer for most types, but MLIR prints them exactly."""
+    dtype, shape = type
+    start = text.index("dense<") + len("dense<")
+    text = text[start : text.index(">", start)]
+    if not text:
+        return np.zeros((), dtype.numpy)
+    if text.startswith('"0x'):
+        return read_raw_elements(bytes.fromhex(text[3:-1]), type)
+    words = [_read_bits(word, dtype.real) for word in re.findall(r"[^\s,()\[\]]+", text)]
+    return np.array(words, f"u{dtype.real.size}").view(dtype.numpy).reshape(shape if "[" in text else ())
+
+
+def read_raw_elements(data: bytes, type: TensorType) -> np.ndarray:
+    dtype, shape = type
+    raw: np.ndarray = np.frombuffer(data, np.uint8)
+    size = math.prod(shape)
+    if dtype is BOOL:
+        packed = raw.size == -(-size // 8) < size
+        raw = np.unpackbits(raw, count=size, bitorder="little") if packed else raw & 1
+    elif dtype.bits < 8:
+        raw = raw & ((1 << dtype.bits) - 1)
+    if raw.size != size * dtype.size:
+        raise InvalidProgramError(f"it has {len(data)} bytes of data")
+    return raw.view(dtype.numpy).reshape(shape)
+
+
+def _read_bits(word: str, dtype: DType) -> int:
+    if word in ("true", "false"):
+        return int(word == "true")
+    if not dtype.is_float or word.startswith("0x"):
+        return int(word, 0) % (1 << dtype.bits)
+    number, format = float(word), ml_dtypes.finfo(dtype.numpy)
+    if abs(number) >= 2.0 ** (format.minexp + 1):
+        return int(np.array(number).astype(dtype.numpy).view(f"u{dtype.size}"))
+    # jaxlib may call with subnormals flushed to zero, so the least numbers are rounded in integers.
+    steps: int = round(abs(Fraction(word)) * 2 ** (format.nmant - format.minexp))
+    if not format.nmant:
+        return steps - 1  # a type of powers of two starts at one step, not at zero
+    return steps | word.startswith("-") << dtype.bits - 1
+
+
+def optional(op: Any, name: str) -> Any:
+    attributes = op.attributes
+    return attributes[name] if name in attributes else None  # noqa: SIM401  (not a dict)
+
+
+def flag(op: Any, name: str) -> bool:
+    attribute = optional(op, name)
+    return attribute is not None and bool(attribute.value)
+
+
+def integers(op: Any, name: str, default: Shape = ()) -> Shape:
+    attribute = optional(op, name)
+    return default if attribute is None else tuple(int(n) for n in attribute)
+
+
+def padding(op: Any, rank: int) -> Pairs:
+    attribute = optional(op, "padding")
+    if attribute is None or rank == 0:
+        return ((0, 0),) * rank
+    return tuple((int(low), int(high)) for low, high in np.asarray(attribute))
+
+
+def choice(op: Any, name: str) -> str:
+    """The value of an enumeration, or "" if it is absent."""
+    attribute = optional(op, name)
+    return "" if attribute is None else re.split(r"[ <]", str(attribute))[-1].rstrip(">")
+
+
+class Location(Origin):
+    """Printing a location is slow, so it waits until a message needs it."""
+
+    __slots__ = ("_location",)
+
+    def __init__(self, op: Any) -> None:
+        self._location = op.location
+
+    @property
+    def name(self) -> str:
+        location = self._location
+        name = ""
+        while _is(location, "name"):
+            # A name that wraps a position in a file is a function's, not an operation's.
+            if name and _is(location.child_loc, "file"):
+                break
+            name, location = location.name_str, location.child_loc
+        return name
+
+    @property
+    def line(self) -> str:
+        match = re.search(r'"([^"]*)":(\d+):', str(self._location))
+        return f"{match[1]}:{match[2]}" if match else ""
+
+
+def _is(location: Any, kind: str) -> bool:
+    if hasattr(ir, "NameLoc"):
+        return isinstance(location, getattr(ir, "NameLoc" if kind == "name" else "FileLineColLoc"))
+    return bool(getattr(location, f"is_a_{kind}")())

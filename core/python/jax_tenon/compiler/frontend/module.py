@@ -1,0 +1,90 @@
+"""Reads a whole program."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from jax_tenon.api.errors import InvalidProgramError, UnsupportedError
+from jax_tenon.compiler.frontend import (  # noqa: F401  (importing a module registers its readers)
+    collectives,
+    contractions,
+    control,
+    custom_calls,
+    elementwise,
+    indexing,
+    randomness,
+    reductions,
+    shapes,
+)
+from jax_tenon.compiler.frontend.limits import call_depths
+from jax_tenon.compiler.frontend.parse import legalised, parse
+from jax_tenon.compiler.frontend.reader import ModuleReader, device_count
+from jax_tenon.compiler.graph.ir import Graph
+from jax_tenon.executable.program import Spread
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    graph: Graph
+    donations: dict[int, int | None]  # parameter -> the result that it should become, or None for any
+    parameter_memories: tuple[str, ...]
+    result_memories: tuple[str, ...]
+    spread: Spread
+
+
+def read_program(code: bytes) -> Source:
+    """Reads StableHLO, as text or bytecode, or a VHLO portable artifact."""
+    module = parse(code)
+    spread = Spread(device_count(module, "replicas"), device_count(module, "partitions"))
+    if spread.partitions > 1:
+        from jax_tenon.compiler.frontend.partitioning.pipeline import partition  # most programs never need it
+
+        module, spread = partition(module, spread.replicas, spread.partitions)
+    try:
+        return _read(module, spread)
+    except UnsupportedError:
+        call_depths(ModuleReader(module).functions)  # jaxlib's passes have no limits of their own
+        plainer = legalised(module)
+        if plainer is None:
+            raise
+    return _read(plainer, spread)
+
+
+def _read(module: Any, spread: Spread) -> Source:
+    reader = ModuleReader(module)
+    graph = reader.main()
+    arguments = _attributes(reader.functions["main"], "arg_attrs", len(graph.parameters))
+    results = _attributes(reader.functions["main"], "res_attrs", len(graph.results))
+    donations: dict[int, int | None] = {}
+    for position, attributes in enumerate(arguments):
+        wanted = _value(attributes, "tf.aliasing_output", int)
+        if wanted is not None and not 0 <= wanted < len(graph.results):
+            raise InvalidProgramError(
+                f"argument {position} is donated to result {wanted}, which does not exist"
+            )
+        if wanted is not None or _value(attributes, "jax.buffer_donor", bool):
+            donations[position] = wanted
+    name = _value(module.operation.attributes, "sym_name", str) or "main"
+    return Source(name, graph, donations, _memories(arguments), _memories(results), spread)
+
+
+def _value(attributes: Any, key: str, kind: type[T]) -> T | None:
+    if key not in attributes:
+        return None
+    value = getattr(attributes[key], "value", None)
+    if not isinstance(value, kind):
+        raise InvalidProgramError(f"the attribute {key} cannot be {attributes[key]}")
+    return value
+
+
+def _attributes(function: Any, key: str, count: int) -> list[Any]:
+    listed = list(function.attributes[key]) if key in function.attributes else []
+    return listed if len(listed) == count else [{}] * count
+
+
+def _memories(attributes: list[Any]) -> tuple[str, ...]:
+    return tuple(_value(a, "mhlo.memory_kind", str) or "" for a in attributes)

@@ -1,0 +1,64 @@
+"""Runs Shardy's passes, with Tenon's checks between them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jax_tenon.compiler.frontend.limits import call_depths
+from jax_tenon.compiler.frontend.parse import legalised, run_passes
+from jax_tenon.compiler.frontend.partitioning import localising, splitting, watchers
+from jax_tenon.compiler.frontend.partitioning.inlining import inline_calls
+from jax_tenon.compiler.frontend.partitioning.placement import Placement
+from jax_tenon.compiler.frontend.partitioning.preparation import prepare
+from jax_tenon.compiler.frontend.partitioning.reported import serialised
+from jax_tenon.compiler.frontend.reader import ModuleReader
+from jax_tenon.executable.program import Spread
+
+# `sdy-propagation-pipeline` in parts. The whole of it would also add some reshards and sums, unchecked.
+_PROPAGATION = (
+    "sdy-import-pipeline",
+    "sdy-apply-sharding-constraints",
+    "sdy-sharding-group-import",
+    "sdy-user-priority-propagate",
+    "sdy-export-pipeline{avoid-export-for-partitioning=true}",
+    "sdy-remove-sharding-groups",
+    "func.func(sdy-sharding-constraint-to-reshard, sdy-populate-op-sharding-rules)",
+)
+_RESHARDS = "func.func(sdy-insert-explicit-reshards{enable-full-version=true}, sdy-drop-sharding-rules)"
+_COLLECTIVES = "func.func(sdy-reshard-to-collectives)"
+
+
+def _run(module: Any, *passes: str) -> None:
+    run_passes(module, passes, "the program cannot be partitioned")
+
+
+def partition(module: Any, replicas: int, partitions: int) -> tuple[Any, Spread]:
+    """The program of one device, and how its parameters and outputs are sharded."""
+    call_depths(ModuleReader(module).functions)  # jaxlib's passes have no limits of their own
+    module = legalised(module) or module
+    with module.context:
+        _run(module, "sdy-lift-inlined-meshes")
+        prepare(module, partitions)
+        inline_calls(module)
+        _run(module, *_PROPAGATION)
+        spread = Spread(replicas, partitions, *_signature(module))
+        watchers.notify(module)
+        rules = splitting.restrict(module)
+        _run(module, _RESHARDS)
+        splitting.verify(module, rules)
+        _run(module, _COLLECTIVES)
+        if splitting.avoid_uneven_steps(module):
+            _run(module, _COLLECTIVES)
+        localising.disguise(module, partitions)
+        _run(module, "sdy-convert-global-to-local")
+        localising.finish(module, partitions)
+    return module, spread
+
+
+def _signature(module: Any) -> list[tuple[bytes, ...]]:
+    main, placement = ModuleReader(module).functions["main"], Placement(module)
+    type = main.attributes["function_type"].value
+    return [
+        tuple(serialised(placement.of_signature(main, key, position)) for position in range(len(types)))
+        for key, types in (("arg_attrs", type.inputs), ("res_attrs", type.results))
+    ]

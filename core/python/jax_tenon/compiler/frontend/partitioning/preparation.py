@@ -1,0 +1,119 @@
+"""Takes out of a module what Shardy's passes do not understand."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from jaxlib.mlir import ir
+
+from jax_tenon.api.errors import InvalidProgramError, UnsupportedError
+from jax_tenon.compiler.frontend.attributes import optional
+from jax_tenon.compiler.frontend.partitioning import watchers
+from jax_tenon.compiler.frontend.partitioning.editing import create, discard, kind, operations, substitute
+from jax_tenon.compiler.frontend.partitioning.placement import Placement
+from jax_tenon.compiler.frontend.partitioning.rules import is_usual_call, ragged_dot_rule, unsplit_rule
+from jax_tenon.compiler.frontend.ragged import dimension_numbers
+
+# On a call that only one partition makes.
+OWNER = "tenon.owner"
+# Before the target of any other call. Shardy crashes on one that only shares a name with XLA's.
+FOREIGN = "@tenon.foreign."
+_OLD_FORM = re.compile(r'^".*(devices|manual|maximal)|xla\.sdy\.\w*sharding')
+_AS_CALLS = {"chlo.erf": "@mhlo.erf", "chlo.top_k": "@mhlo.topk", "chlo.ragged_dot": "@tenon.ragged_dot"}
+
+
+def prepare(module: Any, partitions: int) -> None:
+    text = module.operation.get_asm(large_elements_limit=1, large_resource_limit=1)
+    if re.search(r"tensor<(\d+x)*[?*]", text):
+        raise UnsupportedError("The shapes of a sharded program must be known when it is compiled.")
+    placement = Placement(module)
+    for mesh in placement.meshes.named.values():
+        if mesh.size not in (1, partitions) or any(number >= partitions for number in mesh.order):
+            raise InvalidProgramError(f"the mesh {mesh.reference} does not suit {partitions} partitions")
+    for op in operations(module.operation):
+        _refuse_gspmd(op.attributes)
+        name = kind(op)
+        if name == "func.func":
+            _prepare_function(placement, op)
+        elif name == "composite":
+            _open_composite(op)
+        elif name == "sdy.sharding_constraint":
+            (sharding,) = placement.of_results(op)
+            if sharding is not None and sharding.mesh.owner is not None:
+                substitute(op, list(op.operands))
+        elif optional(op, "sdy.sharding") is not None:
+            owners = [x.mesh.owner for x in placement.of_results(op) if x and x.mesh.owner is not None]
+            if owners and name.startswith("@"):
+                op.attributes[OWNER] = ir.Attribute.parse(str(owners[0]))
+            if owners or not len(op.results):
+                discard(op, "sdy.sharding")
+    for op in list(operations(module.operation)):
+        name = kind(op)
+        if name == "if":
+            _as_case(op)
+        elif name.startswith("@"):
+            _prepare_call(op, name)
+        elif (
+            name in ("all_reduce", "all_gather", "all_to_all", "collective_broadcast")
+            and len(op.operands) > 1
+        ):
+            op.attributes["sdy.sharding_rule"] = unsplit_rule(op)  # Shardy's assumes one shape
+
+
+def _prepare_call(op: Any, name: str) -> None:
+    if name == "@CustomSPMDPartitioning":
+        raise UnsupportedError("Tenon cannot call a custom partitioner that was lowered for another backend.")
+    if name == "@tenon.ragged_dot":
+        try:
+            rule = ragged_dot_rule(op, dimension_numbers(op.attributes["dimension_numbers"]))
+        except (LookupError, TypeError, ValueError) as error:
+            raise InvalidProgramError(f"a call of {name} is malformed: {error!r}") from None
+        op.attributes["sdy.sharding_rule"] = rule
+    elif name not in ("@AllocateBuffer", "@" + watchers.TARGET) and not is_usual_call(op):
+        op.attributes["call_target_name"] = ir.StringAttr.get(FOREIGN[1:] + name[1:])
+
+
+def _refuse_gspmd(attributes: Any) -> None:
+    notes = (
+        str(attributes[key]) for key in ("mhlo.sharding", "mhlo.frontend_attributes") if key in attributes
+    )
+    if any(map(_OLD_FORM.search, notes)):
+        raise UnsupportedError(
+            "Tenon partitions programs with Shardy, and this one is annotated for GSPMD. "
+            "Lower or export it with jax_use_shardy_partitioner on, which is the default."
+        )
+
+
+def _prepare_function(placement: Placement, function: Any) -> None:
+    for key in ("arg_attrs", "res_attrs"):
+        for position, attributes in enumerate(optional(function, key) or ()):
+            _refuse_gspmd(attributes)
+            sharding = placement.of_signature(function, key, position)
+            if sharding is not None and sharding.mesh.owner is not None:
+                raise UnsupportedError(
+                    "A sharded program's arguments and results must be on all its devices."
+                )
+
+
+def _open_composite(op: Any) -> None:
+    """It becomes a call of its decomposition, unless Tenon has its own form of it."""
+    target, types = _AS_CALLS.get(op.attributes["name"].value), [x.type for x in op.results]
+    given = optional(op, "composite_attributes")
+    if target is None:
+        attributes = {"callee": op.attributes["decomposition"]}
+    elif target == "@tenon.ragged_dot":
+        attributes = {"dimension_numbers": given["ragged_dot_dimension_numbers"]}
+    else:
+        attributes = {} if given is None else {"mhlo.attributes": given}
+    call = create(op, target or "func.call", op.operands, types, attributes)
+    substitute(op, call.results)
+
+
+def _as_case(op: Any) -> None:
+    """Shardy follows values through `case` only."""
+    index = create(op, "convert", op.operands, [ir.Type.parse("tensor<i32>")]).result
+    case = create(op, "case", [index], [x.type for x in op.results], regions=2)
+    for old, new in zip(op.regions, reversed(list(case.regions)), strict=True):
+        old.blocks[0].append_to(new)
+    substitute(op, case.results)

@@ -1,0 +1,262 @@
+"""Walks MLIR functions and regions, and hands each operation to the reader for its name."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+from jaxlib.mlir import ir
+
+from jax_tenon.api.errors import InvalidProgramError, TenonError, UnsupportedError
+from jax_tenon.compiler.frontend.attributes import (
+    Location,
+    optional,
+    read_printed_elements,
+    read_raw_elements,
+    read_type,
+)
+from jax_tenon.compiler.frontend.limits import call_depths
+from jax_tenon.compiler.frontend.meshes import Meshes
+from jax_tenon.compiler.graph.bodies import Body
+from jax_tenon.compiler.graph.builder import Builder, open_builder
+from jax_tenon.compiler.graph.ir import Called, Graph, Origin, Value
+from jax_tenon.compiler.graph.ops import Op, TensorType
+from jax_tenon.compiler.graph.rewrite import inline_call, remake
+
+# Takes the scope, the operation and its operands. A Python tuple stands for an MLIR tuple, and a
+# list for several results.
+OpReader: TypeAlias = Callable[..., Any]
+READERS: dict[str, OpReader] = {}
+
+# MLIR does not check that these ops' attributes and types fit together, so reading them does.
+_UNVERIFIED = frozenset(
+    f"stablehlo.{name}"
+    for name in ("composite", "custom_call", "dot", "einsum", "unary_einsum", "torch_index_select")
+)
+# Functions with longer chains of calls below them are read callees first, to bound the recursion.
+_LONGEST_LAZY_CHAIN = 8
+_MAX_DEVICES = 1 << 16
+
+
+def reads(*names: str) -> Callable[[OpReader], OpReader]:
+    def register(reader: OpReader) -> OpReader:
+        READERS.update({name if "." in name else f"stablehlo.{name}": reader for name in names})
+        return reader
+
+    return register
+
+
+class _Refusal(Exception):
+    """An operation that cannot be read. Its origin grows as it passes through calls."""
+
+    def __init__(self, op: Any, cause: Exception) -> None:
+        operands, results = (", ".join(str(x.type) for x in values) for values in (op.operands, op.results))
+        target = f" @{op.attributes['call_target_name'].value}" if op.name == "stablehlo.custom_call" else ""
+        self.operation = f"{op.name}{target} ({operands}) -> ({results})"
+        self.origin: Origin = Location(op)
+        self.cause = cause
+
+    def error(self) -> TenonError:
+        name, line = self.origin.name, self.origin.line
+        subject = self.operation + f" in {name}" * bool(name) + f" at {line}" * bool(line)
+        cause = str(self.cause) if isinstance(self.cause, TenonError) else repr(self.cause)
+        if isinstance(self.cause, UnsupportedError):
+            return UnsupportedError(f"Tenon does not support {subject}" + f": {cause}" * bool(cause))
+        return InvalidProgramError(f"{subject} is malformed: {cause}")
+
+
+def leaves(values: Sequence[Any]) -> list[Value]:
+    return [leaf for x in values for leaf in (leaves(x) if isinstance(x, tuple) else [x])]
+
+
+def nest(types: Sequence[Any], values: Iterator[Value]) -> list[Any]:
+    """The inverse of `leaves`, for these MLIR types."""
+    return [tuple(nest(_members(t), values)) if isinstance(t, ir.TupleType) else next(values) for t in types]
+
+
+def _members(type: Any) -> list[Any]:
+    return [type.get_type(i) for i in range(type.num_types)]
+
+
+def device_count(module: Any, what: str) -> int:
+    given = optional(module.operation, f"mhlo.num_{what}")
+    count = 1 if given is None else getattr(given, "value", None)
+    if not isinstance(count, int) or not 1 <= count <= _MAX_DEVICES:
+        raise InvalidProgramError(f"a program cannot have {given} {what}")
+    return count
+
+
+class ModuleReader:
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        operations = (view.operation for view in module.body.operations)
+        self.functions = {op.attributes["sym_name"].value: op for op in operations if op.name == "func.func"}
+        self.replicas, self.partitions = (device_count(module, x) for x in ("replicas", "partitions"))
+        self.barrier_numbers = itertools.count(1)
+        self._graphs: dict[str, Graph] = {}
+        self._types: dict[Any, TensorType] = {}
+
+    @cached_property
+    def meshes(self) -> Meshes:
+        return Meshes(self.module)
+
+    def type(self, type: Any) -> TensorType:
+        known = self._types.get(type)
+        if known is None:
+            known = self._types[type] = read_type(type)
+        return known
+
+    def leaf_types(self, types: Sequence[Any]) -> list[TensorType]:
+        nested = (
+            self.leaf_types(_members(t)) if isinstance(t, ir.TupleType) else [self.type(t)] for t in types
+        )
+        return [leaf for members in nested for leaf in members]
+
+    def main(self) -> Graph:
+        try:
+            for name, depth in call_depths(self.functions).items():
+                if depth > _LONGEST_LAZY_CHAIN:
+                    self.function(name)
+            return self.function("main")
+        except _Refusal as refusal:
+            raise refusal.error() from None
+
+    def function(self, name: str) -> Graph:
+        if name not in self._graphs:
+            (self._graphs[name],), _ = Scope(self, None).regions([self.functions[name].regions[0]])
+        return self._graphs[name]
+
+    def printed_elements(self, text: str, type: TensorType) -> np.ndarray:
+        """The elements of the constant in this text."""
+        if match := re.search(r'dense_resource<("[^"]*"|[^>]*)>', text):
+            if match[1] not in self._resources:
+                raise InvalidProgramError(f"the program lacks the resource {match[1]}")
+            return read_raw_elements(bytes.fromhex(self._resources[match[1]]), type)
+        if "dense<" not in text:
+            raise UnsupportedError("a constant that is not dense")
+        return read_printed_elements(text, type)
+
+    @cached_property
+    def _resources(self) -> dict[str, str]:
+        """The bindings give them only in print, after four bytes of alignment."""
+        section = str(self.module).rpartition("dialect_resources:")[2]
+        return dict(re.findall(r'^\s*(.+): "0x[0-9A-F]{8}([0-9A-F]*)"', section, re.MULTILINE))
+
+
+class Scope:
+    """The values of one region. What it uses from outside becomes extra parameters."""
+
+    def __init__(self, module: ModuleReader, outer: Scope | None) -> None:
+        self.module = module
+        self._outer = outer
+        self._values: dict[Any, Any] = {}
+        self._captured: dict[Value, Value] = {}
+        self._calls: dict[tuple[Any, ...], list[Value]] = {}
+        self._builder = Builder({})
+
+    def result(self, op: Any, position: int = 0) -> TensorType:
+        return self.module.type(op.results[position].type)
+
+    def results(self, op: Any) -> list[TensorType]:
+        return self.module.leaf_types([result.type for result in op.results])
+
+    def regions(self, regions: Sequence[Any]) -> tuple[tuple[Graph, ...], list[Value]]:
+        """Reads regions that all take, after their own arguments, the returned outer values."""
+        scopes = [Scope(self.module, self) for _ in regions]
+        results = [scope._read_with_parameters(region) for scope, region in zip(scopes, regions, strict=True)]
+        captured = list(dict.fromkeys(value for scope in scopes for value in scope._captured))
+        return tuple(s._finish(r, captured) for s, r in zip(scopes, results, strict=True)), captured
+
+    def body(self, region: Any) -> Body:
+        (graph,), captured = self.regions([region])
+        return Body(graph, captured).simplified()
+
+    def call(self, name: str, arguments: Sequence[Value]) -> list[Value]:
+        key, site = (name, *arguments), open_builder().origin
+        if key in self._calls:
+            return self._calls[key]
+        try:
+            graph = self.module.function(name)
+        except _Refusal as refusal:
+            refusal.origin = Called(site, refusal.origin)
+            raise
+        results = inline_call(graph, arguments, site)
+        if not graph.has_effect:
+            self._calls[key] = results
+        return results
+
+    def read_block(self, block: Any, arguments: Sequence[Any]) -> list[Any]:
+        """Reads the block into this scope, and returns what it returns."""
+        values, builder = self._values, open_builder()
+        values.update(zip(block.arguments, arguments, strict=True))
+        *body, last = (view.operation for view in block.operations)
+        for op in body:
+            builder.origin, name = Location(op), op.name
+            operands = self._operands(op)
+            try:
+                results = READERS.get(name, _unknown)(self, op, *operands)
+                if name in _UNVERIFIED:
+                    self._check_results(op, results)
+            except TenonError as error:
+                raise _Refusal(op, error) from None
+            except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+                if name in _UNVERIFIED:
+                    raise _Refusal(op, error) from None
+                raise
+            if isinstance(results, list):
+                values.update(zip(op.results, results, strict=True))
+            else:
+                values[op.result] = results
+        if not last.name.endswith(".return"):
+            raise _Refusal(last, UnsupportedError(""))
+        return self._operands(last)
+
+    def _operands(self, op: Any) -> list[Any]:
+        found = []
+        for key in op.operands:
+            value = self._values.get(key)
+            found.append(self._capture(key) if value is None else value)
+        return found
+
+    def _check_results(self, op: Any, results: Any) -> None:
+        if [x.type for x in leaves(results if isinstance(results, list) else [results])] != self.results(op):
+            raise InvalidProgramError("its results have the wrong types")
+
+    def _read_with_parameters(self, region: Any) -> list[Value]:
+        block = region.blocks[0]
+        types = [argument.type for argument in block.arguments]
+        with self._builder as builder:
+            parameters = [builder.parameter(type) for type in self.module.leaf_types(types)]
+            return leaves(self.read_block(block, nest(types, iter(parameters))))
+
+    def _capture(self, key: Any) -> Any:
+        outer = self._outer
+        if outer is None:
+            raise InvalidProgramError("the program uses a value before it is defined")
+        self._values[key] = self._adopt(outer._values[key] if key in outer._values else outer._capture(key))
+        return self._values[key]
+
+    def _adopt(self, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(self._adopt, value))
+        if value.op is Op.CONSTANT:
+            with self._builder:
+                return remake(value, ())
+        if value not in self._captured:
+            self._captured[value] = Value(Op.PARAMETER, (), *value.type)
+        return self._captured[value]
+
+    def _finish(self, results: list[Value], captured: list[Value]) -> Graph:
+        for value in captured:
+            parameter = self._adopt(value)
+            parameter.attribute = len(self._builder.parameters)
+            self._builder.parameters.append(parameter)
+        return self._builder.finish(results)
+
+
+def _unknown(*_: Any) -> Any:
+    raise UnsupportedError("")

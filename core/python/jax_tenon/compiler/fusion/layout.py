@@ -1,0 +1,56 @@
+"""Chooses the order in memory of each temporary's axes, so that a short last axis still fills vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator
+
+from jax_tenon.compiler.graph.ops import Shape
+from jax_tenon.compiler.loops.block import Block, Branch, Item, Loop
+from jax_tenon.compiler.loops.expr import Array
+from jax_tenon.compiler.loops.index import Lookup
+from jax_tenon.compiler.loops.stage import Stage
+from jax_tenon.support.union_find import linked_groups
+
+
+def preferred_order(shape: Shape, lanes: int, looked_up: Container[int] = ()) -> list[int] | None:
+    """Moves the last long axis to the end, if only short ones follow it. None means row-major."""
+    long = [d for d, size in enumerate(shape) if size >= min(lanes, 8)]
+    if not long or long[-1] in looked_up or all(size == 1 for size in shape[long[-1] + 1 :]):
+        return None
+    return [d for d in range(len(shape)) if d != long[-1]] + long[-1:]
+
+
+def choose_layouts(entry: Block, lanes: int) -> None:
+    # Arrays that share memory or are copied to each other need one layout.
+    families = linked_groups(pair for item in entry.walk() for pair in sharing(item))
+    pinned = {*entry.parameters, *entry.results}
+    looked_up: dict[Array, set[int]] = {}
+    for item in entry.walk():
+        if not isinstance(item, Stage | Loop | Branch) or (isinstance(item, Stage) and item.sort):
+            pinned.update(item.reads, item.writes)
+        for x in item.accesses if isinstance(item, Stage) else ():
+            array, indices, _ = x.detail
+            families.setdefault(array, [array])
+            for d, index in enumerate(indices):
+                if any(isinstance(atom, Lookup) for atom in index.atoms()):
+                    looked_up.setdefault(array, set()).add(d)
+                elif not index.is_affine or len(index.terms) > 1:
+                    pinned.add(array)  # it is reshaped, which is free only in row-major order
+    for array, family in families.items():
+        if array is family[0] and not any(x in pinned or x.elements is not None for x in family):
+            order = preferred_order(array.shape, lanes, {d for x in family for d in looked_up.get(x, ())})
+            if order is not None:
+                for member in family:
+                    member.arrange(order)
+
+
+def sharing(item: Item) -> Iterator[tuple[Array, Array]]:
+    """Pairs of arrays, of one shape, that the item keeps in the same memory or copies to each other."""
+    yield from item.updates.items()
+    if isinstance(item, Loop):
+        for block in item.blocks:
+            yield from zip(block.parameters, [*item.writes, *item.reads], strict=True)
+        yield from zip(item.blocks[1].results, item.writes, strict=True)
+    elif isinstance(item, Branch):
+        for block in item.blocks:
+            yield from zip([*block.parameters, *block.results], [*item.arguments, *item.writes], strict=True)

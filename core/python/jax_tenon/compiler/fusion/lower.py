@@ -1,0 +1,165 @@
+"""Turns a graph into a block of loop nests, as fusion decides."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+import numpy as np
+
+from jax_tenon.compiler.fusion.elements import Elements, Indices, combiner
+from jax_tenon.compiler.fusion.fuse import Copy, Reshaped, fuse
+from jax_tenon.compiler.fusion.groups import FusionGroup
+from jax_tenon.compiler.fusion.order import read_before_update
+from jax_tenon.compiler.fusion.recompute import VIEWS
+from jax_tenon.compiler.graph.ir import Graph, Value
+from jax_tenon.compiler.graph.ops import Op
+from jax_tenon.compiler.loops import expr as e
+from jax_tenon.compiler.loops.block import Alias, Block, Branch, Call, Item, Loop
+from jax_tenon.compiler.loops.expr import Access, Array, Expr, Form, Sorting
+from jax_tenon.compiler.loops.index import ZERO, Axis
+from jax_tenon.compiler.loops.stage import Stage
+
+_UNLISTED = VIEWS | {Op.CONSTANT, Op.RESULT}
+
+
+def lower(graph: Graph, lanes: int) -> Block:
+    return _Lowering(read_before_update(graph), lanes).block()
+
+
+class _Lowering:
+    def __init__(self, graph: Graph, lanes: int) -> None:
+        self._graph, self._lanes = graph, lanes
+        self._fusion = fuse(graph, lanes)
+        self._arrays: dict[Hashable, Array] = {}
+        self._items: list[Item] = []
+        self._positions = {value: i for i, value in enumerate(graph.values)}
+
+    def block(self) -> Block:
+        for step in self._fusion.steps:
+            if isinstance(step, FusionGroup):
+                self._add_stage(step)
+            elif isinstance(step, Reshaped):
+                self._items.append(Alias(reads=[self._array(step.source)], writes=[self._array(step.target)]))
+            else:
+                is_sort = step.op in (Op.SORT_KEYS, Op.SORT_ORDER)
+                self._items.append(self._sort(step) if is_sort else self._opaque(step))
+                self._items[-1].origin, self._items[-1].fused = step.origin, [step.origin]
+        results = [self._operand(None, i, x) for i, x in enumerate(self._graph.results)]
+        return Block(
+            [self._array(p) for p in self._graph.parameters], _without_unread(self._items, results), results
+        )
+
+    def _array(self, key: Hashable) -> Array:
+        if isinstance(key, Value) and key.op is Op.RESULT and key.operands[0].op is not Op.REDUCE:
+            return self._result(key.operands[0], key.attribute)
+        if key not in self._arrays:
+            value = self._fusion.copies[key] if isinstance(key, Copy) else key
+            assert isinstance(value, Value)
+            elements: np.ndarray | None = None
+            if value is key and value.op is Op.CONSTANT and value.splat is None:
+                elements = value.literal.array
+            self._arrays[key] = Array(value.dtype, value.shape, elements)
+        return self._arrays[key]
+
+    def _result(self, whole: Value, position: int) -> Array:
+        key = Op.RESULT, whole, position  # a bare pair would equal the `Copy` of that operand
+        if key not in self._arrays:
+            self._arrays[key] = Array(*whole.types[position])
+        return self._arrays[key]
+
+    def _operand(self, consumer: Value | None, position: int, value: Value) -> Array:
+        use = Copy(consumer, position)
+        return self._array(use if use in self._fusion.copies else value)
+
+    def _add_stage(self, site: FusionGroup) -> None:
+        computed_here = {output.source for output in site.outputs if output.target is output.source}
+        stored = self._fusion.stored
+        computed = set() if site.special is None else {site.special}
+        known: dict[tuple[Value, Indices], Expr] = {}
+
+        def fetch(value: Value, at: Indices) -> Expr:
+            expr = known.get((value, at))
+            if expr is None:
+                in_memory = (value in stored or value.op is Op.PARAMETER) and value not in computed_here
+                expr = e.load(Access(self._array(value), at)) if in_memory else elements.define(value, at)
+                known[value, at] = expr
+                if not in_memory and value.op not in _UNLISTED:
+                    computed.add(value)
+            return expr
+
+        elements = Elements(fetch)
+        stage, special = site.build(elements, fetch, self._array), site.special
+        stage.fused = list(dict.fromkeys(x.origin for x in sorted(computed, key=self._positions.__getitem__)))
+        if special is not None and special.op is Op.SCATTER:
+            stage.updates = {self._array(special): self._operand(special, 0, special.operands[0])}
+        elif stage.ragged is not None and stage.predicate is not None:
+            stage.updates = {
+                stage.writes[0]: self._zeros_like(stage.writes[0])
+            }  # for rows that are in no group
+        self._items.append(stage)
+
+    def _zeros_like(self, array: Array) -> Array:
+        zeros, axes = Array(array.dtype, array.shape), tuple(map(Axis, array.shape))
+        fill = e.store(Access(zeros, tuple(axis.index for axis in axes)), e.constant(0, array.dtype))
+        self._items.append(Stage(tuple(axis for axis in axes if axis.extent > 1), (fill,)))
+        return zeros
+
+    def _sort(self, value: Value) -> Stage:
+        *rows, along = map(Axis, value.operands[0].shape)
+        at = tuple(axis.index for axis in rows)
+        arrays = (self._operand(value, i, x) for i, x in enumerate(value.operands))
+        keys = tuple(Expr(Form.LOAD, x.dtype, (), Access(x, (*at, along.index))) for x in arrays)
+        sorting = Sorting(
+            along, value.op is Op.SORT_KEYS, combiner(value.regions[0]) if value.regions else None
+        )
+        row = e.store(Access(self._array(value), (*at, ZERO)), Expr(Form.SORT, value.dtype, keys, sorting))
+        return Stage(tuple(axis for axis in rows if axis.extent > 1), (row,))
+
+    def _opaque(self, value: Value) -> Item:
+        unset = value.attribute.overwritten if value.op is Op.WHILE and value.attribute else ()
+        operands = [self._operand(value, i, x) for i, x in enumerate(value.operands)]
+        results = [self._result(value, i) for i in range(len(value.types))]
+        blocks = [lower(region, self._lanes) for region in value.regions]
+        if value.op is Op.WHILE:
+            carries = {result: operands[i] for i, result in enumerate(results) if i not in unset}
+            trips = value.attribute and value.attribute.known
+            return Loop(trips, reads=operands[len(results) :], writes=results, updates=carries, blocks=blocks)
+        pairs = _passed_through(blocks) if value.op is Op.CASE else value.call.aliases
+        updates = {results[result]: operands[operand] for operand, result in pairs}
+        standing = {operand: results[result] for operand, result in pairs}
+        reads = [x for i, x in enumerate(operands) if i not in standing]
+        operands = [standing.get(i, x) for i, x in enumerate(operands)]
+        if value.op is Op.CASE:
+            return Branch(
+                operands[0], operands[1:], reads=reads, writes=results, updates=updates, blocks=blocks
+            )
+        return Call(value.attribute, operands, reads=reads, writes=results, updates=updates)
+
+
+def _passed_through(branches: list[Block]) -> list[tuple[int, int]]:
+    """(operand, result) pairs that some branch returns as they are, or updates in place."""
+    pairs: dict[int, int] = {}
+    for block in branches:
+        sources = {new: old for item in block.items for new, old in item.updates.items()}
+        for position, result in enumerate(block.results):
+            array = result
+            while array in sources:
+                array = sources[array]
+            if array in block.parameters and position not in pairs.values():
+                pairs.setdefault(1 + block.parameters.index(array), position)
+    return list(pairs.items())
+
+
+def _without_unread(items: list[Item], results: list[Array]) -> list[Item]:
+    """Drops stores of values that in the end only their own nest uses."""
+    read, kept = set(results), []
+    for item in reversed(items):
+        if isinstance(item, Stage) and not read.issuperset(item.writes):
+            stores = tuple(x for x in item.stores if x.access.array in read)
+            if not stores:
+                continue
+            item = replace(item, stores=stores)
+        read.update(item.reads, item.updates.values())
+        kept.append(item)
+    return kept[::-1]

@@ -1,0 +1,89 @@
+"""What it costs to compute a value again, and until when that is possible."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+from jax_tenon.compiler.graph.ir import Graph, Value
+from jax_tenon.compiler.graph.ops import ELEMENTWISE_PRIMITIVES, TRANSCENDENTAL, Op
+
+VIEWS = frozenset({Op.VIEW, Op.RESHAPE})
+_COSTS = dict.fromkeys({*TRANSCENDENTAL, Op.REM, Op.REDUCE, Op.DOT}, 20) | dict.fromkeys(VIEWS, 0)
+_COSTS |= {Op.DIV: 5, Op.SQRT: 5}
+_POINTWISE = ELEMENTWISE_PRIMITIVES | {Op.PAD}
+INLINABLE = ELEMENTWISE_PRIMITIVES | VIEWS | {Op.IOTA, Op.GATHER, Op.PAD, Op.CONCATENATE, Op.REDUCE, Op.DOT}
+
+# Instructions that one load of a large array is worth.
+_MAX_OPS_OVER_AN_ARRAY = 4
+_MAX_OPS = 12
+_MAX_PARTS = 4
+
+
+def can_inline(value: Value) -> bool:
+    if value.op is Op.RESULT:
+        return value.operands[0].op is Op.REDUCE
+    return value.op in INLINABLE or value.splat is not None
+
+
+def is_broadcast(value: Value) -> bool:
+    return value.op is Op.VIEW and value.size > value.operands[0].size
+
+
+def cheap_values(graph: Graph) -> set[Value]:
+    """Values that are a few quick ops on at most one array of their size. Storing one gains nothing."""
+    cones: dict[Value, tuple[int, frozenset[Value]]] = {}
+    for value in graph.values:
+        if value.op is Op.IOTA or value.splat is not None or is_broadcast(value):
+            cones[value] = 0, frozenset()
+            continue
+        # Parts that are only views cost one load for each element, like a single array.
+        joins_views = value.op is Op.CONCATENATE and len(value.operands) <= _MAX_PARTS
+        if joins_views and all(x.op in (Op.VIEW, Op.PARAMETER, Op.CONSTANT) for x in value.operands):
+            cones[value] = _MAX_OPS_OVER_AN_ARRAY, frozenset([value])
+        elif value.op in VIEWS:
+            cones[value] = cones.get(value.operands[0], (0,))[0], frozenset([value])
+        elif value.op in _POINTWISE or (value.op is Op.GATHER and _is_block(value)):
+            parts = [
+                cones.get(x) or (0, frozenset([x] if x.size > 1 else []))
+                for x in dict.fromkeys(value.operands)
+            ]
+            cost, arrays = (
+                _COSTS.get(value.op, 1) + sum(part[0] for part in parts),
+                frozenset().union(*(part[1] for part in parts)),
+            )
+            if len(arrays) <= 1 and cost <= (_MAX_OPS_OVER_AN_ARRAY if arrays else _MAX_OPS):
+                cones[value] = cost, arrays
+    return set(cones)
+
+
+def inlined_cost(value: Value, stored: Container[Value]) -> int:
+    """About how many instructions one element takes if all that can be is inlined. Counts up to 64."""
+    found, cost = [value], 0
+    for x in found:
+        if cost < 64 and can_inline(x) and x not in stored and not is_broadcast(x):
+            cost += _COSTS.get(x.op, 1)
+            found += [y for y in x.operands if y.op is not Op.CONSTANT and y not in found]
+    return cost
+
+
+def _is_block(gather: Value) -> bool:
+    return all(
+        start.size == 1 or (start.op is Op.VIEW and start.operands[0].size == 1)
+        for start in gather.operands[1:]
+    )
+
+
+def deadlines(graph: Graph) -> dict[Value, int]:
+    """For values that read an array that is later updated in place, the position of that update."""
+    updated_at = {value.operands[0]: i for i, value in enumerate(graph.values) if value.op is Op.SCATTER}
+    found: dict[Value, int] = {}
+    for position, value in enumerate(graph.values if updated_at else ()):
+        if can_inline(value):
+            moments = [
+                at for x in value.operands for at in (found.get(x, 0), updated_at.get(x, 0)) if at > position
+            ]
+            if moments and value.op is not Op.CONSTANT:
+                found[value] = min(moments)
+        if value.op is Op.CONSTANT:
+            updated_at.pop(value, None)
+    return found

@@ -1,0 +1,182 @@
+"""Maps, reductions, scatters and sorts by any body.
+
+Kernels take only elementwise code on scalars. Any other body runs in a loop, one element at a time.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jax_tenon.compiler.graph import array as a
+from jax_tenon.compiler.graph.builder import emit, emit_tuple, trace
+from jax_tenon.compiler.graph.ir import Graph, Value
+from jax_tenon.compiler.graph.ops import Op, Shape, TensorType, Window
+from jax_tenon.compiler.graph.rewrite import inline
+from jax_tenon.compiler.graph.rounding import BLOCK_TERMS, region_rounds
+from jax_tenon.compiler.graph.scalars import as_elementwise, is_elementwise, spread
+from jax_tenon.compiler.graph.types import I32, I64
+
+_MAX_NARROW_TERMS = 4
+
+
+class Body(NamedTuple):
+    """A function of scalars. After them its graph takes `captured`, which are values of the open graph."""
+
+    graph: Graph
+    captured: Sequence[Value] = ()
+
+    @property
+    def fits_kernel(self) -> bool:
+        return not self.captured and is_elementwise(self.graph)
+
+    def simplified(self) -> Body:
+        return Body(as_elementwise(self.graph) or self.graph, self.captured)
+
+
+def _repeat(
+    count: int,
+    step: Callable[[Value, Body, Sequence[Value], Sequence[Value]], Sequence[Value]],
+    body: Body,
+    carries: Sequence[Value],
+    inputs: Sequence[Value],
+) -> list[Value]:
+    """Runs `carries = step(i, body, carries, inputs)` for i in range(count)."""
+    if count == 0:
+        return list(carries)
+    middle, end = len(carries), len(carries) + len(inputs)
+
+    def advance(i: Value, *x: Value) -> list[Value]:
+        return [i + 1, *step(i, Body(body.graph, x[end:]), x[:middle], x[middle:end])]
+
+    start = a.full((), 0, I32 if count <= I32.limits[1] else I64)
+    return a.while_loop(lambda i, *_: i < count, advance, [start, *carries], [*inputs, *body.captured])[1:]
+
+
+def _flat(x: Value) -> Value:
+    return a.reshape(x, (x.size,))
+
+
+def _row(x: Value, position: Value) -> Value:
+    return a.along(a.dynamic_slice(x, [position, *[0] * (x.rank - 1)], (1, *x.shape[1:])), 0, 0)
+
+
+def _with_element(x: Value, element: Value, position: Value) -> Value:
+    return a.dynamic_update(x, a.at(element, None), [position])
+
+
+def apply(body: Body, arrays: Sequence[Value], shape: Shape) -> list[Value]:
+    """The body's results at every position of the arrays, which have this shape."""
+    graph = body.graph
+    if is_elementwise(graph) and not any(x.shape for x in body.captured):
+        copies = spread(graph, [*arrays, *(a.broadcast_to(x, shape) for x in body.captured)], shape)
+        return [copies[x] for x in graph.results]
+
+    def step(i: Value, body: Body, results: Sequence[Value], inputs: Sequence[Value]) -> list[Value]:
+        elements = inline(graph, [*(_row(x, i) for x in inputs), *body.captured])
+        return [_with_element(x, element, i) for x, element in zip(results, elements, strict=True)]
+
+    size = math.prod(shape)
+    blank = [a.full((size,), 0, x.dtype) for x in graph.results]
+    return [a.reshape(x, shape) for x in _repeat(size, step, body, blank, [_flat(x) for x in arrays])]
+
+
+def shorten(body: Body, rows: Sequence[Value]) -> list[Value]:
+    """Combines neighbours along the first axis until one accumulator can take the rest accurately."""
+    limit = _MAX_NARROW_TERMS if any(x.dtype.is_narrow for x in rows) else BLOCK_TERMS
+    while (count := rows[0].shape[0]) > limit and region_rounds(body.graph):
+        halves = [a.along(x, 0, slice(i, count - count % 2, 2)) for i in (0, 1) for x in rows]
+        pairs = zip(apply(body, halves, halves[0].shape), rows, strict=True)
+        rows = [a.concatenate([new, a.along(x, 0, slice(count - count % 2, None))], 0) for new, x in pairs]
+    return list(rows)
+
+
+def fold(body: Body, inputs: Sequence[Value], initial: Sequence[Value], axes: Sequence[int]) -> list[Value]:
+    """The body takes (*totals, *elements)."""
+    if body.fits_kernel:
+        return a.fold(inputs, initial, axes, body.graph)
+    order = [*sorted(axes), *(d for d in range(inputs[0].rank) if d not in axes)]
+    rows = [a.flatten(a.transpose(x, order), 0, len(axes)) for x in inputs]
+    rows = shorten(body, rows)
+    count, shape = rows[0].shape[0], rows[0].shape[1:]
+
+    def step(i: Value, body: Body, totals: Sequence[Value], rows: Sequence[Value]) -> list[Value]:
+        return apply(body, [*totals, *(_row(x, i) for x in rows)], shape)
+
+    return _repeat(count, step, body, [a.broadcast_to(x, shape) for x in initial], rows)
+
+
+def scatter(
+    body: Body, arrays: Sequence[Value], updates: Sequence[Value], where: Sequence[Value], window: Window
+) -> list[Value]:
+    """`where` is (keep, *starts), as for SCATTER. The body takes (*old, *updates)."""
+    graph = body.graph
+    if not body.fits_kernel:
+        return scatter_in_turn(body, arrays, updates, where, window)
+    operands = (*arrays, *updates, *where)
+    if len(arrays) > 1:
+        return emit_tuple(Op.JOINT_SCATTER, operands, [x.type for x in arrays], window, (graph,))
+    regions = () if graph.results[0] is graph.parameters[1] else (graph,)
+    return [emit(Op.SCATTER, operands, *arrays[0].type, window, regions)]
+
+
+def scatter_in_turn(
+    body: Body, arrays: Sequence[Value], updates: Sequence[Value], where: Sequence[Value], window: Window
+) -> list[Value]:
+    (keep, *starts), shape, size = where, arrays[0].shape, arrays[0].size
+    index = I32 if size <= I32.limits[1] else I64
+    numbering = a.reshape(a.iota((size,), 0, index), shape)
+    targets = emit(Op.GATHER, (numbering, *starts), index, keep.shape, window)
+
+    def step(i: Value, body: Body, arrays: Sequence[Value], inputs: Sequence[Value]) -> list[Value]:
+        target, kept, *incoming = (_row(x, i) for x in inputs)
+        old = [_row(x, target) for x in arrays]
+        operands, types = [*old, *incoming, *body.captured], [x.type for x in old]
+        if is_elementwise(body.graph):
+            new = [a.where(kept, *pair) for pair in zip(inline(body.graph, operands), old, strict=True)]
+        else:  # it may have an effect, or never end, so it does not see an update that is dropped
+            skip = trace(lambda *x: x[: len(old)], [x.type for x in operands])
+            new = emit_tuple(Op.CASE, (a.convert(kept, I32), *operands), types, None, (skip, body.graph))
+        return [_with_element(x, element, target) for x, element in zip(arrays, new, strict=True)]
+
+    inputs = [_flat(x) for x in (targets, keep, *updates)]
+    return [a.reshape(x, shape) for x in _repeat(keep.size, step, body, [_flat(x) for x in arrays], inputs)]
+
+
+def sort(less: Body, arrays: Sequence[Value], axis: int) -> list[Value]:
+    """A stable sort. The body takes the left and the right element of each array."""
+    if less.fits_kernel:
+        return emit_tuple(Op.SORT, arrays, [x.type for x in arrays], axis, (less.graph,))
+    shape, length = arrays[0].shape, arrays[0].shape[axis]
+    if length < 2 or 0 in shape:
+        return list(arrays)
+    # A bitonic network, in which position p meets p ^ mask, and the lower of the two gets the lesser.
+    levels = range(1, (length - 1).bit_length() + 1)
+    masks = [mask for n in levels for mask in ((1 << n) - 1, *(1 << k for k in reversed(range(n - 1))))]
+
+    def exchange(i: Value, less: Body, carries: Sequence[Value], inputs: Sequence[Value]) -> list[Value]:
+        def precedes(left: Value, right: Value) -> Value:
+            pairs = [a.take_along(x, side, axis) for x in inputs[1:] for side in (left, right)]
+            return apply(less, pairs, shape)[0]
+
+        (order,), own = carries, a.iota(shape, axis)
+        partner = own ^ _row(inputs[0], i)
+        low, high = (a.take_along(order, pick(own, partner), axis) for pick in (a.minimum, a.maximum))
+        swaps = precedes(high, low) | (~precedes(low, high) & (high < low))
+        return [a.where(swaps & (partner < length), a.take_along(order, partner, axis), order)]
+
+    inputs = [a.constant(np.array(masks), I32), *arrays]
+    (order,) = _repeat(len(masks), exchange, less, [a.iota(shape, axis)], inputs)
+    return [a.take_along(x, order, axis) for x in arrays]
+
+
+def derive(body: Body, function: Callable[..., Any], types: Sequence[TensorType]) -> Body:
+    """The body of `function(call, *scalars)`, where `call` applies the given body to scalars."""
+
+    def traced(*x: Value) -> Any:
+        return function(lambda *own: inline(body.graph, [*own, *x[len(types) :]]), *x[: len(types)])
+
+    return Body(trace(traced, [*types, *(x.type for x in body.captured)]), body.captured)

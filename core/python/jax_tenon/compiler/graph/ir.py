@@ -1,0 +1,233 @@
+"""Values and graphs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from jax_tenon.compiler.graph.ops import (
+    Call,
+    Convolution,
+    DotAxes,
+    Op,
+    Scan,
+    Shape,
+    Sliding,
+    Solve,
+    TensorType,
+    Trips,
+    Window,
+)
+from jax_tenon.compiler.graph.types import DType
+
+Number: TypeAlias = bool | int | float | complex
+Operand: TypeAlias = "Value | Number"
+
+
+class Origin:
+    """Where in the user's program a value comes from. The frontend works it out only if asked."""
+
+    __slots__ = ()
+
+    @property
+    def name(self) -> str:
+        return ""
+
+    @property
+    def line(self) -> str:
+        return ""
+
+
+class Called(Origin):
+    """An origin inside a function, and the call that it was inlined at."""
+
+    __slots__ = ("_call", "_inner")
+
+    def __init__(self, call: Origin, inner: Origin) -> None:
+        self._call, self._inner = call, inner
+
+    def _outermost_first(self) -> list[Origin]:
+        found, rest = [], self._inner
+        while isinstance(rest, Called):
+            found.append(rest._call)
+            rest = rest._inner
+        return [self._call, *found, rest]
+
+    @property
+    def name(self) -> str:
+        return "/".join(filter(None, (origin.name for origin in self._outermost_first())))
+
+    @property
+    def line(self) -> str:
+        """JAX's own functions have no lines, so the innermost line is the user's."""
+        return next(filter(None, (origin.line for origin in reversed(self._outermost_first()))), "")
+
+
+class Literal:
+    """A constant's elements. A rank-0 array stands for all of them. Equal by bits."""
+
+    __slots__ = ("array", "data")
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.data = array.tobytes()
+        self.array = np.frombuffer(self.data, array.dtype).reshape(array.shape)
+
+    def __hash__(self) -> int:
+        return hash(self.data)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Literal) and self.data == other.data
+
+    def __repr__(self) -> str:
+        return str(self.array.tolist()) if self.array.size <= 8 else "..."
+
+
+Padding: TypeAlias = tuple[tuple[int, int, int], ...]  # (low, high, interior) for each axis
+Transform: TypeAlias = tuple[str, Shape]
+Attribute: TypeAlias = (
+    "int | str | Shape | Padding | Transform | Literal | Window | DotAxes | Scan | Sliding"
+    " | Convolution | Solve | Trips | Call | None"
+)
+
+
+def _operator(op: Op, swap: bool = False) -> Callable[[Value, Operand], Value]:
+    def apply(self: Value, other: Operand) -> Value:
+        return Value.apply(op, other, self) if swap else Value.apply(op, self, other)
+
+    return apply
+
+
+class Value:
+    """An operation and its result. `==` is identity; `.eq` compares elements.
+
+    An operation with a tuple of results lists them in `types`, and RESULT picks one.
+    """
+
+    __slots__ = ("attribute", "dtype", "op", "operands", "origin", "regions", "shape", "size", "types")
+    __array_ufunc__ = None  # so that a NumPy scalar on the left defers to the operators here
+
+    # `attribute` under the type that it has for each op. Each is another name of its slot.
+    position: int  # PARAMETER, RESULT
+    axis: int  # IOTA, CONCATENATE, SORT
+    axes: Shape  # REDUCE, SCALED_PRODUCT
+    literal: Literal  # CONSTANT
+    window: Window  # VIEW, GATHER, SCATTER, JOINT_SCATTER
+    padding: Padding  # PAD
+    scan: Scan  # SCAN
+    dot_axes: DotAxes  # DOT
+    sliding: Sliding  # REDUCE_WINDOW, SELECT_AND_SCATTER
+    convolution: Convolution  # CONVOLUTION
+    transform: Transform  # FFT
+    solve: Solve  # TRIANGULAR_SOLVE
+    trips: Trips | None  # WHILE
+    call: Call  # CUSTOM_CALL
+
+    apply: Callable[..., Value]  # graph.builder.elementwise, which builds in the open graph
+
+    def __init__(
+        self,
+        op: Op,
+        operands: tuple[Value, ...],
+        dtype: DType,
+        shape: Shape,
+        attribute: Attribute = None,
+        regions: tuple[Graph, ...] = (),
+        types: tuple[TensorType, ...] = (),
+        origin: Origin = Origin(),  # noqa: B008
+    ) -> None:
+        self.op = op
+        self.operands = operands
+        self.dtype = dtype
+        self.shape = shape
+        self.size = math.prod(shape)
+        self.attribute = attribute
+        self.regions = regions
+        self.types = types
+        self.origin = origin
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.types or self.type}>"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a graph value has no truth value")
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.dtype, self.shape)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def splat(self) -> Any:
+        """The Python number that every element equals, if that is known, or None."""
+        if self.op is Op.CONSTANT and self.literal.array.ndim == 0:
+            return self.literal.array.item()
+        return None
+
+    __add__, __radd__ = _operator(Op.ADD), _operator(Op.ADD, True)
+    __sub__, __rsub__ = _operator(Op.SUB), _operator(Op.SUB, True)
+    __mul__, __rmul__ = _operator(Op.MUL), _operator(Op.MUL, True)
+    # As in StableHLO, integer division truncates and a remainder has the dividend's sign.
+    __truediv__, __rtruediv__ = _operator(Op.DIV), _operator(Op.DIV, True)
+    __mod__ = _operator(Op.REM)
+    __and__, __rand__ = _operator(Op.AND), _operator(Op.AND, True)
+    __or__, __ror__ = _operator(Op.OR), _operator(Op.OR, True)
+    __xor__, __rxor__ = _operator(Op.XOR), _operator(Op.XOR, True)
+    __lshift__, __rlshift__ = _operator(Op.SHIFT_LEFT), _operator(Op.SHIFT_LEFT, True)
+    __lt__, __gt__ = _operator(Op.LT), _operator(Op.LT, True)
+    __le__, __ge__ = _operator(Op.LE), _operator(Op.LE, True)
+    eq, ne = _operator(Op.EQ), _operator(Op.NE)
+
+    def __rshift__(self, other: Operand) -> Value:
+        op = Op.SHIFT_RIGHT_ARITHMETIC if self.dtype.is_signed else Op.SHIFT_RIGHT_LOGICAL
+        return Value.apply(op, self, other)
+
+    def __neg__(self) -> Value:
+        return Value.apply(Op.NEG, self)
+
+    def __abs__(self) -> Value:
+        return Value.apply(Op.ABS, self)
+
+    def __invert__(self) -> Value:
+        return Value.apply(Op.NOT, self)
+
+
+for _view in Value.__annotations__.keys() - {"apply"}:
+    setattr(Value, _view, vars(Value)["attribute"])
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A function. It is closed: its values refer only to each other. `values` is in running order."""
+
+    parameters: tuple[Value, ...]
+    values: tuple[Value, ...]
+    results: tuple[Value, ...]
+    has_effect: bool
+
+    def walk(self) -> Iterator[Value]:
+        """Every value, those of nested regions too."""
+        for value in self.values:
+            yield value
+            for region in value.regions:
+                yield from region.walk()
+
+    def users(self) -> dict[Value, list[Value]]:
+        users: dict[Value, list[Value]] = {value: [] for value in (*self.parameters, *self.values)}
+        for value in self.values:
+            for operand in value.operands:
+                users[operand].append(value)
+        return users
+
+
+def has_effect(value: Value) -> bool:
+    """Whether the value must be computed, once and in order, even if nothing uses it."""
+    if value.op is Op.CUSTOM_CALL:
+        return bool(value.call.has_effect)
+    return bool(value.regions) and any(region.has_effect for region in value.regions)

@@ -1,0 +1,227 @@
+"""The operations of the graph, and their attributes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from typing import Any, NamedTuple
+
+from jax_tenon.api.kernel_library import LibraryKernel
+from jax_tenon.compiler.graph.types import DType
+
+Shape = tuple[int, ...]
+Pairs = tuple[tuple[int, int], ...]
+
+
+class Op(StrEnum):
+    # Elementwise primitives, with StableHLO's meaning. Operands and result have one shape.
+    ADD = auto()
+    SUB = auto()
+    MUL = auto()
+    DIV = auto()
+    REM = auto()
+    MAX = auto()
+    MIN = auto()
+    NEG = auto()
+    ABS = auto()
+    AND = auto()
+    OR = auto()
+    XOR = auto()
+    NOT = auto()
+    SHIFT_LEFT = auto()
+    SHIFT_RIGHT_LOGICAL = auto()
+    SHIFT_RIGHT_ARITHMETIC = auto()
+    POPCOUNT = auto()
+    LEADING_ZEROS = auto()
+    EQ = auto()
+    NE = auto()
+    LT = auto()
+    LE = auto()
+    SELECT = auto()
+    CONVERT = auto()
+    BITCAST = auto()  # between types of one width
+    FMA = auto()  # a * b + c with one rounding
+    MUL_ADD = auto()  # a * b + c with one rounding or two, whichever the chip does faster
+    FLOOR = auto()
+    CEIL = auto()
+    ROUND_EVEN = auto()
+    SQRT = auto()
+    CBRT = auto()
+    EXP = auto()
+    EXP2 = auto()
+    EXPM1 = auto()
+    LOG = auto()
+    LOG2 = auto()
+    LOG1P = auto()
+    SIN = auto()
+    COS = auto()
+    TAN = auto()
+    TANH = auto()
+    ERF = auto()
+    POW = auto()
+    ATAN2 = auto()
+
+    # Elementwise, but decomposed.
+    SIGN = auto()
+    ROUND_AWAY = auto()
+    RSQRT = auto()
+    LOGISTIC = auto()
+    IS_FINITE = auto()
+    REDUCE_PRECISION = auto()  # attribute: (exponent bits, mantissa bits)
+    ORDER_KEY = auto()  # an unsigned integer that sorts as the operand does in the total order
+    COMPLEX = auto()
+    REAL = auto()
+    IMAG = auto()
+
+    # Structural primitives.
+    PARAMETER = auto()  # attribute: position
+    CONSTANT = auto()  # attribute: Literal
+    IOTA = auto()  # attribute: axis
+    VIEW = auto()  # attribute: Window
+    # With an attribute, it is a barrier: it keeps the shape, and no rule may look through it, so
+    # that what is computed from it is not shared with what is computed from its operand.
+    RESHAPE = auto()
+    PAD = auto()  # (x, scalar); attribute: (low, high, interior) for each axis
+    CONCATENATE = auto()  # attribute: axis
+    GATHER = auto()  # (x, *starts), each start shaped like the result; attribute: Window
+    # (x, updates, keep, *starts), all but x of one shape; attribute: Window. Where `keep` holds,
+    # writes the update, or region(old, update) if there is a region, in row-major order of updates.
+    SCATTER = auto()
+    REDUCE = auto()  # (*inputs, *scalars); attribute: axes; a tuple of results; one region
+    SCAN = auto()  # an inclusive running fold; attribute: Scan
+    DOT = auto()  # attribute: DotAxes. The result has batch, then left, then right axes.
+    # (left, right, bounds); attribute: whether the contracted axis is the ragged one. Group g is
+    # bounds[g] to bounds[g + 1]. [m, k] x [g, k, n] -> [m, n], or [m, k] x [k, n] -> [g, m, n].
+    GROUPED_DOT = auto()
+    SORT_KEYS = auto()  # sorts unsigned 32 or 64-bit keys along the last axis
+    # The first entries of the stable permutation that sorts along the last axis: of one operand
+    # of unsigned 32 or 64-bit keys, or of any operands by a comparator region.
+    SORT_ORDER = auto()
+    # (*carries, *invariants); regions: (condition, body), which take all the operands, and the body
+    # returns the carries; attribute: its trips, once the loop has been analysed; a tuple of results.
+    WHILE = auto()
+    CASE = auto()  # (selector, *operands); each region takes the operands; a tuple of results
+    CUSTOM_CALL = auto()  # attribute: Call; a tuple of results
+    RESULT = auto()  # attribute: position in the operand's tuple
+    AFTER_ALL = auto()
+
+    # Structural, but decomposed.
+    REINTERPRET = auto()  # a bitcast between widths, which adds or removes a last axis
+    # SCATTER into several arrays at once: (*arrays, *updates, keep, *starts); a tuple of results;
+    # the region takes (*old, *updates).
+    JOINT_SCATTER = auto()
+    CONVOLUTION = auto()  # attribute: Convolution
+    REDUCE_WINDOW = auto()  # like REDUCE; attribute: Sliding
+    SELECT_AND_SCATTER = auto()  # (x, source, scalar); attribute: Sliding; two regions
+    SCALED_PRODUCT = auto()  # attribute: axes; results: (mantissa, int64 exponent)
+    SORT = auto()  # attribute: axis; a tuple of results; a comparator region
+    TOP_K = auto()  # attribute: k; results: (values, int32 positions)
+    FFT = auto()  # attribute: ("FFT" | "IFFT" | "RFFT" | "IRFFT", lengths)
+    CHOLESKY = auto()  # attribute: lower
+    TRIANGULAR_SOLVE = auto()  # attribute: Solve
+    RANDOM_BITS = auto()  # (state); attribute: algorithm's name; results: (state, bits)
+
+
+_ALL = list(Op)
+ELEMENTWISE = frozenset(_ALL[: _ALL.index(Op.PARAMETER)])
+ELEMENTWISE_PRIMITIVES = frozenset(_ALL[: _ALL.index(Op.SIGN)])
+TRANSCENDENTAL = frozenset(_ALL[_ALL.index(Op.CBRT) : _ALL.index(Op.SIGN)])
+COMPARISONS = frozenset({Op.EQ, Op.NE, Op.LT, Op.LE})
+# Associative and commutative, with an identity.
+MONOIDS = frozenset({Op.ADD, Op.MUL, Op.MAX, Op.MIN, Op.AND, Op.OR, Op.XOR})
+
+
+def identity(op: Op, dtype: DType) -> int | float:
+    """The value that a monoid leaves every other value unchanged by."""
+    if op is Op.MUL:
+        return 1
+    if dtype.is_float:
+        return {Op.ADD: -0.0, Op.MAX: -float("inf"), Op.MIN: float("inf")}[op]
+    lowest, highest = dtype.limits
+    return {Op.MAX: lowest, Op.MIN: highest, Op.AND: dtype.wrap(-1)}.get(op, 0)
+
+
+class TensorType(NamedTuple):
+    dtype: DType
+    shape: Shape
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+class Window(NamedTuple):
+    """An affine map from positions in a result to positions in an array.
+
+    Along the array's axis d the position is offsets[d] plus step * position[axis] for each
+    (axis, step) in terms[d]. That covers slices, broadcasts, transposes, reversals and sliding
+    windows. GATHER and SCATTER also add their i-th start, clamped to 0..limit, along axis d, where
+    (d, limit) is dynamic[i]. Every position is in bounds.
+    """
+
+    offsets: Shape
+    terms: tuple[Pairs, ...]
+    dynamic: Pairs = ()
+    unique: bool = False  # the program's promise that a scatter meets no element twice
+
+
+class DotAxes(NamedTuple):
+    """Pairs of (left axis, right axis)."""
+
+    batch: Pairs
+    contracted: Pairs
+
+
+class Scan(NamedTuple):
+    axis: int
+    reverse: bool
+    op: Op
+    sequential: bool  # whether each result must be made from the one before it
+
+
+class Trips(NamedTuple):
+    """The attribute of a loop that has been analysed."""
+
+    known: int | None  # if this is given, the condition is ignored
+    overwritten: tuple[int, ...]  # carries whose first contents are never read
+
+
+class Sliding(NamedTuple):
+    sizes: Shape
+    strides: Shape
+    padding: Pairs
+    base_dilation: Shape
+    window_dilation: Shape
+
+
+class Convolution(NamedTuple):
+    """Input [batch, *space, feature], kernel [*space, in, out], result [batch, *space, feature]."""
+
+    window: Sliding
+    feature_groups: int
+    batch_groups: int
+
+
+class Solve(NamedTuple):
+    left_side: bool
+    lower: bool
+    unit_diagonal: bool
+    transpose: bool
+    conjugate: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A call to an XLA FFI handler or a library's kernel, which takes every array in row-major order."""
+
+    target: str
+    attributes: dict[str, Any]
+    # What the handler is told. An operand with another layout is transposed beforehand.
+    operand_types: tuple[TensorType, ...]
+    result_types: tuple[TensorType, ...]
+    # Axes from major to minor, by which each operand and result has been transposed.
+    operand_orders: tuple[Shape, ...]
+    result_orders: tuple[Shape, ...]
+    aliases: Pairs = ()  # (operand, result) that share memory
+    has_effect: bool = False
+    kernel: LibraryKernel | None = None  # launched in place of a handler
+    flops: int = 0

@@ -1,0 +1,132 @@
+"""The meaning of each elementwise primitive in generated code. docs/numerics.md lists the rules."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import copysign
+
+from jax_tenon.compiler.graph.ops import COMPARISONS, Op
+from jax_tenon.compiler.graph.types import BOOL, DType
+from jax_tenon.compiler.llvm import conversions, integers
+from jax_tenon.compiler.llvm.math import exponential, floats, logarithm, power, rounding, trigonometry
+from jax_tenon.compiler.llvm.values import Value
+
+Rules = dict[Op, Callable[..., Value]]
+
+
+def _float_extreme(a: Value, b: Value, *, greatest: bool) -> Value:
+    """NaN if either is, and -0 is less than +0."""
+    f = a.function
+    if not f.machine.lists_extras and not f.machine.is_gpu:  # not every GPU has these
+        return f.intrinsic("maximum" if greatest else "minimum", a, b)
+    if a.number is not None:
+        a, b = b, a
+    if b.number == 0 and (copysign(1, b.number) > 0) == greatest:  # this zero beats the other
+        return (a <= b if greatest else a >= b).select(b, a)
+    pick = floats.at_least if greatest else floats.at_most
+    if b.number is not None and (b.number == 0 or abs(b.number) >= floats.TINY[b.dtype]):
+        return pick(a, b)
+    # A comparison picks a fixed operand for two zeros or a NaN. So pick in both orders and merge the bits.
+    first, second = floats.bits_of(pick(a, b)), floats.bits_of(pick(b, a))
+    if greatest:
+        return floats.either_nan(a, b).select(floats.NAN, floats.from_bits(first & second))
+    return floats.from_bits(first | second)
+
+
+def _integer_extreme(a: Value, b: Value, *, greatest: bool) -> Value:
+    if a.number is not None and b.number is not None:
+        return a if (a.number > b.number) == greatest else b
+    return a.function.intrinsic(("s" if a.dtype.is_signed else "u") + ("max" if greatest else "min"), a, b)
+
+
+def _intrinsic(name: str) -> Callable[..., Value]:
+    return lambda *operands: operands[0].function.intrinsic(name, *operands)
+
+
+def _multiply_add(a: Value, b: Value, c: Value) -> Value:
+    """Another compiler's own choice may promise no accuracy at all."""
+    machine = a.function.machine
+    if machine.is_gpu or machine.is_portable:
+        return floats.mul_add(a, b, c)
+    return a.function.intrinsic("fmuladd", a, b, c)
+
+
+_RING: Rules = {Op.ADD: operator.add, Op.SUB: operator.sub, Op.MUL: operator.mul, Op.NEG: operator.neg}
+_BITWISE: Rules = {Op.AND: operator.and_, Op.OR: operator.or_, Op.XOR: operator.xor, Op.NOT: operator.invert}
+_SHIFTS = Op.SHIFT_LEFT, Op.SHIFT_RIGHT_LOGICAL, Op.SHIFT_RIGHT_ARITHMETIC
+
+_BOOL: Rules = {
+    **_BITWISE,
+    **dict.fromkeys((Op.ADD, Op.MAX), operator.or_),
+    **dict.fromkeys((Op.MUL, Op.MIN), operator.and_),
+    Op.NEG: lambda x: x,
+    Op.ABS: lambda x: x,
+    Op.POPCOUNT: lambda x: x,
+    Op.FMA: lambda a, b, c: a & b | c,
+    Op.MUL_ADD: lambda a, b, c: a & b | c,
+    Op.SUB: operator.xor,
+}
+_INTEGER: Rules = {
+    **_RING,
+    **_BITWISE,
+    **{op: partial(integers.shift, op) for op in _SHIFTS},
+    **dict.fromkeys((Op.FMA, Op.MUL_ADD), lambda a, b, c: a * b + c),
+    Op.DIV: integers.divide,
+    Op.REM: integers.remainder,
+    Op.MAX: partial(_integer_extreme, greatest=True),
+    Op.MIN: partial(_integer_extreme, greatest=False),
+    Op.ABS: integers.absolute,
+    Op.POPCOUNT: integers.population_count,
+    Op.LEADING_ZEROS: integers.leading_zeros,
+    Op.POW: integers.power,
+}
+_FLOAT: Rules = {
+    **_RING,
+    Op.DIV: operator.truediv,
+    Op.REM: rounding.remainder,
+    Op.MAX: partial(_float_extreme, greatest=True),
+    Op.MIN: partial(_float_extreme, greatest=False),
+    Op.ABS: floats.absolute,
+    Op.FMA: _intrinsic("fma"),
+    Op.MUL_ADD: _multiply_add,
+    Op.FLOOR: rounding.floor,
+    Op.CEIL: rounding.ceil,
+    Op.ROUND_EVEN: rounding.round_even,
+    Op.SQRT: _intrinsic("sqrt"),
+    Op.CBRT: power.cbrt,
+    Op.EXP: exponential.exp,
+    Op.EXP2: exponential.exp2,
+    Op.EXPM1: exponential.expm1,
+    Op.LOG: logarithm.log,
+    Op.LOG2: logarithm.log2,
+    Op.LOG1P: logarithm.log1p,
+    Op.SIN: trigonometry.sin,
+    Op.COS: trigonometry.cos,
+    Op.TAN: trigonometry.tan,
+    Op.TANH: exponential.tanh,
+    Op.ERF: exponential.erf,
+    Op.POW: power.power,
+    Op.ATAN2: trigonometry.atan2,
+}
+# These take a subnormal for zero, and go wrong on a chip whose comparisons do not.
+_READING_EXPONENTS = frozenset({Op.REM, Op.CBRT, Op.POW, Op.ATAN2})
+
+
+def apply(op: Op, operands: Sequence[Value], dtype: DType) -> Value:
+    """Computes an elementwise primitive whose result has type `dtype`. Scalars meet vectors."""
+    if op is Op.CONVERT:
+        return conversions.convert(operands[0], dtype)
+    if op is Op.BITCAST:
+        return conversions.bitcast(operands[0], dtype)
+    if op is Op.SELECT:
+        return operands[0].select(operands[1], operands[2])
+    f, source = operands[0].function, operands[0].dtype
+    rules = _FLOAT if source.is_float else _BOOL if source is BOOL else _INTEGER
+    if source.is_narrow or source.is_complex or not (op in rules or op in COMPARISONS):
+        raise TypeError(f"kernels have no {op} on {source}")
+    values = f.unify(*operands)
+    if (f.machine.is_gpu or f.machine.is_portable) and source.is_float and op in _READING_EXPONENTS:
+        values = list(map(floats.flushed, values))
+    return f.binary(op, *values) if op in COMPARISONS else rules[op](*values)

@@ -1,0 +1,96 @@
+"""Collects a program's functions and compiles each distinct one once, in this process's lifetime."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+
+from jax_tenon.compiler.graph.types import DType
+from jax_tenon.compiler.llvm.function import Function, Module
+from jax_tenon.compiler.llvm.machine import Machine
+from jax_tenon.compiler.llvm.objects import compile_object
+from jax_tenon.support.dump import dump
+
+_UNNAMED = "tenon.unnamed"
+# Each object costs LLVM a few milliseconds, but a program that reuses one kernel carries its whole object.
+_TEXT_PER_OBJECT = 60_000
+_REMEMBERED_SYMBOLS = 4096
+
+
+class _Object:
+    def __init__(self, machine: Machine) -> None:
+        self.module: Module | None = Module(machine)
+        self.text_size = 0
+        self.needs: set[_Object] = set()
+        self.code = b""
+
+
+_compiled: OrderedDict[tuple[Machine, str], _Object] = OrderedDict()
+_lock = threading.Lock()
+
+
+class Library:
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._homes: dict[str, _Object] = {}
+        self._open = _Object(machine)
+
+    def function(self, parameters: Sequence[DType]) -> Function:
+        """A function to build and then `add`."""
+        return Function(Module(self._machine), _UNNAMED, parameters)
+
+    def add(self, function: Function) -> str:
+        """Returns the function's symbol, which is a hash of its code."""
+        function.finish(linkage="hidden")
+        definitions = function.module.definitions
+        text = definitions.pop(_UNNAMED)
+        symbol = "tenon_" + hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
+        if not self._has(symbol):
+            definitions[symbol] = text.replace(_UNNAMED, symbol, 1)
+            self._include(symbol, function.module)
+        return symbol
+
+    def share(self, symbol: str, define: Callable[[Module], None]) -> None:
+        """Provides a function whose name says all that there is to say about it."""
+        if not self._has(symbol):
+            module = Module(self._machine)
+            define(module)
+            self._include(symbol, module)
+
+    def objects(self) -> tuple[bytes, ...]:
+        self._close()
+        needed = list(dict.fromkeys(self._homes.values()))
+        for home in needed:
+            needed += [other for other in home.needs if other not in needed]
+        with _lock:
+            for symbol, home in self._homes.items():
+                _compiled[self._machine, symbol] = home
+                _compiled.move_to_end((self._machine, symbol))
+            while len(_compiled) > _REMEMBERED_SYMBOLS:
+                _compiled.popitem(last=False)
+        return tuple(home.code for home in needed)
+
+    def _has(self, symbol: str) -> bool:
+        if symbol not in self._homes and (home := _compiled.get((self._machine, symbol))) is not None:
+            self._homes[symbol] = home
+        return symbol in self._homes
+
+    def _include(self, symbol: str, module: Module) -> None:
+        home = self._homes[symbol] = self._open
+        assert home.module is not None
+        home.module.definitions |= module.definitions
+        home.module.declarations |= module.declarations
+        home.needs.update(self._homes[name] for name in module.declarations if name in self._homes)
+        home.needs.discard(home)
+        home.text_size += len(module.definitions[symbol])
+        if home.text_size >= _TEXT_PER_OBJECT:
+            self._close()
+
+    def _close(self) -> None:
+        home, self._open = self._open, _Object(self._machine)
+        if home.module is not None and home.text_size:
+            text, home.module = home.module.text(), None
+            dump("kernels.ll", lambda: text)
+            home.code = compile_object(text, self._machine)

@@ -1,0 +1,301 @@
+"""Scalar expressions: what one iteration of a loop nest computes and stores."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Iterable, Sequence
+from enum import StrEnum, auto
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from jax_tenon.compiler.graph.ops import Op, Shape
+from jax_tenon.compiler.graph.rounding import rounds
+from jax_tenon.compiler.graph.types import BOOL, I32, I64, DType
+from jax_tenon.compiler.loops.index import Axis, Index, Lookup, combine, intern
+
+
+class Buffer:
+    """A run of device memory, which holds one array after another."""
+
+    def __init__(self, size: int, label: str = "", constant: bytes | None = None) -> None:
+        self.size, self.label, self.constant = size, label, constant
+        self.replacement: Buffer | None = None
+
+    @property
+    def final(self) -> Buffer:
+        return self if self.replacement is None else self.replacement.final
+
+
+class Array:
+    """A value that is kept in memory."""
+
+    buffer: Buffer
+
+    def __init__(self, dtype: DType, shape: Shape, elements: np.ndarray | None = None) -> None:
+        self.dtype, self.shape = dtype, shape
+        self.size = math.prod(shape)
+        self.bytes = self.size * dtype.size
+        self.elements = elements  # of a constant
+        self.strides: Shape = ()
+        self.arrange(range(len(shape)))
+
+    def arrange(self, order: Sequence[int]) -> None:
+        """Lays the axes out from major to minor."""
+        strides, step = [0] * len(order), 1
+        for d in reversed(order):
+            strides[d], step = step, step * self.shape[d]
+        self.strides = tuple(strides)
+
+    def like(self, shape: Shape | None = None) -> Array:
+        """A new array whose axes lie in the same order."""
+        result = Array(self.dtype, shape or self.shape)
+        result.arrange(sorted(range(len(self.shape)), key=lambda d: -self.strides[d]))
+        return result
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}@{id(self) % 0xFFFFF:05x}"
+
+
+class Check(NamedTuple):
+    at: Index
+    size: int
+    stride: int
+
+
+class Access(NamedTuple):
+    """A place in an array: an index for each axis, or once flattened a single offset.
+
+    Under a pad or a concatenation a load may fall outside. Its value is then not used, and the
+    emitter keeps it from touching memory. A flattened access lists such axes in `checks`.
+    """
+
+    array: Array
+    indices: tuple[Index, ...]
+    checks: tuple[Check, ...] | None = None
+
+    def flattened(self) -> Access:
+        if self.checks is not None:
+            return self
+        axes = [Check(*axis) for axis in zip(self.indices, self.array.shape, self.array.strides, strict=True)]
+        offset = combine((axis.at, axis.stride) for axis in axes)
+        return Access(self.array, (offset,), tuple(c for c in axes if c.at.low < 0 or c.at.high >= c.size))
+
+    @property
+    def offset(self) -> Index:
+        return self.flattened().indices[0]
+
+
+class Combiner(NamedTuple):
+    arguments: tuple[Expr, ...]  # the totals, then the elements
+    results: tuple[Expr, ...]
+
+
+class Reduction(NamedTuple):
+    axes: tuple[Axis, ...]
+    combiner: Op | Combiner  # a monoid may be applied in any order; anything else goes in order
+    dense: bool = False  # a matrix product that is worth blocking and packing
+
+
+class Sorting(NamedTuple):
+    along: Axis
+    writes_keys: bool  # rather than the start of the permutation
+    comparator: Combiner | None  # None for unsigned keys
+
+
+class Form(StrEnum):
+    CONSTANT = auto()  # detail: the number, or the bits of a narrow type
+    POSITION = auto()  # detail: Index
+    WITHIN = auto()  # detail: Bounds; whether 0 <= index < size
+    LOAD = auto()  # detail: Access
+    STORE = auto()  # (value); detail: Access
+    REDUCE = auto()  # (*initial, *elements); detail: Reduction
+    PICK = auto()  # (a REDUCE by a Combiner); detail: which total
+    SORT = auto()  # (*loads) along one row; detail: Sorting. Its store stands for the whole row.
+    ARGUMENT = auto()  # of a Combiner
+
+
+class Bounds(NamedTuple):
+    at: Index
+    size: int
+
+
+Detail: TypeAlias = "int | float | Index | Bounds | Access | Reduction | Sorting | None"
+
+_NO_AXES: frozenset[Axis] = frozenset()
+_LARGEST_POSITION = 1 << 60
+
+
+class Expr:
+    """`op` is a Form or an elementwise Op. `axes` are those that the value depends on."""
+
+    __slots__ = ("axes", "detail", "dtype", "indices", "inputs", "op", "operands", "reduces")
+
+    # `detail` under the type that it has for each form. Each is another name of its slot.
+    number: int | float  # CONSTANT
+    index: Index  # POSITION
+    bounds: Bounds  # WITHIN
+    access: Access  # LOAD, STORE
+    reduction: Reduction  # REDUCE
+    picked: int  # PICK
+    sorting: Sorting  # SORT
+
+    def __init__(
+        self, op: Form | Op, dtype: DType, operands: tuple[Expr, ...] = (), detail: Detail = None
+    ) -> None:
+        self.op, self.dtype, self.operands, self.detail = op, dtype, operands, detail
+        self.indices: tuple[Index, ...] = ()
+        self.inputs = operands  # and what its indices look up
+        axes, reduces = _NO_AXES, False
+        if detail is not None:
+            self.indices = _indices(self)
+            for index in self.indices:
+                axes |= index.axes
+                if not index.is_affine:
+                    self.inputs += tuple(atom.expr for atom in index.atoms() if isinstance(atom, Lookup))
+        for x in self.inputs:
+            if not x.axes <= axes:
+                axes = axes | x.axes if axes else x.axes
+            reduces = reduces or x.reduces
+        if op is Form.REDUCE:
+            axes, reduces = axes.difference(self.reduction.axes), True
+        self.axes: frozenset[Axis] = axes
+        self.reduces: bool = reduces
+
+    @property
+    def index_inputs(self) -> tuple[Expr, ...]:
+        """The values that its indices look up."""
+        return self.inputs[len(self.operands) :]
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.dtype}>"
+
+
+for _view in Expr.__annotations__:
+    setattr(Expr, _view, vars(Expr)["detail"])
+
+
+def _indices(x: Expr) -> tuple[Index, ...]:
+    if x.op is Form.LOAD or x.op is Form.STORE:
+        _, indices, checks = x.access
+        return indices + tuple(check.at for check in checks) if checks else indices
+    return (x.index,) if x.op is Form.POSITION else (x.bounds.at,) if x.op is Form.WITHIN else ()
+
+
+def constant(number: int | float, dtype: DType) -> Expr:
+    return Expr(Form.CONSTANT, dtype, (), number)
+
+
+def literal(element: np.ndarray, dtype: DType) -> Expr:
+    return constant(element.view(f"u{dtype.size}").item() if dtype.is_narrow else element.item(), dtype)
+
+
+def apply(op: Op, dtype: DType, *operands: Expr) -> Expr:
+    """Folds conditions, so that unrolling a pad or a concatenation leaves only the side that is taken."""
+    first = operands[0]
+    if op is Op.SELECT and first.op is Form.CONSTANT:
+        return operands[1] if first.detail else operands[2]
+    if op is Op.AND and dtype is BOOL:
+        for x, other in (operands, operands[::-1]):
+            if x.op is Form.CONSTANT:
+                return other if x.detail else x
+    if first.op is Form.POSITION or operands[-1].op is Form.POSITION:
+        return _on_positions(op, dtype, operands) or Expr(op, dtype, operands)
+    return Expr(op, dtype, operands)
+
+
+def _on_positions(op: Op, dtype: DType, operands: tuple[Expr, ...]) -> Expr | None:
+    """Arithmetic on iotas stays an index, whose range and strides are known, unless it could overflow."""
+    if any(x.op is not Form.POSITION and x.op is not Form.CONSTANT for x in operands) or dtype.is_narrow:
+        return None
+    indices = [x.detail if x.op is Form.POSITION else Index((), x.detail) for x in operands]
+    x, y = indices[0], indices[-1]
+    result = None
+    if op in (Op.LT, Op.LE, Op.EQ) and max(x.high, y.high, -x.low, -y.low) < _LARGEST_POSITION:
+        gap = y - x - (op is Op.LT)
+        return within(gap, 1 if op is Op.EQ else max(gap.high, 0) + 1)
+    if op is Op.ADD or op is Op.SUB:
+        result = x + y if op is Op.ADD else x - y
+    elif op is Op.MUL and not (x.terms and y.terms):
+        result = x * y.offset if x.terms else y * x.offset
+    elif op is Op.CONVERT and dtype.is_integer:
+        result = x
+    elif not y.terms and x.low >= 0 and y.offset > 0:
+        if op is Op.DIV or op is Op.REM:
+            result = x.divmod(y.offset)[op is Op.REM]
+        elif op is Op.SHIFT_RIGHT_LOGICAL and y.offset >= x.high.bit_length():
+            result = Index((), 0)
+    if result is None or max(result.high, -result.low) >= _LARGEST_POSITION:
+        return None
+    return (
+        position(result, dtype) if dtype.limits[0] <= result.low <= result.high <= dtype.limits[1] else None
+    )
+
+
+def position(index: Index, dtype: DType | None = None) -> Expr:
+    dtype = dtype or (I32 if max(-index.low, index.high) < 1 << 31 else I64)
+    return Expr(Form.POSITION, dtype, (), index) if index.terms else constant(index.offset, dtype)
+
+
+def within(index: Index, size: int) -> Expr:
+    inside = index.low >= 0 and index.high < size
+    if inside or index.high < 0 or index.low >= size:
+        return constant(inside, BOOL)
+    return Expr(Form.WITHIN, BOOL, (), Bounds(index, size))
+
+
+def lookup(start: Expr, limit: int) -> Index:
+    if start.op is Form.CONSTANT:
+        return Index((), min(max(start.detail, 0), limit))
+    if start.op is Form.POSITION:
+        index: Index = start.detail
+        return index.clamp(limit)
+    return intern(Lookup, start, limit).index
+
+
+def load(access: Access) -> Expr:
+    array = access.array
+    if array.elements is not None and not any(index.terms for index in access.indices):
+        offset = min(max(access.offset.offset, 0), array.size - 1)
+        return literal(array.elements.reshape(-1)[offset : offset + 1], array.dtype)
+    return Expr(Form.LOAD, array.dtype, (), access)
+
+
+def reduce(dtype: DType, operands: tuple[Expr, ...], reduction: Reduction) -> Expr:
+    """The element of a dense reduction is always a product of two factors, even if that could be folded."""
+    if reduction.dense and operands[1].op is not Op.MUL:
+        operands = operands[0], Expr(Op.MUL, dtype, (operands[1], constant(1, dtype)))
+    return Expr(Form.REDUCE, dtype, operands, reduction)
+
+
+def reduction_rounds(x: Expr) -> bool:
+    combiner = x.reduction.combiner
+    if isinstance(combiner, Op):
+        return rounds(combiner, x.dtype)
+    return any(rounds(y.op, y.dtype) for y in post_order(combiner.results))
+
+
+def store(access: Access, value: Expr) -> Expr:
+    return Expr(Form.STORE, access.array.dtype, (value,), access)
+
+
+def post_order(
+    roots: Iterable[Expr], known: Container[Expr] = (), enter_reductions: bool = True
+) -> list[Expr]:
+    """Each expression once, after its inputs. What is `known` is left out, with all that only it needs."""
+    order: list[Expr] = []
+    seen: set[Expr] = set()
+    stack = [(None, iter(roots))]
+    while stack:
+        for x in stack[-1][1]:
+            if x not in seen and x not in known:
+                seen.add(x)
+                if x.inputs and (enter_reductions or x.op is not Form.REDUCE):
+                    stack.append((x, iter(x.inputs)))  # type: ignore[arg-type]
+                    break
+                order.append(x)
+        else:
+            finished = stack.pop()[0]
+            if finished is not None:
+                order.append(finished)
+    return order

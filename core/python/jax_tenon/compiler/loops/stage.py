@@ -1,0 +1,137 @@
+"""A loop nest before it is scheduled."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from jax_tenon.compiler.graph.ops import Op
+from jax_tenon.compiler.loops.block import Item
+from jax_tenon.compiler.loops.expr import Access, Array, Expr, Form, post_order
+from jax_tenon.compiler.loops.index import Axis, Index
+from jax_tenon.compiler.loops.substitution import Substitution
+
+
+class Ragged(NamedTuple):
+    """Only the part of an axis from `low` up to `high` takes part in a product."""
+
+    axis: Axis
+    low: Expr
+    high: Expr
+
+
+@dataclass(eq=False)
+class Stage(Item):
+    """Runs the stores at every point of the axes, in any order unless it says otherwise."""
+
+    axes: tuple[Axis, ...]
+    stores: tuple[Expr, ...]
+    predicate: Expr | None = None  # points where this is false are skipped
+    ordered: frozenset[Axis] = frozenset()  # run in order, as each step may need the last one's store
+    serial: frozenset[Axis] = frozenset()  # must not be shared out between threads
+    scan: tuple[Axis, Op] | None = None  # stores the running fold of the value along this axis
+    ragged: Ragged | None = None
+    repeats: int = 1  # how often the loops around it are expected to run it
+    nodes: list[Expr] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.nodes = post_order(self.roots)
+        self.writes = list(dict.fromkeys(store.access.array for store in self.stores))
+        loaded = dict.fromkeys(x.access.array for x in self.nodes if x.op is Form.LOAD)
+        self.reads = [array for array in loaded if array not in self.writes]
+
+    @property
+    def roots(self) -> list[Expr]:
+        predicates = [self.predicate] if self.predicate else []
+        bounds = [self.ragged.low, self.ragged.high] if self.ragged else []
+        return [*self.stores, *predicates, *bounds]
+
+    @cached_property
+    def accesses(self) -> list[Expr]:
+        return [x for x in self.nodes if x.op is Form.LOAD or x.op is Form.STORE]
+
+    @cached_property
+    def reductions(self) -> list[Expr]:
+        """Inner ones first."""
+        return [x for x in self.nodes if x.op is Form.REDUCE]
+
+    @cached_property
+    def matmul(self) -> Expr | None:
+        return next((x for x in self.reductions if x.reduction.dense), None)
+
+    @property
+    def sort(self) -> Expr | None:
+        value = self.stores[0].operands[0]
+        return value if value.op is Form.SORT else None
+
+    @cached_property
+    def loop_axes(self) -> frozenset[Axis]:
+        return frozenset(self.axes).union(*(x.reduction.axes for x in self.reductions))
+
+    @cached_property
+    def fixed_axes(self) -> frozenset[Axis]:
+        """Axes with a role of their own, which are never merged with another."""
+        special = [role[0] for role in (self.scan, self.ragged) if role]
+        return self.ordered.union(self.serial, special)
+
+    @property
+    def points(self) -> int:
+        return math.prod(axis.extent for axis in self.axes)
+
+    @property
+    def flops(self) -> int:
+        arithmetic = sum(self.trips(x.axes) for x in self.nodes if isinstance(x.op, Op) and x.dtype.is_float)
+        total = arithmetic + sum(self.trips(x.axes.union(x.reduction.axes)) for x in self.reductions)
+        # The groups share the ragged axis out between them.
+        return total // self.trips(self.ragged.low.axes) if self.ragged else total
+
+    def trips(self, axes: frozenset[Axis]) -> int:
+        return math.prod([axis.extent for axis in axes & self.loop_axes])
+
+    def substituted(
+        self,
+        indices: Mapping[Axis, Index] | None = None,
+        axes: Mapping[Axis, tuple[Axis, ...]] | None = None,
+        **more: Any,
+    ) -> Stage:
+        """The stage with axes replaced by indices, which run over the new `axes` in their place."""
+        renamed = {old: tuple(x for x in new if x.extent > 1) for old, new in (axes or {}).items()}
+        substitution = Substitution(indices, rebind=renamed, **more)
+
+        def rename(old: tuple[Axis, ...] | frozenset[Axis]) -> tuple[Axis, ...]:
+            return tuple(new for axis in old for new in renamed.get(axis, (axis,)))
+
+        return replace(
+            self,
+            axes=rename(self.axes),
+            stores=tuple(substitution(self.stores)),
+            predicate=self.predicate and substitution([self.predicate])[0],
+            ordered=frozenset(rename(self.ordered)),
+            serial=frozenset(rename(self.serial)),
+            ragged=self.ragged and Ragged(self.ragged.axis, *substitution(self.ragged[1:])),
+        )
+
+    def may_overwrite(self, written: Array, read: Array) -> bool:
+        """True if each element is read only by the iteration that then writes over it."""
+        places = [x.detail for x in self.stores if x.access.array is written]
+        if (
+            len(places) > 1
+            or written.dtype.size != read.dtype.size
+            or self.points != written.size
+            or self.sort
+        ):
+            return False
+        loads: list[Access] = [x.detail for x in self.accesses if x.access.array is read]
+        return all(x.offset == places[0].offset and not x.flattened().checks for x in loads)
+
+    def describe(self) -> str:
+        names = {x: f"t{i}" for i, x in enumerate(self.nodes)}
+        lines = [f"for {', '.join(map(repr, self.axes))}:  # {self.origin.name}"]
+        for x in self.nodes:
+            detail = f"{x.access.array}{list(x.indices)}" if isinstance(x.detail, Access) else x.detail
+            operands = ", ".join(names[y] for y in x.operands)
+            lines.append(f"  {names[x]}: {x.dtype} = {x.op}({operands}) {'' if detail is None else detail}")
+        return "\n".join(lines)

@@ -1,0 +1,265 @@
+"""Emits expressions, indices and memory accesses, given the values of the open loops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from jax_tenon.compiler.graph.ops import Op
+from jax_tenon.compiler.graph.types import BOOL, I32, I64, DType, unsigned
+from jax_tenon.compiler.llvm import memory, shuffles
+from jax_tenon.compiler.llvm.arithmetic import apply
+from jax_tenon.compiler.llvm.function import Function
+from jax_tenon.compiler.llvm.values import Value
+from jax_tenon.compiler.loops.accumulators import Accumulators, blocked_loop
+from jax_tenon.compiler.loops.expr import Access, Array, Combiner, Expr, Form, post_order
+from jax_tenon.compiler.loops.index import Atom, Axis, Clamped, Compound, Index, Lookup, Quotient, lane_in
+
+_WIDEST_SHUFFLED_STRIDE = 4
+CACHE_LINE = 64
+
+
+class Evaluator:
+    """An expression that depends on a lane axis is a vector. Any other is a scalar."""
+
+    def __init__(self, function: Function, pointers: dict[Array, Value]) -> None:
+        self.function = function
+        self.pointers = pointers
+        self.bound: dict[Axis, Value] = {}
+        self.known: dict[Expr, Value] = {}
+        self.lookahead: dict[Array, int] = {}  # bytes to prefetch ahead of each vector load
+        self.changing: Sequence[Array] = ()  # arrays whose loads must stay where they are
+        self.accumulating: set[Array] = set()  # arrays that a reduction may add to, since its run is bounded
+
+    @contextmanager
+    def scope(self, axis: Axis | None = None, value: Value | None = None) -> Iterator[None]:
+        """Binds an axis, and afterwards forgets what was computed meanwhile."""
+        count = len(self.known)
+        if axis is not None and value is not None:
+            self.bound[axis] = value
+        yield
+        self.bound.pop(axis, None)  # type: ignore[arg-type]
+        for _ in range(len(self.known) - count):
+            self.known.popitem()
+
+    @contextmanager
+    def loop(self, axis: Axis, accumulators: Accumulators = (), blocks: Sequence[int] = ()) -> Iterator[None]:
+        if axis.extent == 1 and not blocks:
+            yield
+            return
+        zero = self.function.constant(0, self._counter_type(axis.extent))
+        with (
+            blocked_loop(accumulators, blocks, zero, zero.like(axis.extent), 1, axis.extent) as counter,
+            self.scope(axis, counter),
+        ):
+            yield
+
+    def _counter_type(self, _limit: int) -> DType:
+        return I64
+
+    def values(self, roots: Sequence[Expr]) -> list[Value]:
+        """Reductions among the inputs must be known already."""
+        known = self.known
+        order = post_order(roots, known)
+        self._load_together([x for x in order if x.op is Form.LOAD])
+        for x in order:
+            if x not in known:
+                known[x] = self._evaluate(x)
+        return [known[x] for x in roots]
+
+    def combine(self, combiner: Combiner, arguments: Sequence[Value]) -> list[Value]:
+        with self.scope():
+            self.known.update(zip(combiner.arguments, arguments, strict=True))
+            return self.values(combiner.results)
+
+    def _evaluate(self, x: Expr) -> Value:
+        op = x.op
+        if isinstance(op, Op):
+            return apply(op, [self.known[y] for y in x.operands], x.dtype)
+        if op is Form.CONSTANT:
+            return self.function.constant(x.detail, x.dtype)
+        if op is Form.LOAD:
+            return self._load(x.detail)
+        if op is Form.POSITION:
+            return self.index(x.detail).cast(x.dtype)
+        assert op is Form.WITHIN, op
+        return self._within(*x.detail)
+
+    # Indices.
+
+    def index(self, index: Index) -> Value:
+        """An int64 scalar, or a vector of the narrowest type that holds every partial sum."""
+        lane = lane_in(index.axes)
+        dtype = I32 if lane and index.reach < 1 << 31 else I64
+        total = self.function.constant(0, I64)
+        for term in self._terms([t for t in index.terms if lane not in t[0].axes]):
+            total = total + term
+        total = (total + index.offset).cast(dtype)
+        for atom, coefficient in index.terms:
+            if atom is lane:
+                total = total + self.function.vector([coefficient * i for i in range(lane.extent)], dtype)
+            elif lane in atom.axes:
+                total = total + self._atom(atom).cast(dtype) * coefficient
+        return total
+
+    def _terms(self, terms: Sequence[tuple[Atom, int]]) -> list[Value]:
+        """Outermost first, so that partial sums are hoisted."""
+        return sorted((self._atom(atom) * c for atom, c in terms), key=lambda value: value.depth)
+
+    def _atom(self, atom: Atom) -> Value:
+        if isinstance(atom, Axis):
+            return self.bound[atom]
+        if isinstance(atom, Lookup):
+            start = self.known[atom.expr]
+            narrow = start.lanes > 1 and atom.high < 1 << 31
+            return _clamp(start, start.dtype.limits, atom.high).cast(I32 if narrow else I64)
+        assert isinstance(atom, Compound)
+        inner = self.index(atom.inner)
+        if isinstance(atom, Clamped):
+            return _clamp(inner, (atom.inner.low, atom.inner.high), atom.number)
+        natural = inner.cast(unsigned(inner.dtype.bits))  # `divmod` leaves it at zero or above
+        return (natural / atom.number if isinstance(atom, Quotient) else natural % atom.number).cast(
+            inner.dtype
+        )
+
+    def _within(self, index: Index, size: int) -> Value:
+        value = self.index(index)
+        inside = self.function.constant(True, BOOL, value.lanes)
+        if index.low < 0:
+            inside &= value > -1
+        return inside & (value < size) if index.high >= size else inside
+
+    def address(self, array: Array, offset: Index) -> Value:
+        """The address in lane 0. Any lane must enter the offset as a plain term."""
+        pointer = self.pointers[array]
+        for term in self._terms([t for t in offset.terms if lane_in(t[0].axes) is None]):
+            pointer = memory.advance(pointer, term, array.dtype)
+        return memory.advance(pointer, offset.offset, array.dtype)
+
+    def _base_and_offsets(self, array: Array, offset: Index, lane: Axis) -> tuple[Value, Value]:
+        uniform = Index(tuple(t for t in offset.terms if lane not in t[0].axes), offset.offset)
+        return self.address(array, uniform), self.index(offset - uniform).splat(lane.extent)
+
+    def _addresses(self, array: Array, offset: Index, lane: Axis) -> Value:
+        return memory.advance(*self._base_and_offsets(array, offset, lane), array.dtype)
+
+    # Memory.
+
+    def _load(self, access: Access) -> Value:
+        array, (offset,), checks = access
+        mask = None
+        for index, size, stride in checks or ():
+            if lane_in(index.axes) is None or index.high < 0 or index.low >= size:
+                offset += (index.clamp(size - 1) - index) * stride
+            elif index.low < 0 or index.high >= size:
+                mask = self._within(index, size) if mask is None else mask & self._within(index, size)
+        dtype, steady = array.dtype, array not in self.changing
+        lane = lane_in(offset.axes.union(*(check.at.axes for check in checks or ())))
+        step = offset.stride(lane) if lane else 0
+        if lane is None or (step == 0 and mask is None):
+            return memory.load(self.address(array, offset), dtype, steady=steady)
+        lanes = lane.extent
+        is_run = step is not None and 0 < abs(step) <= _WIDEST_SHUFFLED_STRIDE
+        if step is None and mask is None:
+            return memory.gather(*self._base_and_offsets(array, offset, lane), dtype, steady=steady)
+        if step is None or (mask is not None and not is_run):
+            return memory.load(self._addresses(array, offset, lane), dtype, mask=mask, steady=steady)
+        if not is_run:
+            addresses = (self.address(array, offset + i * step) for i in range(lanes))
+            return memory.assemble([memory.load(address, dtype, steady=steady) for address in addresses])
+        lowest, length = min(0, step * (lanes - 1)), abs(step) * (lanes - 1) + 1
+        for line in range(0, length * dtype.size, CACHE_LINE) if array in self.lookahead else ():
+            memory.prefetch(self.address(array, offset + (self.lookahead[array] + line) // dtype.size))
+        if mask is not None and step == 1 and self.function.machine.masks_loads(dtype.size):
+            return memory.load(self.address(array, offset), dtype, lanes, mask=mask, steady=steady)
+        start = offset + lowest
+        address = self.address(array, start) if mask is None else self._readable(array, start, length, lane)
+        run = memory.load(address, dtype, length, steady=steady)
+        return run if step == 1 else run.shuffle([i * step - lowest for i in range(lanes)])
+
+    def _readable(self, array: Array, start: Index, length: int, lane: Axis) -> Value:
+        """The address of a run of elements, or if it sticks out of the array, of a copy of the rest of it."""
+        f, address = self.function, self.address(array, start)
+        start = Index(tuple(term for term in start.terms if term[0] is not lane), start.offset)
+        if start.low >= 0 and start.high + length <= array.size:
+            return address
+        first = self.index(start)
+
+        def copy() -> list[Value]:
+            spare = f.allocate(f"[{length * array.dtype.size} x i8]", 16)
+            begin, end = (_clamp(x, (-1, array.size + 1), array.size) for x in (first, first + length))
+            source = memory.advance(self.pointers[array], begin, array.dtype)
+            memory.copy(
+                memory.advance(spare, begin - first, array.dtype), source, (end - begin) * array.dtype.size
+            )
+            return [spare]
+
+        return f.rarely(
+            (first < 0) | (first > array.size - length), [address], copy, (length, array.dtype, array.size)
+        )[0]
+
+    def _load_together(self, loads: list[Expr]) -> None:
+        """Four strided loads of neighbouring elements are one transposed block."""
+        for run, lanes, step in _runs(loads):
+            if abs(step) > _WIDEST_SHUFFLED_STRIDE and len(run) == 4 and lanes % 4 == 0:
+                array, (offset,), _ = run[0].detail
+                addresses = (self.address(array, offset + i * step) for i in range(lanes))
+                rows = [memory.load(p, array.dtype, 4, steady=array not in self.changing) for p in addresses]
+                self.known.update(zip(run, shuffles.rows_to_columns(rows), strict=True))
+
+    def store(self, stores: Sequence[Expr], values: Sequence[Value]) -> None:
+        pending = dict(zip(stores, values, strict=True))
+        self.values([x for store in stores for x in store.index_inputs])
+        for run, lanes, step in _runs(stores):
+            array, (offset,), _ = run[0].detail
+            if step == len(run):
+                columns = [pending.pop(x).splat(lanes) for x in run]
+                memory.store(self.address(array, offset), shuffles.interleave(columns))
+            elif len(run) == 4 and lanes % 4 == 0:
+                for i, row in enumerate(shuffles.columns_to_rows([pending.pop(x).splat(lanes) for x in run])):
+                    memory.store(self.address(array, offset + i * step), row)
+        for x, value in pending.items():
+            self._store(x.access.array, x.access.indices[0], value)
+
+    def _store(self, array: Array, offset: Index, value: Value) -> None:
+        lane = lane_in(offset.axes)
+        if lane is None:
+            memory.store(self.address(array, offset), value)
+            return
+        step, lanes = offset.stride(lane), lane.extent
+        value = value.splat(lanes)
+        if step is None:
+            memory.store(self._addresses(array, offset, lane), value)
+        elif step == 1:
+            memory.store(self.address(array, offset), value)
+        elif step == -1:
+            memory.store(self.address(array, offset - (lanes - 1)), value.shuffle(range(lanes)[::-1]))
+        else:
+            for i in range(lanes):
+                memory.store(self.address(array, offset + i * step), value.lane(i))
+
+
+def _clamp(value: Value, reach: tuple[int, int], limit: int) -> Value:
+    dtype: DType = value.dtype
+    if reach[0] < 0:
+        value = apply(Op.MAX, [value, value.like(0)], dtype)
+    return apply(Op.MIN, [value, value.like(limit)], dtype) if reach[1] > limit else value
+
+
+def _runs(accesses: Sequence[Expr]) -> Iterator[tuple[list[Expr], int, int]]:
+    """Strided vector accesses, in runs of two to four at consecutive offsets, with their lanes and stride."""
+    families: dict[tuple[Array, object, int, int], dict[int, Expr]] = {}
+    for x in accesses if len(accesses) > 1 else ():
+        array, (offset,), checks = x.detail
+        lane = lane_in(offset.axes)
+        step = offset.stride(lane) if lane else None
+        if lane and step and abs(step) > 1 and not checks and not x.index_inputs:
+            families.setdefault((array, offset.terms, lane.extent, step), {})[offset.offset] = x
+    for (_, _, lanes, step), members in families.items():
+        run: list[Expr] = []
+        for start in sorted(members):
+            run.append(members[start])
+            if len(run) == 4 or start + 1 not in members:
+                if len(run) > 1:
+                    yield run, lanes, step
+                run = []

@@ -1,0 +1,1 @@
+"""From stages to kernels, for each kind of chip."""

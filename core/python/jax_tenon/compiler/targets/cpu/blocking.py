@@ -1,0 +1,84 @@
+"""Cuts axes into blocks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jax_tenon.compiler.loops.index import ZERO, Axis, Index
+from jax_tenon.compiler.loops.values import Evaluator
+
+
+class Span(NamedTuple):
+    """The part of `axis` that is `size` long from `start`."""
+
+    axis: Axis
+    start: Index
+    size: int
+
+
+def whole(axes: Sequence[Axis]) -> list[Span]:
+    return [Span(axis, ZERO, axis.extent) for axis in axes]
+
+
+def volume(spans: Sequence[Span]) -> int:
+    return math.prod(span.size for span in spans)
+
+
+def block_size(extent: int, wanted: int, multiple: int = 1) -> int:
+    """A size near `wanted` that divides the extent if one does, and otherwise leaves little over."""
+    if extent <= wanted:
+        return extent
+    fewest = -(-extent // wanted)
+    for count in range(fewest, min(2 * fewest, fewest + 64) + 1):
+        if extent % (count * multiple) == 0:
+            return extent // count
+    return min(extent, -(-extent // (fewest * multiple)) * multiple)
+
+
+def size_options(extent: int, least: int = 1, most: int | None = None, multiple: int = 1) -> Iterator[int]:
+    """Block sizes for a tuner to try, each about half as large again as the one before."""
+    most = min(extent, most or extent)
+    for power in range(most.bit_length() + 1):
+        for wanted in (1 << power, 3 << power >> 1):
+            if min(least, extent) <= (size := block_size(extent, wanted * multiple, multiple)) <= most:
+                yield size
+
+
+def block_sizes(extents: Sequence[int], wanted: int, multiple: int = 1) -> list[int]:
+    """A block of about `wanted` points: whole inner axes, then part of one, then single steps."""
+    sizes: list[int] = []
+    for extent in reversed(extents):
+        is_cut = math.prod(sizes) < math.prod(extents[len(extents) - len(sizes) :])
+        sizes.append(
+            1 if is_cut else block_size(extent, max(1, wanted // math.prod(sizes)), 1 if sizes else multiple)
+        )
+    return sizes[::-1]
+
+
+def cut_into(axes: Sequence[Axis], pieces: int, multiple: int = 1) -> dict[Axis, int]:
+    extents = [axis.extent for axis in axes]
+    return dict(zip(axes, block_sizes(extents, -(-math.prod(extents) // pieces), multiple), strict=True))
+
+
+def tile_count(cuts: dict[Axis, int]) -> int:
+    return math.prod(-(-axis.extent // size) for axis, size in cuts.items())
+
+
+def cover(
+    evaluator: Evaluator, spans: Sequence[Span], sizes: Sequence[int], exact: bool
+) -> Iterator[list[Span]]:
+    """Yields blocks from inside the loops over them. Unless `exact`, a last block overlaps the one before."""
+    if not spans:
+        yield []
+        return
+    (axis, start, extent), size = spans[0], sizes[0]
+    count, rest = divmod(extent, size)
+    counter = Axis(count + (bool(rest) and not exact))
+    with evaluator.loop(counter):
+        first = Span(axis, start + (counter.index * size).clamp(extent - size), size)
+        yield from ([first, *others] for others in cover(evaluator, spans[1:], sizes[1:], exact))
+    if rest and exact:
+        last = Span(axis, start + count * size, rest)
+        yield from ([last, *others] for others in cover(evaluator, spans[1:], sizes[1:], exact))

@@ -1,0 +1,142 @@
+"""Estimates how many instructions a stage runs, for each choice of vector axes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from jax_tenon.choices.options import choose, current_chooser
+from jax_tenon.compiler.graph.ops import TRANSCENDENTAL, Op
+from jax_tenon.compiler.graph.types import BOOL
+from jax_tenon.compiler.loops.expr import Combiner, Expr, Form, post_order
+from jax_tenon.compiler.loops.index import Axis
+from jax_tenon.compiler.loops.stage import Stage
+from jax_tenon.compiler.loops.values import CACHE_LINE
+from jax_tenon.compiler.targets.cpu.target import CpuTarget
+
+_WEIGHTS: dict[object, int] = dict.fromkeys(TRANSCENDENTAL, 20) | {Op.DIV: 4, Op.SQRT: 4, Op.REM: 8}
+_WEIGHTS |= {Form.CONSTANT: 0, Form.PICK: 0, Form.ARGUMENT: 0, Op.BITCAST: 0}
+_LANE_REDUCTION = 10
+_MAX_DOUBT = 3
+_CYCLES_PER_SORTED_KEY = 20
+_MAX_SCALARS = 3  # moving so few values between lanes takes longer than computing each alone
+
+
+def weight(nodes: Iterable[Expr]) -> int:
+    return sum([_WEIGHTS.get(x.op, 1) for x in nodes])
+
+
+def is_monoid(reduction: Expr) -> bool:
+    return not isinstance(reduction.reduction.combiner, Combiner)
+
+
+class CostModel:
+    """For a stage with flat addresses."""
+
+    def __init__(self, stage: Stage, target: CpuTarget) -> None:
+        self.stage = stage
+        self.vector_bytes, self.registers = target.machine.vector_bytes, target.machine.vector_registers
+        self.weights: Counter[frozenset[Axis]] = Counter()  # by the axes that the work depends on
+        sizes: Counter[int] = Counter({4: 0})
+        for x in stage.nodes:
+            cost = _WEIGHTS.get(x.op, 1)
+            axes = x.axes & stage.loop_axes
+            if x.op is Form.REDUCE:
+                axes = axes.union(x.reduction.axes)
+                cost = 1 if is_monoid(x) else 1 + weight(post_order(x.reduction.combiner.results))
+            self.weights[axes] += cost
+            if axes and x.dtype is not BOOL:
+                sizes[x.dtype.size] += cost
+        common = max(sizes, key=lambda size: (sizes[size], size))
+        self.lanes = target.machine.vector_bytes // max(
+            common, min(4, max(s for s in sizes if sizes[s] or s == common))
+        )
+        self.vector_axes = self._choose()
+        self.instructions = self._cost(self.vector_axes)
+
+    def _choose(self) -> list[Axis]:
+        """At most one of the stage's axes, and one for each reduction that depends on no chosen one."""
+        stage = self.stage
+        guarded = stage.predicate.axes if stage.predicate else frozenset()
+        candidates = [
+            [axis] for axis in reversed(stage.axes) if axis not in stage.ordered and axis not in guarded
+        ]
+        if stage.points <= _MAX_SCALARS:
+            candidates = []
+        options = []
+        for first in [*candidates, []]:
+            chosen = first
+            for x in reversed(stage.reductions):
+                if is_monoid(x) and x.axes.isdisjoint(chosen) and set(x.reduction.axes).isdisjoint(chosen):
+                    chosen = min(
+                        [*([*chosen, axis] for axis in reversed(x.reduction.axes)), chosen], key=self._cost
+                    )
+            options.append(chosen)
+        options.sort(key=self._cost)
+        if len(options) == 1 or current_chooser() is None:
+            return options[0]
+        # The model is rough, but not so rough that a far dearer option could be the best.
+        likely = [x for x in options if self._cost(x) <= _MAX_DOUBT * self._cost(options[0])]
+        return options[choose("vector axis", 0, range(len(likely)))]
+
+    def _vectors(self, axes: frozenset[Axis], chosen: Sequence[Axis]) -> tuple[float, Axis | None]:
+        trips: float = self.stage.trips(axes)
+        for axis in chosen:
+            if axis in axes:
+                return trips / axis.extent * -(-axis.extent // self.lanes), axis
+        return trips, None
+
+    def _cost(self, chosen: Sequence[Axis]) -> float:
+        total = sum(cost * self._vectors(axes, chosen)[0] for axes, cost in self.weights.items())
+        for x in self.stage.accesses:
+            count, axis = self._vectors(x.axes, chosen)
+            if axis is not None:
+                total += count * self._shuffling(x, axis)
+        for x in self.stage.reductions:
+            if x.axes.isdisjoint(chosen):
+                across = not set(x.reduction.axes).isdisjoint(chosen)
+                # A scalar total waits for its own last step.
+                total += (
+                    self.stage.trips(x.axes) * _LANE_REDUCTION
+                    if across
+                    else self.stage.trips(x.axes.union(x.reduction.axes))
+                )
+        if self.stage.scan and self.stage.scan[0] in chosen:
+            total += _LANE_REDUCTION * self.stage.points / self.lanes
+        return total
+
+    def _shuffling(self, access: Expr, axis: Axis) -> float:
+        """What a vector access costs beyond a contiguous one."""
+        stride: int | None = access.access.offset.stride(axis)
+        lanes = min(self.lanes, axis.extent)
+        if stride in (0, 1):
+            return 0
+        if stride is None or access.access.checks:
+            return 3 * lanes
+        if stride == -1 or (abs(stride) <= 4 and (access.op is Form.LOAD or self.neighbours(access, axis))):
+            return 1.5 * abs(stride)
+        if access.index_inputs and abs(stride) * access.dtype.size >= CACHE_LINE:
+            return 4 * lanes  # columns that are picked from many long rows at once do not stay in the cache
+        # A strided store costs more than a strided load: it has to fetch the line first.
+        penalty = 1.25 if access.op is Form.STORE else 1
+        return penalty * (4 if self.neighbours(access, axis) else 2 * lanes)
+
+    def neighbours(self, access: Expr, vector_axis: Axis) -> Axis | None:
+        """An axis that, once unrolled, turns a strided access into whole vectors and shuffles."""
+        offset, stage = access.access.offset, self.stage
+        for axis in sorted(access.axes & stage.loop_axes, key=lambda axis: axis.serial):
+            if offset.stride(axis) == 1 and axis not in stage.fixed_axes and stage.predicate is None:
+                return axis if axis.extent >= 4 or axis.extent == offset.stride(vector_axis) else None
+        return None
+
+    def weight_along(self, *axes: Axis) -> int:
+        """The work that depends on any of these axes, for one point."""
+        return sum(cost for group, cost in self.weights.items() if not group.isdisjoint(axes))
+
+    @property
+    def cycles(self) -> float:
+        """Two instructions, or sixteen bytes that are not already in the nearest cache, take one."""
+        if self.stage.sort:
+            return _CYCLES_PER_SORTED_KEY * self.stage.points * int(self.stage.sort.sorting.along.extent)
+        touched = {x.access.array: self.stage.trips(x.axes) * x.dtype.size for x in self.stage.accesses}
+        return self.instructions / 2 + sum(min(size, array.bytes) for array, size in touched.items()) / 16

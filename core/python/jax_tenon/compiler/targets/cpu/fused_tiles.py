@@ -1,0 +1,122 @@
+"""Chooses the tile of a group of stages."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from jax_tenon.compiler.loops.expr import Array
+from jax_tenon.compiler.loops.index import Axis
+from jax_tenon.compiler.loops.stage import Stage
+from jax_tenon.compiler.loops.values import CACHE_LINE
+from jax_tenon.compiler.targets.cpu.blocking import block_size
+from jax_tenon.compiler.targets.cpu.target import CpuTarget
+
+_LARGEST_TILE_BYTES = 640 << 10
+_MIN_PRODUCT_SIDE = 48  # a product packs its other factor again for each tile
+_MIN_CONTIGUOUS = 256
+_MIN_SUMMED = 4  # rows added to a partial total at once
+_SHALLOW = 128  # a product with a depth or a side this short is limited by memory
+_WANTED_TILES = 8
+
+
+@dataclass(eq=False)
+class Cut:
+    """One way to cut all the stages of a group alike."""
+
+    extent: int
+    axes: dict[Stage, Axis]
+    dimensions: dict[Array, int]
+
+    @property
+    def summing(self) -> list[Stage]:
+        """The stages whose reduction this cuts."""
+        return [stage for stage, axis in self.axes.items() if axis not in stage.axes]
+
+
+def choose_tile(stages: list[Stage], cuts: list[Cut], target: CpuTarget) -> dict[Cut, int] | None:
+    """The size along each cut that is used, or None if no tile would pay."""
+    tile = _Tile(stages, cuts)
+    products = [stage for stage in stages if stage.matmul]
+    wanted = min(target.l2_bytes / 2 if products else target.l1_bytes / 2, tile.bytes / _WANTED_TILES)
+    for cut in sorted(cuts, key=lambda cut: (bool(tile.sides(cut)), bool(cut.summing), -tile.stride(cut))):
+        if tile.bytes > (4 * wanted if cut.summing and tile.sizes else wanted):
+            tile.shrink(cut, wanted)
+    count = tile.count
+    if count < max(2, min(target.threads, _WANTED_TILES)) or any(map(tile.starves, products)):
+        return None
+    if not products:
+        # Even a tile that is too large for the cache saves memory, if there are many.
+        return tile.sizes if tile.bytes <= _LARGEST_TILE_BYTES or count >= _WANTED_TILES else None
+    is_even = count % target.threads == 0 or count >= 4 * target.threads
+    return tile.sizes if is_even and tile.bytes <= _LARGEST_TILE_BYTES * (4 if count >= 32 else 1) else None
+
+
+def _sides(stage: Stage) -> list[frozenset[Axis]]:
+    if stage.matmul is None:
+        return []
+    left, right = (x.axes.intersection(stage.axes) for x in stage.matmul.operands[1].operands)
+    return [left - right, right - left]
+
+
+def _line_steps(stage: Stage, axis: Axis) -> int:
+    """The fewest steps along the axis that use whole cache lines of the stage's large arrays."""
+    steps = [
+        CACHE_LINE // array.dtype.size
+        for array, indices, _ in (x.detail for x in stage.accesses)
+        for index, stride in zip(indices, array.strides, strict=True)
+        if index.axis is axis and stride == 1 and array.bytes >= _LARGEST_TILE_BYTES // 2
+    ]
+    return max(steps, default=1)
+
+
+class _Tile:
+    def __init__(self, stages: list[Stage], cuts: list[Cut]) -> None:
+        self._stages = stages
+        read = dict.fromkeys(array for stage in stages for array in stage.reads)
+        self._passed = [array for array in read if array in cuts[0].dimensions]
+        self.sizes: dict[Cut, int] = {}
+
+    @property
+    def bytes(self) -> float:
+        """Of what the stages pass to each other."""
+        share = math.prod(size / cut.extent for cut, size in self.sizes.items())
+        return share * sum(array.bytes for array in self._passed)
+
+    @property
+    def count(self) -> int:
+        return math.prod(-(-cut.extent // size) for cut, size in self.sizes.items())
+
+    def stride(self, cut: Cut) -> int:
+        largest = max(self._passed, key=lambda array: array.bytes)
+        return largest.strides[cut.dimensions[largest]]
+
+    def sides(self, cut: Cut) -> list[tuple[Stage, frozenset[Axis]]]:
+        """The rows or columns of products that the cut shortens."""
+        return [(stage, side) for stage in self._stages for side in _sides(stage) if cut.axes[stage] in side]
+
+    def _length(self, stage: Stage, side: frozenset[Axis]) -> int:
+        cut_to = {cut.axes[stage]: size for cut, size in self.sizes.items()}
+        return math.prod(cut_to.get(axis, axis.extent) for axis in side)
+
+    def shrink(self, cut: Cut, wanted_bytes: float) -> None:
+        sides, stride = self.sides(cut), self.stride(cut)
+        least = max(-(-_MIN_CONTIGUOUS // stride) if stride < 16 else 1, _MIN_SUMMED * bool(cut.summing))
+        least = max([least, *(_line_steps(stage, cut.axes[stage]) for stage in self._stages)])
+        least = max([least, *(-(-_MIN_PRODUCT_SIDE * cut.extent // self._length(*side)) for side in sides)])
+        size = max(least, int(cut.extent * wanted_bytes / self.bytes))
+        multiple = 16 if size > 64 else 2 if sides and size > 2 else 1
+        chosen = block_size(cut.extent, size, multiple)
+        if 4 * chosen < 3 * least:
+            pieces = max(1, cut.extent // least)
+            chosen = min(cut.extent, -(-cut.extent // (pieces * multiple)) * multiple)
+        if chosen < cut.extent:
+            self.sizes[cut] = chosen
+
+    def starves(self, stage: Stage) -> bool:
+        """Whether a product that is limited by arithmetic would lose more to packing than the tile saves."""
+        assert stage.matmul is not None
+        depth = math.prod(axis.extent for axis in stage.matmul.reduction.axes)
+        lengths = [(self._length(stage, side), math.prod(x.extent for x in side)) for side in _sides(stage)]
+        is_cut = any(tile < min(whole, 4 * _MIN_PRODUCT_SIDE) for tile, whole in lengths)
+        return is_cut and min(depth, *(whole for _, whole in lengths)) > _SHALLOW

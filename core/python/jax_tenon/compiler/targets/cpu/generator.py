@@ -1,0 +1,46 @@
+"""The code generator for CPUs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from jax_tenon.compiler.graph.rewrite import chain
+from jax_tenon.compiler.llvm.library import Library
+from jax_tenon.compiler.loops.block import Block, Branch, Item, Loop
+from jax_tenon.compiler.loops.expr import Buffer
+from jax_tenon.compiler.targets.cpu.fft import BUTTERFLIES
+from jax_tenon.compiler.targets.cpu.kernel import Kernel
+from jax_tenon.compiler.targets.cpu.launches import Launcher, runs_natively
+from jax_tenon.compiler.targets.cpu.matmul.mixed_bytes import MIXED_BYTES
+from jax_tenon.compiler.targets.cpu.parallel_loops import parallelise_loops
+from jax_tenon.compiler.targets.cpu.target import CpuTarget
+from jax_tenon.compiler.targets.cpu.tile_fusion import make_kernels
+from jax_tenon.compiler.targets.generator import CodeGenerator, launch_of
+from jax_tenon.compiler.transforms.accuracy import IN_FLOAT64
+from jax_tenon.compiler.transforms.decompose.linalg import SMALL_LAPACK
+from jax_tenon.executable.program import Launch
+
+
+class CpuCodeGenerator(CodeGenerator):
+    rules = chain(SMALL_LAPACK, BUTTERFLIES, IN_FLOAT64)
+
+    def __init__(self, target: CpuTarget) -> None:
+        if target.machine.has_vnni:
+            self.rules = chain(self.rules, MIXED_BYTES)
+        self.lanes = target.machine.vector_bytes // 4
+        self._target, self._library = target, Library(target.machine)
+        self._launcher = Launcher(target, self._library)
+
+    def make_kernels(self, block: Block) -> None:
+        parallelise_loops(block, self._target)
+        make_kernels(block, self._target)
+
+    def launch(self, item: Item, slot_of: Callable[[Buffer], int]) -> Launch | None:
+        if isinstance(item, Loop | Branch) and not runs_natively(item, self._target):
+            return None
+        assert isinstance(item, Kernel | Loop | Branch)
+        symbol, buffers, tasks, workers = self._launcher.entry(item)
+        return launch_of(item, symbol, list(map(slot_of, buffers)), tasks, workers)
+
+    def objects(self) -> tuple[bytes, ...]:
+        return self._library.objects()

@@ -1,0 +1,114 @@
+"""Wraps kernels, sorts and small loops as functions that the CPU driver can launch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import NamedTuple
+
+from jax_tenon.compiler.graph.types import I64, U8
+from jax_tenon.compiler.llvm import memory
+from jax_tenon.compiler.llvm.function import Function
+from jax_tenon.compiler.llvm.library import Library
+from jax_tenon.compiler.llvm.values import POINTER, Value
+from jax_tenon.compiler.loops.block import Branch, Call, Item, Loop
+from jax_tenon.compiler.loops.expr import Buffer
+from jax_tenon.compiler.loops.fingerprint import fingerprint
+from jax_tenon.compiler.targets.cpu.context import Context
+from jax_tenon.compiler.targets.cpu.kernel import Kernel
+from jax_tenon.compiler.targets.cpu.native import LARGEST_NATIVE_LOOP, NativeLoop, ParallelLoop
+from jax_tenon.compiler.targets.cpu.target import CpuTarget
+from jax_tenon.compiler.targets.cpu.vectorise import MAX_STRAIGHT_POINTS
+
+
+class Entry(NamedTuple):
+    symbol: str
+    buffers: list[Buffer]
+    tasks: int
+    workers: int
+
+
+def runs_natively(item: Item, target: CpuTarget) -> bool:
+    """Whether a loop holds nothing that needs the core's executor or would gain from threads."""
+    if isinstance(item, ParallelLoop):
+        return True
+    inner = list(item.inner_items())
+    threaded = target.threads > 1 and any(isinstance(x, Kernel) and x.task.extent > 1 for x in inner)
+    return not threaded and len(inner) <= LARGEST_NATIVE_LOOP and not any(isinstance(x, Call) for x in inner)
+
+
+class Launcher:
+    """An entry is `void entry(void* const* arguments, int64 task, int64 worker, const int32* stop)`."""
+
+    def __init__(self, target: CpuTarget, library: Library) -> None:
+        self._target, self._library = target, library
+        # Layers repeat, so a kernel's symbol and scratch bytes are kept by its fingerprint and its kind.
+        self._emitted: dict[tuple[Hashable, bool], tuple[str, int]] = {}
+
+    def entry(self, item: Kernel | Loop | Branch) -> Entry:
+        if isinstance(item, Kernel):
+            buffers, tasks = [array.buffer.final for array in item.arrays], item.task.extent
+            key = fingerprint(item), True
+            if key not in self._emitted:
+                self._emitted[key] = self._define_entry(len(buffers), partial(self._emit_task, item))
+            symbol, scratch_bytes = self._emitted[key]
+        else:
+            loop = NativeLoop(item)
+            buffers, tasks = loop.arguments, (isinstance(item, ParallelLoop) and item.trips) or 1
+            symbol, scratch_bytes = self._define_entry(len(buffers), partial(self._emit_loop, loop))
+        workers = min(tasks, self._target.threads)
+        scratch = [Buffer(scratch_bytes * workers, "scratch")] if scratch_bytes else []
+        return Entry(symbol, buffers + scratch, tasks, workers)
+
+    def _define_entry(
+        self, count: int, body: Callable[[Function, list[Value], Value], int]
+    ) -> tuple[str, int]:
+        f = self._library.function([POINTER, I64, I64, POINTER])
+        table, _, worker, _ = f.parameters
+        arguments = [memory.load(memory.advance(table, i, POINTER), POINTER) for i in range(count)]
+        scratch_bytes = body(f, arguments, Value(f, POINTER, 1, "%scratch", 0))
+        text = "%scratch = getelementptr i8, ptr null, i64 0"
+        if scratch_bytes:  # one more argument has a part for each worker
+            text = f"%slot = getelementptr ptr, {table}, i64 {count}\n%all = load ptr, ptr %slot\n"
+            text += f"%scratch = getelementptr [{scratch_bytes} x i8], ptr %all, {worker}"
+        f.prepend(text, first=True)
+        return self._library.add(f), scratch_bytes
+
+    def _emit(self, kernel: Kernel, pointers: Sequence[Value], task: Value, scratch: Value) -> int:
+        places = dict(zip(kernel.arrays, pointers, strict=True))
+        context = Context(task.function, places, scratch, self._target, self._library)
+        kernel.emit(context, task)
+        return context.finish()
+
+    def _emit_task(self, kernel: Kernel, f: Function, arguments: list[Value], scratch: Value) -> int:
+        return self._emit(kernel, arguments, f.parameters[1], scratch)
+
+    def _emit_loop(self, loop: NativeLoop, f: Function, arguments: list[Value], scratch: Value) -> int:
+        needs = [0]
+        rest = memory.advance(scratch, loop.scratch_bytes, U8) if loop.scratch_bytes else scratch
+        loop.emit(f, arguments, scratch, lambda kernel, at: needs.append(self._call(kernel, at, rest)))
+        return loop.scratch_bytes + max(needs)
+
+    def _call(self, kernel: Kernel, pointers: list[Value], scratch: Value) -> int:
+        """Straight code goes in line, where it can use registers. Other kernels are shared functions."""
+        caller = scratch.function
+        if (
+            kernel.schedule
+            and kernel.schedule.is_straight
+            and kernel.members[0].stage.points <= MAX_STRAIGHT_POINTS
+        ):
+            return self._emit(kernel, pointers, caller.constant(0, I64), scratch)
+        key = fingerprint(kernel), False
+        if key not in self._emitted:
+            f = self._library.function([POINTER] * (len(pointers) + 1))
+            with (
+                f.loop(0, kernel.task.extent)
+                if kernel.task.extent > 1
+                else nullcontext(f.constant(0, I64)) as task
+            ):
+                needed = self._emit(kernel, f.parameters[:-1], task, f.parameters[-1])
+            self._emitted[key] = self._library.add(f), needed
+        symbol, needed = self._emitted[key]
+        caller.call(symbol, *pointers, scratch)
+        return needed

@@ -1,0 +1,1 @@
+"""GEMM on CPUs: blocking, packing and microkernels."""

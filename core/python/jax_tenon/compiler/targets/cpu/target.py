@@ -1,0 +1,21 @@
+"""What the CPU schedules need to know about a processor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from jax_tenon.compiler.graph.types import DType
+from jax_tenon.compiler.llvm.machine import Machine
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    machine: Machine
+    threads: int
+    l1_bytes: int
+    l2_bytes: int
+    # The driver's sorting routines are named `{runtime}_argsort_u32` and so on. None if it has none.
+    runtime: str | None
+
+    def lanes(self, dtype: DType) -> int:
+        return self.machine.vector_bytes // dtype.size

@@ -1,0 +1,86 @@
+"""Blocked summation in memory, for a tile that is too large for registers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+
+from jax_tenon.choices.options import choosing
+from jax_tenon.compiler.graph.ops import Op, identity
+from jax_tenon.compiler.graph.rounding import BLOCK_TERMS, MAX_RUN, OUTER_BLOCK_TERMS, rounds
+from jax_tenon.compiler.graph.types import I64, DType
+from jax_tenon.compiler.llvm.function import Variable
+from jax_tenon.compiler.llvm.runs import Run
+from jax_tenon.compiler.loops import expr as e
+from jax_tenon.compiler.loops.accumulators import plan_blocks
+from jax_tenon.compiler.loops.expr import Access, Array, Expr
+from jax_tenon.compiler.loops.index import ZERO, Axis, Index
+from jax_tenon.compiler.targets.cpu.context import Context
+from jax_tenon.compiler.targets.cpu.matmul.packing import nest_of
+
+
+def flush_periods(op: Op, dtype: DType, steps: int, terms: int) -> list[int]:
+    """After how many steps each level moves to the next, if a step adds the sum of `terms` terms."""
+    limit = BLOCK_TERMS if terms <= OUTER_BLOCK_TERMS else OUTER_BLOCK_TERMS
+    return plan_blocks([steps], limit=limit)[0][::-1] if rounds(op, dtype) else []
+
+
+class TileAccumulator:
+    """`size` elements of an array, from `start`, which are added to `steps` times.
+
+    Every so many steps they are flushed to a tile in the worker's own memory, and that likewise to another.
+    """
+
+    def __init__(
+        self, context: Context, op: Op, array: Array, start: Index, size: int, steps: int, terms: int
+    ) -> None:
+        self._context, self._op, self._array = context, op, array
+        self._periods = flush_periods(op, array.dtype, steps, terms)
+        # Each level takes the steps of its period, in lots of the period of the level inside it.
+        assert all(outer <= MAX_RUN * inner for inner, outer in pairwise([1, *self._periods]))
+        self._run = Run(context.function.trips, MAX_RUN * max(self._periods, default=1))
+        self._rounds = rounds(op, array.dtype)
+        self._element = Axis(size)
+        self._neutral = e.constant(identity(op, array.dtype), array.dtype)
+        outer = [(context.local(Array(array.dtype, (size,))), ZERO) for _ in self._periods]
+        self._levels = [Access(x, (at + self._element.index,), ()) for x, at in [(array, start), *outer]]
+        if outer:
+            self._count = Variable(context.function.constant(0, I64))
+            self._store([e.store(level, self._neutral) for level in self._levels[1:]])
+
+    def fill(self, value: Expr) -> None:
+        self._store([e.store(self._levels[0], value)])
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Only inside this may a nest add to the elements, and then once."""
+        accumulating = self._context.evaluator.accumulating
+        self._run.add(self._rounds)
+        accumulating.add(self._array)
+        yield
+        accumulating.remove(self._array)
+        if not self._periods:
+            return
+        count = self._count.get() + 1
+        self._count.set(count)
+        for period, (inner, outer) in zip(self._periods, pairwise(self._levels), strict=True):
+            with self._context.function.when((count % period).eq(0), likely=False):
+                self._store(
+                    [e.store(outer, self._joined(outer, e.load(inner))), e.store(inner, self._neutral)]
+                )
+
+    def finish(self) -> None:
+        """Leaves the whole result in the array."""
+        if self._periods:
+            total = e.load(self._levels[0])
+            for level in self._levels[1:]:
+                total = self._joined(level, total)
+            self._store([e.store(self._levels[0], total)])
+
+    def _joined(self, level: Access, later: Expr) -> Expr:
+        return e.apply(self._op, later.dtype, e.load(level), later)
+
+    def _store(self, stores: list[Expr]) -> None:
+        with choosing(None):
+            self._context.nest(nest_of([self._element], stores), may_repeat=False)

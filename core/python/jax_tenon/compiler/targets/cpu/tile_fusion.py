@@ -1,0 +1,170 @@
+"""Joins stages that can run tile by tile, so that what passes between them stays in cache."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import partial
+
+from jax_tenon.choices.options import choose, part
+from jax_tenon.compiler.loops.block import Block, Item, Loop
+from jax_tenon.compiler.loops.expr import Array, Expr, Form
+from jax_tenon.compiler.loops.index import Axis
+from jax_tenon.compiler.loops.normalise import normalise
+from jax_tenon.compiler.loops.stage import Stage
+from jax_tenon.compiler.loops.tunable import planned
+from jax_tenon.compiler.targets.cpu.blocking import size_options
+from jax_tenon.compiler.targets.cpu.cost import CostModel
+from jax_tenon.compiler.targets.cpu.fused_tiles import Cut, choose_tile
+from jax_tenon.compiler.targets.cpu.kernel import Kernel, Member, Tiling
+from jax_tenon.compiler.targets.cpu.native import ParallelLoop
+from jax_tenon.compiler.targets.cpu.split_reduction import row_bytes, split_totals, splittable_axes
+from jax_tenon.compiler.targets.cpu.target import CpuTarget
+from jax_tenon.compiler.targets.cpu.tasks import kernels_of, partial_count, task_count, task_options
+
+_MIN_SHARED_BYTES = 192 << 10
+_MAX_STAGES = 16
+_GUESSED_TRIPS = 100
+_MAX_PARTIAL_BYTES = 64 << 10
+
+
+@dataclass
+class _Group:
+    stages: list[Stage]
+    cuts: list[Cut]
+    tile: dict[Cut, int]
+
+
+def make_kernels(block: Block, target: CpuTarget, repeats: int = 1) -> None:
+    """Replaces the stages of the block, and of those inside it, with kernels."""
+    readers = Counter(array for item in block.items for array in (*item.reads, *item.updates.values()))
+    readers.update(block.results)
+    for stage in block.items:
+        if isinstance(stage, Stage):
+            stage.repeats = repeats
+    items: list[Item] = []
+    for entry in _group(block.items, target):
+        if isinstance(entry, Item):
+            items.append(entry)
+            trips = entry.trips or _GUESSED_TRIPS if isinstance(entry, Loop) else 1
+            cores = replace(target, threads=1) if isinstance(entry, ParallelLoop) else target
+            for inner in entry.blocks:
+                make_kernels(inner, cores, repeats * trips)
+        elif len(entry.stages) == 1:
+            items += planned(entry.stages, partial(kernels_of, entry.stages[0], target))
+        else:
+            inside = Counter(array for stage in entry.stages for array in stage.reads)
+            private = {x for stage in entry.stages for x in stage.writes if inside[x] == readers[x]}
+            items += planned(entry.stages, partial(_kernels, entry, private, target), private)
+    block.items = items
+
+
+def _group(items: list[Item], target: CpuTarget) -> list[Item | _Group]:
+    entries: list[Item | _Group] = []
+    written_by: dict[Array, int] = {}
+    writers = Counter(array for item in items for array in item.writes)
+    for item in items:
+        place = len(entries)
+        if isinstance(item, Stage):
+            can_join = not item.updates and item.ragged is None and all(writers[x] == 1 for x in item.writes)
+            latest = max([written_by.get(array, -1) for array in item.reads], default=-1)
+            host = entries[latest] if can_join and latest >= 0 else None
+            joined = _joined(host, item, target) if isinstance(host, _Group) else None
+            if joined is not None:
+                place, entries[latest] = latest, joined
+            else:
+                cuts = [_extended(Cut(axis.extent, {}, {}), item, axis) for axis in item.axes if can_join]
+                entries.append(_Group([item], [cut for cut in cuts if cut], {}))
+        else:
+            entries.append(item)
+        written_by.update(dict.fromkeys(item.writes, place))
+    return entries
+
+
+def _extended(cut: Cut, stage: Stage, axis: Axis) -> Cut | None:
+    """The cut with the stage added, if tiles along this axis of it write their own parts of its arrays."""
+    dimensions = dict(cut.dimensions)
+    if axis in stage.axes:
+        hoisted = (x for x in stage.reductions if x.axes <= set(stage.axes))
+        if axis in stage.serial or any(axis not in x.axes for x in hoisted):
+            return None
+        for store in stage.stores:
+            array, indices, _ = store.detail
+            found = [
+                d for d, index in enumerate(indices) if index.axis is axis and array.shape[d] == axis.extent
+            ]
+            if not found or dimensions.setdefault(array, found[0]) != found[0]:
+                return None
+    elif stage.matmul or axis not in splittable_axes(stage) or row_bytes([stage]) > _MAX_PARTIAL_BYTES:
+        return None
+    return Cut(cut.extent, cut.axes | {stage: axis}, dimensions) if axis.extent == cut.extent else None
+
+
+def _joined(group: _Group, stage: Stage, target: CpuTarget) -> _Group | None:
+    made = {array for member in group.stages for array in member.writes}
+    loads: list[Expr] = [x for x in stage.accesses if x.op is Form.LOAD and x.access.array in made]
+    if max(x.access.array.bytes for x in loads) < _MIN_SHARED_BYTES or len(group.stages) == _MAX_STAGES:
+        return None
+    cuts: list[Cut] = []
+    for cut in group.cuts:
+        axes = {
+            x.access.indices[cut.dimensions[x.access.array]].axis
+            if x.access.array in cut.dimensions
+            else None
+            for x in loads
+        }
+        axis = axes.pop()
+        is_new = axis is not None and not axes and all(other.axes[stage] is not axis for other in cuts)
+        if is_new and axis is not None and (extended := _extended(cut, stage, axis)):
+            cuts.append(extended)
+    stages = [*group.stages, stage]
+    tile = choose_tile(stages, cuts, target) if cuts else None
+    return _Group(stages, cuts, tile) if tile else None
+
+
+def _kernels(group: _Group, inner: set[Array], target: CpuTarget) -> list[Kernel]:
+    """Only the group reads the `inner` arrays."""
+    if not choose("fused", True, [False]):
+        kernels = []
+        for number, stage in enumerate(group.stages):
+            with part(f"stage {number}"):
+                kernels += kernels_of(stage, target)
+        return kernels
+    group = replace(group, tile=_tuned_tile(group))
+    tilings = [Tiling(cut.extent, size) for cut, size in group.tile.items()]
+    tiles = math.prod(tiling.count for tiling in tilings)
+    cycles = sum(_cycles(stage, target) for stage in group.stages)
+    summing = {stage for cut in group.tile for stage in cut.summing}
+    tasks = partial_count(cycles, tiles, row_bytes(summing)) if summing else 2 * task_count(cycles, target)
+    tasks = min(tiles, tasks if summing or tasks > 2 else 1)
+    task = Axis(choose("tasks", tasks, task_options(target, tiles)))
+    members, finals = [], []
+    partials: dict[Array, Expr] = {}
+    for number, stage in enumerate(group.stages):
+        running = stage
+        if stage in summing:
+            running, starts, final = split_totals(stage, task)
+            partials |= starts
+            with part(f"totals {number}"):
+                finals += kernels_of(final, target)
+        members.append(Member(running, tuple(cut.axes[stage] for cut in group.tile)))
+    whole = (array for stage in group.stages if stage not in summing for array in stage.writes)
+    transient = {x: tuple(cut.dimensions[x] for cut in group.tile) for x in whole if x in inner}
+    return [Kernel(members, tilings, task, transient, partials), *finals]
+
+
+def _tuned_tile(group: _Group) -> dict[Cut, int]:
+    """Any cut may be used, as long as some cut is."""
+    cuts = [*group.tile, *(cut for cut in group.cuts if cut not in group.tile)]
+    sizes = {
+        cut: choose(f"tile {number}", group.tile.get(cut, cut.extent), size_options(cut.extent))
+        for number, cut in enumerate(cuts)
+    }
+    return {cut: size for cut, size in sizes.items() if size < cut.extent} or group.tile
+
+
+def _cycles(stage: Stage, target: CpuTarget) -> float:
+    if stage.matmul is not None:
+        return stage.flops / (4 * target.lanes(stage.matmul.dtype))
+    return CostModel(normalise(stage), target).cycles

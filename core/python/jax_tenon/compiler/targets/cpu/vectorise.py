@@ -1,0 +1,383 @@
+"""Chooses the schedule of a loop nest on one core."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+from jax_tenon.choices.options import choose, current_chooser
+from jax_tenon.compiler.graph.rounding import BLOCK_TERMS
+from jax_tenon.compiler.loops.expr import Access, Expr, Form
+from jax_tenon.compiler.loops.index import ZERO, Axis
+from jax_tenon.compiler.loops.schedule import Schedule, Split
+from jax_tenon.compiler.loops.substitution import Substitution
+from jax_tenon.compiler.loops.values import CACHE_LINE
+from jax_tenon.compiler.targets.cpu.cost import CostModel, weight
+
+_SHORT = 4
+_LONGEST_UNROLLED_REDUCTION = 8
+# Bounds on the size of the code, in instructions. LLVM's time grows with it.
+_STRAIGHT_CODE = 120
+_UNROLLED_CODE = 200
+_SHARING_CODE = 1200
+_LIGHT = 8  # a loop body this small is bound by the latency of its running total
+_HOT = 50_000  # instructions run, past which a wider body pays for its compile time
+_FAR_BYTES = 4 << 20
+_SHARING_ROWS = 8
+_ROWS_AHEAD = 12
+_STREAMS = 4
+_STREAMED_BYTES = 128 << 10
+MAX_STRAIGHT_POINTS = 64
+_TUNED_CODE = 2000
+_UNROLLINGS = (1, 2, 3, 4, 6, 8, 16)
+_PERMUTED_AXES = 3
+
+
+def choose_schedule(model: CostModel) -> Schedule:
+    return _Scheduler(model).schedule()
+
+
+def loop_order(model: CostModel) -> list[Axis]:
+    """The stage's axes: those that shared work depends on first, then by falling stride."""
+    stage = model.stage
+    everything = frozenset(stage.axes)
+    shared = [(x.axes & everything, 8) for x in stage.reductions]
+    for axes, cost in model.weights.items():
+        # Walking a large array down its columns costs more than all but heavy work does.
+        by_columns = stage.points > _HOT and any(
+            1 in (_stride(model, axis), stage.stores[0].access.offset.stride(axis))
+            for axis in axes & everything
+        )
+        if axes < everything and cost > (_STRAIGHT_CODE // 2 if by_columns else 3):
+            shared.append((axes, cost))
+
+    short = _short_axis(model)
+    # Vectors that are gathered from rows anyway need not be innermost.
+    reads_rows = bool(stage.reductions) and any(_stride(model, axis) > 4 for axis in model.vector_axes)
+
+    def key(axis: Axis) -> tuple[object, ...]:
+        sharing = sum(cost for axes, cost in shared if axis in axes)
+        if axis in stage.ordered:
+            return 0, stage.axes.index(axis)
+        return 1, axis is short, -sharing, axis in model.vector_axes and not reads_rows, -_stride(model, axis)
+
+    return sorted(stage.axes, key=key)
+
+
+def _tuned_order(order: list[Axis], ordered: frozenset[Axis]) -> list[Axis]:
+    free = [axis for axis in order if axis not in ordered]
+    if len(free) < 2 or current_chooser() is None:
+        return order
+    inner = free[-_PERMUTED_AXES:]
+    orders = ("".join(digits) for digits in itertools.permutations("012"[: len(inner)]))
+    chosen = choose("loop order", "012"[: len(inner)], orders)
+    return [axis for axis in order if axis not in inner] + [inner[int(digit)] for digit in chosen]
+
+
+def _short_axis(model: CostModel) -> Axis | None:
+    """An axis to run innermost and unrolled: the last, or one that would stream the largest array again."""
+    stage = model.stage
+    short = [axis for axis in stage.axes if axis.extent <= _SHORT]
+    if not short or short[-1] is stage.axes[-1]:
+        return short[-1] if short else None
+    largest = max(stage.accesses, key=lambda x: stage.trips(x.axes))
+    return next((axis for axis in short if axis not in largest.axes), None)
+
+
+def _stride(model: CostModel, axis: Axis) -> int:
+    """The stride that matters most: of the largest array that is loaded along the axis, else stored."""
+    best = (False, 0, 0)
+    for x in model.stage.accesses:
+        if axis in x.axes:
+            stride = max([abs(c) for atom, c in x.access.offset.terms if axis in atom.axes], default=0)
+            size = model.stage.trips(x.axes)
+            best = max(
+                best,
+                (
+                    x.op is Form.LOAD and size >= model.stage.points,
+                    size,
+                    stride,
+                ),
+            )
+    return best[2]
+
+
+class _Scheduler:
+    def __init__(self, model: CostModel) -> None:
+        self._model, self._stage = model, model.stage
+        self._splits: dict[Axis, Split] = {}
+        self._vector = next((axis for axis in model.vector_axes if axis in model.stage.axes), None)
+        guarded = self._stage.predicate.axes if self._stage.predicate else frozenset()
+        self._order = _tuned_order(loop_order(model), self._stage.ordered)
+        barred = self._stage.ordered.union(guarded, [self._stage.scan[0]] if self._stage.scan else [])
+        self._unrollable = [
+            axis for axis in reversed(self._order) if axis not in barred and axis is not self._vector
+        ]
+
+    def schedule(self) -> Schedule:
+        model = self._model
+        inner = dict.fromkeys(axis for x in reversed(self._stage.reductions) for axis in x.reduction.axes)
+        reduced = sorted(inner, key=lambda axis: (axis in model.vector_axes, -_stride(model, axis)))
+        for axis in model.vector_axes:
+            self._splits[axis] = Split(min(axis.extent, model.lanes))
+        is_tiny = model.instructions <= _STRAIGHT_CODE and self._stage.points <= MAX_STRAIGHT_POINTS
+        if is_tiny and not self._stage.fixed_axes and self._stage.predicate is None:
+            for axis in (*self._order, *reduced):
+                lanes = self._split(axis).lanes
+                lanes = axis.extent if 1 < lanes < axis.extent < 2 * lanes else lanes
+                self._splits[axis] = Split(lanes, axis.extent // lanes)
+            return Schedule(self._order + reduced, self._splits)
+        self._unroll_short_axes()
+        self._unroll_for_shuffles(reduced)
+        shares_rows = self._unroll_to_share_weights(reduced)
+        for axis in reversed(reduced):
+            if axis not in model.vector_axes and axis.extent <= _LONGEST_UNROLLED_REDUCTION:
+                self._unroll(
+                    axis, axis.extent, _UNROLLED_CODE * (3 if axis.extent <= _SHORT and self._is_hot else 1)
+                )
+        self._unroll_to_share_shuffles(reduced)
+        self._unroll_to_share_indices()
+        if not shares_rows:
+            self._add_totals([axis for axis in reduced if self._split(axis).unroll < axis.extent])
+        self._peel_edges()
+        if current_chooser() is not None:
+            self._tune_splits(reduced)
+        return Schedule(self._order + reduced, self._splits, self._rows_ahead())
+
+    def _tune_splits(self, reduced: list[Axis]) -> None:
+        model = self._model
+        names = {axis: f"axis {n}" for n, axis in enumerate(self._stage.axes)}
+        names |= {axis: f"reduction {n}" for n, axis in enumerate(reduced)}
+        for axis in [
+            *model.vector_axes,
+            *self._unrollable,
+            *(x for x in reduced if x not in model.vector_axes),
+        ]:
+            split = self._split(axis)
+            if axis in model.vector_axes:
+                widths = (model.lanes << n for n in range(4))
+                lanes = choose(
+                    f"{names[axis]} lanes", split.lanes, (n for n in widths if n <= min(64, axis.extent))
+                )
+                split = split._replace(lanes=lanes)
+            else:
+                counts = (n for n in _UNROLLINGS if n <= axis.extent)
+                unroll = choose(f"{names[axis]} unrolling", split.unroll, counts)
+                split = split._replace(unroll=unroll)
+                if 1 < unroll <= axis.extent // 2 and axis not in reduced:
+                    split = split._replace(
+                        spread=choose(f"{names[axis]} spread", split.spread, (False, True))
+                    )
+                elif 1 < unroll <= axis.extent // 2 and axis is reduced[-1]:
+                    split = split._replace(
+                        multiple_accumulators=choose(
+                            "separate totals", split.multiple_accumulators, (False, True)
+                        )
+                    )
+            self._try(axis, split, max(_TUNED_CODE, self._code_size()))
+
+    def _rows_ahead(self) -> dict[Axis, list[Expr]]:
+        """Rows of a large table that are picked by data, which no hardware prefetcher can foresee."""
+        ahead: dict[Axis, list[Expr]] = {}
+        for x in self._stage.accesses if self._stage.scan is None else ():
+            picks, array = x.index_inputs, x.access.array
+            if (
+                x.op is not Form.LOAD
+                or array.elements is not None
+                or array.bytes < _FAR_BYTES
+                or any(pick.reduces for pick in picks)
+            ):
+                continue
+            picking = [axis for axis in self._order if any(axis in pick.axes for pick in picks)]
+            if (
+                not picking
+                or picking[-1].extent <= _ROWS_AHEAD
+                or x.axes & self._stage.loop_axes - set(self._order)
+            ):
+                continue
+            axis, depth = picking[-1], self._order.index(picking[-1]) + 1
+            if any(self._split(outer) != Split() for outer in self._order[:depth]):
+                continue
+            later = {axis: (axis.index + _ROWS_AHEAD).clamp(axis.extent - 1)}
+            (first,) = Substitution(later | dict.fromkeys(self._order[depth:], ZERO))([x])
+            length = self._stage.trips(x.axes.intersection(self._order[depth:]))
+            for step in range(0, min(length, 4 * CACHE_LINE // x.dtype.size), CACHE_LINE // x.dtype.size):
+                place = Access(array, (first.access.offset + step,), ())
+                ahead.setdefault(axis, []).append(Expr(Form.LOAD, x.dtype, (), place))
+        return ahead
+
+    def _peel_edges(self) -> None:
+        axis, model = self._vector, self._model
+        if axis is None or not self._is_hot or axis.extent < 5 * model.lanes or self._stage.scan:
+            return
+        if any(x.op is Form.WITHIN and x.detail[0].axes == {axis} for x in self._stage.nodes):
+            self._try(axis, Split(model.lanes, peeled=True), 2 * _UNROLLED_CODE)
+
+    @property
+    def _is_hot(self) -> bool:
+        return self._model.instructions * self._stage.repeats > _HOT
+
+    def _split(self, axis: Axis) -> Split:
+        return self._splits.get(axis, Split())
+
+    def _code_size(self) -> int:
+        total = 0
+        for axes, cost in self._model.weights.items():
+            copies = 1
+            for axis in axes:
+                lanes, unroll = self._split(axis)[:2]
+                copies *= unroll * -(-lanes // self._model.lanes)
+            total += cost * copies
+        return total
+
+    def _try(self, axis: Axis, split: Split, budget: int) -> bool:
+        before, self._splits[axis] = self._split(axis), split
+        # An accumulator's block cannot end inside an unrolled body.
+        fits = self._code_size() <= budget and all(
+            math.prod(self._split(y).unroll for y in x.reduction.axes) <= BLOCK_TERMS
+            for x in self._stage.reductions
+            if axis in x.reduction.axes
+        )
+        if not fits:
+            self._splits[axis] = before
+        return fits
+
+    def _unroll(self, axis: Axis, copies: int, budget: int) -> bool:
+        return self._try(axis, Split(1, min(copies, axis.extent)), budget)
+
+    def _widen(self, axis: Axis, factor: int, budget: int) -> None:
+        """Several registers to a vector give independent chains of work."""
+        while factor > 1:
+            lanes = self._model.lanes * factor
+            fits = axis.extent % lanes == 0 or axis.extent >= 4 * lanes
+            if fits and lanes <= 64 and self._try(axis, Split(lanes), budget):
+                return
+            factor //= 2
+
+    def _unroll_short_axes(self) -> None:
+        """Fusion counts on this for the last axis: what does not depend on it is then computed once."""
+        axis = _short_axis(self._model)
+        if axis is not None and axis in self._unrollable:
+            shares = weight(self._stage.nodes) - self._model.weight_along(axis) > _LIGHT
+            self._unroll(axis, _SHORT, _SHARING_CODE if shares else _UNROLLED_CODE)
+
+    def _unroll_for_shuffles(self, reduced: list[Axis]) -> None:
+        for x in self._stage.accesses if self._vector else ():
+            assert self._vector is not None
+            stride = x.access.offset.stride(self._vector)
+            axis = self._model.neighbours(x, self._vector) if stride and abs(stride) > 1 else None
+            if axis is not None and axis in (*self._unrollable, *reduced) and self._split(axis).unroll == 1:
+                # With a long stride, a cache line is used whole or fetched again.
+                whole_line = self._is_hot and stride * x.dtype.size > 1024 and axis.extent > 16
+                if not (
+                    whole_line
+                    and self._unroll(axis, min(16, CACHE_LINE // x.dtype.size), _STRAIGHT_CODE // 2)
+                ):
+                    self._unroll(axis, 4, _SHARING_CODE // 2)
+
+    def _unroll_to_share_shuffles(self, reduced: list[Axis]) -> None:
+        """Several rows use each vector that had to be picked out, as between all pairs of points."""
+        row, vector = next(iter(self._unrollable), None), self._vector
+        if row is None or vector is None or self._split(row) != Split() or not self._is_hot:
+            return
+        if row.extent < 2 * _SHARING_ROWS or any(self._split(x).unroll < x.extent for x in reduced):
+            return
+        if self._model.weight_along(row) > _LIGHT:
+            return
+        shared = (x for x in self._stage.accesses if vector in x.axes and row not in x.axes)
+        if any(x.access.offset.stride(vector) != 1 for x in shared):
+            any(self._unroll(row, n, _SHARING_CODE) for n in (_SHARING_ROWS, _SHARING_ROWS // 2))
+
+    def _unroll_to_share_weights(self, reduced: list[Axis]) -> bool:
+        """The same for a sum along vectors, such as a layer of three outputs. Each row has its own totals."""
+        model, along = self._model, [axis for axis in reduced if axis in self._model.vector_axes]
+        row = next((axis for axis in self._unrollable if self._split(axis) == Split()), None)
+        if row is None or self._vector is not None or len(along) != 1 or not self._is_hot:
+            return False
+        shared = (x for x in self._stage.accesses if along[0] in x.axes and row not in x.axes)
+        if (
+            all(x.access.offset.stride(along[0]) == 1 for x in shared)
+            or model.weight_along(*along) > 2 * _LIGHT
+        ):
+            return False
+        totals = len(self._stage.reductions) * math.prod(self._split(axis).unroll for axis in self._order)
+        rows = min(_SHARING_ROWS, model.registers * 3 // 4 // totals, row.extent // 4)
+        return rows > 1 and self._unroll(row, rows, _SHARING_CODE)
+
+    def _unroll_to_share_indices(self) -> None:
+        """Several rows use each index that picks a column."""
+        if len(self._order) < 2 or not self._is_hot or self._stage.reductions:
+            return
+        row, column = self._order[-2:]
+        if row in self._unrollable and self._split(row) == Split() and row.extent >= 4:
+            for x in self._stage.accesses:
+                picking = frozenset().union(*(pick.axes for pick in x.index_inputs))
+                if column in picking and row in x.axes - picking:
+                    self._unroll(row, 4, _UNROLLED_CODE)
+
+    def _add_totals(self, looping: list[Axis]) -> None:
+        """Keeps enough independent totals in flight to hide each one's latency."""
+        model = self._model
+        for axis in looping:
+            if axis in model.vector_axes:
+                light = model.weight_along(axis) <= _LIGHT
+                self._widen(axis, 4 if light else 2 if self._is_hot else 1, _UNROLLED_CODE * 2)
+        if self._vector is None:
+            self._add_streams(looping)
+        if self._vector is None or (self._stage.scan and self._stage.scan[0] is self._vector):
+            return
+        carried = [
+            x
+            for x in self._stage.reductions
+            if self._vector in x.axes and set(x.reduction.axes).intersection(looping)
+        ]
+        if not carried:
+            if not self._reads_many_lines():
+                registers = 4 if self._stage.scan else 2 if self._is_hot else 1
+                self._widen(self._vector, registers, 3 * _UNROLLED_CODE)
+            return
+        light = model.weight_along(*looping) <= _LIGHT * len(carried)
+        if not light:
+            self._widen(self._vector, 2 if self._is_hot else 1, _UNROLLED_CODE)
+            return
+        # Unrolling also copies the work after the reduction, which may be long but runs seldom.
+        budget = _UNROLLED_CODE + (self._code_size() if self._is_hot else 0)
+        row = next(iter(self._unrollable), None)
+        totals = max(1, 12 // len(carried))
+        if row is not None and self._split(row).unroll == 1:
+            self._widen(self._vector, 2 if totals >= 8 else 1, budget)
+            most = min(6, totals // self._registers(self._vector))
+            fitting = (n for n in range(most, 1, -1) if row.extent % n == 0 or row.extent > 4 * n)
+            any(self._unroll(row, n, budget) for n in fitting)
+        else:
+            totals //= self._split(row).unroll if row else 1
+            shuffles = self._split(looping[-1]).unroll > 1
+            self._widen(self._vector, 2 if shuffles else 1 << (max(1, totals).bit_length() - 1), budget)
+        in_flight = len(carried) * self._registers(self._vector) * (self._split(row).unroll if row else 1)
+        if (
+            in_flight <= 4
+            and self._is_hot
+            and looping[-1].extent >= 16
+            and self._split(looping[-1]).unroll == 1
+        ):
+            self._splits[looping[-1]] = Split(1, 8 // max(2, in_flight), multiple_accumulators=True)
+
+    def _reads_many_lines(self) -> bool:
+        """Whether each step already loads a line from each of many rows. Wider steps would be slower."""
+        along = (x for x in self._stage.reductions if self._vector in x.axes)
+        rows = max((axis.extent for x in along for axis in x.reduction.axes), default=1)
+        return rows >= 8 and self._model.vector_bytes >= CACHE_LINE
+
+    def _add_streams(self, looping: list[Axis]) -> None:
+        """One core fetches several distant rows of a large array faster than it does one."""
+        stage, model = self._stage, self._model
+        along = [axis for axis in looping if axis in model.vector_axes]
+        streamed = [
+            x for x in stage.accesses if x.axes >= stage.loop_axes and x.access.array.bytes >= _STREAMED_BYTES
+        ]
+        rows = [axis for axis in self._unrollable if axis.extent >= 8 and self._split(axis) == Split()]
+        if streamed and rows and len(along) == 1 and model.weight_along(*along) <= _LIGHT * len(streamed):
+            self._try(rows[0], Split(1, max(1, _STREAMS // len(streamed)), spread=True), 4 * _UNROLLED_CODE)
+
+    def _registers(self, axis: Axis) -> int:
+        return -(-self._split(axis).lanes // self._model.lanes)

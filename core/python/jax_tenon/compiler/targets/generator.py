@@ -1,0 +1,73 @@
+"""The part of the compiler that differs between kinds of chip."""
+
+from __future__ import annotations
+
+import abc
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from jax_tenon.api.kernel_library import KernelLibrary
+from jax_tenon.compiler.graph.builder import Rules
+from jax_tenon.compiler.loops.block import Block, Item, Loop
+from jax_tenon.compiler.loops.expr import Array, Buffer
+from jax_tenon.executable.program import Launch, Step
+
+
+class CodeGenerator(abc.ABC):
+    """Makes the kernels of one program.
+
+    A backend constructs one of the kinds in `jax_tenon.codegen`. These members are not public.
+    """
+
+    lanes: int  # float32 elements in a vector
+    rules: Rules  # tried before the portable decompositions
+    libraries: Sequence[KernelLibrary] = ()  # asked in turn for each pattern
+
+    @abc.abstractmethod
+    def make_kernels(self, block: Block) -> None:
+        """Replaces the block's stages by the items that will be launched."""
+
+    @abc.abstractmethod
+    def launch(self, item: Item, slot_of: Callable[[Buffer], int]) -> Step | None:
+        """None leaves a loop or a branch to the core, which then launches what is inside it."""
+
+    @abc.abstractmethod
+    def objects(self) -> tuple[bytes, ...]:
+        """The code of all that has been launched."""
+
+
+def launch_of(
+    item: Item, symbol: str, slots: Sequence[int], groups: int, threads: int, trips: int | None = None
+) -> Launch:
+    """`trips` are those of one launch, if a counted loop takes several."""
+    flops = _flops(item)
+    if isinstance(item, Loop) and item.trips and trips:
+        flops = flops // item.trips * trips
+    return Launch(
+        symbol,
+        tuple(slots),
+        grid=(groups, 1, 1),
+        block=(threads, 1, 1),
+        label=item.origin.name,
+        flops=min(flops, (1 << 63) - 1),
+        bytes_accessed=_bytes_accessed(item),
+    )
+
+
+def _flops(item: Item) -> int:
+    """A loop of unknown length counts as one trip, and a branch as its longest side."""
+    if not item.blocks:
+        return sum(stage.flops for stage in item.stages)
+    inner = [sum(map(_flops, block.items)) for block in item.blocks]
+    return (item.trips or 1) * sum(inner) if isinstance(item, Loop) else max(inner, default=0)
+
+
+def _bytes_accessed(item: Item) -> int:
+    """Each array counts once, and one that is indexed by data only as far as it can be touched."""
+    touched: Counter[Array] = Counter()
+    for stage in item.stages:
+        for x in stage.accesses:
+            touched[x.access.array] += (
+                x.access.array.bytes if stage.sort else stage.trips(x.axes) * x.dtype.size
+            )
+    return sum(min(array.bytes, touched.get(array, array.bytes)) for array in (*item.reads, *item.writes))

@@ -1,0 +1,48 @@
+"""Lays out the matrices that a loop multiplies by on every trip."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jax_tenon.compiler.graph import array as a
+from jax_tenon.compiler.graph.builder import Builder
+from jax_tenon.compiler.graph.ir import Graph, Value
+from jax_tenon.compiler.graph.ops import Op
+from jax_tenon.compiler.graph.rewrite import copy_values
+from jax_tenon.compiler.transforms.control_flow.counting import is_invariant
+from jax_tenon.compiler.transforms.operand_layout import with_operand_laid_out
+
+_LARGEST_TRANSPOSED_BYTES = 1 << 20
+OPAQUE = frozenset({Op.WHILE, Op.CASE, Op.CUSTOM_CALL})
+
+
+def with_factors_laid_out(body: Graph) -> Graph:
+    """Transposes a product's invariant matrix, once, if its vectors would otherwise be strided."""
+    if not any(value.op is Op.DOT for value in body.values):
+        return body
+    fixed = {p for i, p in enumerate(body.parameters) if is_invariant(body, i)}
+    with Builder() as builder:
+        copies: dict[Value, Any] = {p: builder.parameter(p.type) for p in body.parameters}
+        for value in body.values:
+            if value.op not in OPAQUE and fixed.issuperset(value.operands):
+                fixed.add(value)
+            elif (
+                value.op is Op.DOT
+                and (side := _vector_side(value)) is not None
+                and value.operands[side] in fixed
+            ):
+                builder.origin = value.origin
+                copies[value] = with_operand_laid_out(value, [copies[x] for x in value.operands], side, False)
+                continue
+            copy_values([value], copies)
+        return builder.finish(copies[x] for x in body.results)
+
+
+def _vector_side(dot: Value) -> int | None:
+    """The operand that has the result's last axis, if that is long and the operand small."""
+    for side in (1, 0):
+        x = dot.operands[side]
+        if sizes := [x.shape[d] for d in a.free_axes(x, dot.attribute, side) if x.shape[d] > 1]:
+            is_small = x.size * x.dtype.size <= _LARGEST_TRANSPOSED_BYTES and x.op is not Op.CONVERT
+            return side if sizes[-1] >= 8 and is_small else None
+    return None

@@ -1,0 +1,63 @@
+"""Unrolls short loops, restructures the others, and resolves branches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jax_tenon.compiler.graph import array as a
+from jax_tenon.compiler.graph.ir import Graph, Value
+from jax_tenon.compiler.graph.ops import ELEMENTWISE, Op
+from jax_tenon.compiler.graph.rewrite import RuleTable, inline
+from jax_tenon.compiler.graph.scalars import is_elementwise
+from jax_tenon.compiler.transforms.control_flow.counting import trip_count
+from jax_tenon.compiler.transforms.control_flow.hoisting import FREE, with_invariants_hoisted
+
+RULES = RuleTable()
+
+_MAX_UNROLLED_TRIPS = 8
+_MAX_UNROLLED_VALUES = 480
+_MAX_SPECULATED_VALUES = 32
+_LIGHT = ELEMENTWISE | FREE | {Op.GATHER, Op.CONCATENATE}
+
+
+@RULES.on(Op.CASE)
+def resolve_branch(value: Value) -> Sequence[Value] | None:
+    selector, *operands = value.operands
+    branches = value.regions
+    if selector.splat is not None or len(branches) == 1:
+        chosen = selector.splat or 0
+        return inline(branches[chosen if 0 <= chosen < len(branches) else -1], operands)
+    cheap = sum(len(branch.values) for branch in branches) <= _MAX_SPECULATED_VALUES
+    if (
+        not cheap
+        or not all(map(is_elementwise, branches))
+        or any(t.shape or not t.dtype.bits for t in value.types)
+    ):
+        return None
+    results = inline(branches[-1], operands)
+    for number, branch in enumerate(branches[:-1]):
+        results = [
+            a.where(selector.eq(number), *pair)
+            for pair in zip(inline(branch, operands), results, strict=True)
+        ]
+    return results
+
+
+@RULES.on(Op.WHILE)
+def restructure_loop(value: Value) -> Sequence[Value] | None:
+    if value.attribute is not None:
+        return None
+    body, count = value.regions[1], trip_count(value)
+    if count is not None and _worth_unrolling(count, body):
+        carries, invariants = list(value.operands[: len(value.types)]), value.operands[len(value.types) :]
+        for _ in range(count):
+            carries = inline(body, [*carries, *invariants])
+        return carries
+    return with_invariants_hoisted(value, count)
+
+
+def _worth_unrolling(count: int, body: Graph) -> bool:
+    """A short chain of light steps fuses into one pass over memory once it is unrolled."""
+    small = count * sum(v.op not in FREE for v in body.values) <= _MAX_UNROLLED_VALUES
+    light = all(v.op in _LIGHT or (v.op is Op.SCATTER and v.size <= _MAX_UNROLLED_TRIPS) for v in body.values)
+    return count <= 1 or (count <= _MAX_UNROLLED_TRIPS and small and light)

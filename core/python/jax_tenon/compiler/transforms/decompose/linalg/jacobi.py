@@ -1,0 +1,169 @@
+"""Eigenvalues of Hermitian matrices and singular values, by Jacobi rotations.
+
+In round r of a sweep, row i is rotated with row (r - i) mod n, so all rows turn at once and every
+pair meets once. Sweeps go on until no pair needs turning.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_tenon.compiler.graph import array as xp
+from jax_tenon.compiler.graph.builder import emit
+from jax_tenon.compiler.graph.ir import Value
+from jax_tenon.compiler.graph.ops import Op
+from jax_tenon.compiler.graph.types import BOOL, I32, unsigned
+from jax_tenon.compiler.transforms.decompose.linalg.matrices import (
+    adjoint,
+    column_numbers,
+    diagonal,
+    divided,
+    identity,
+    row_numbers,
+    safe_scale,
+    scaled,
+    squared_magnitude,
+    transposed,
+)
+from jax_tenon.compiler.transforms.decompose.linalg.qr import form_q, qr
+
+_MAX_SWEEPS = 60
+
+
+class _Rotations(NamedTuple):
+    """For each row, as a column: its partner, the sine, and one less the cosine."""
+
+    partner: Value
+    sine: Value
+    versine: Value
+
+    def of_rows(self, a: Value) -> Value:
+        return self._turn(a, _reordered(a, self.partner, -2))
+
+    def of_columns(self, a: Value) -> Value:
+        across = _Rotations(transposed(self.partner), adjoint(self.sine), transposed(self.versine))
+        return across._turn(a, _reordered(a, across.partner, -1))
+
+    def _turn(self, a: Value, other: Value) -> Value:
+        # Adding a small change loses less than multiplying by a cosine that was rounded to one.
+        return a + (self.sine * other - scaled(a, self.versine))
+
+
+# Takes each row's partner and the matrices; gives which rows turned, and the new matrices.
+_Round = Callable[..., Sequence[Value]]
+
+
+def _reordered(a: Value, positions: Value, axis: int) -> Value:
+    return xp.take_along(a, xp.broadcast_to(positions, a.shape), axis)
+
+
+def _rotations(
+    partner: Value, own: Value, coupling: Value, negligible: Callable[[Value], Value]
+) -> tuple[Value, _Rotations]:
+    """Diagonalises each [[own, coupling], [coupling*, partner's own]], and says which needed it."""
+    i, other = row_numbers(partner), _reordered(own, partner, -2)
+    # Partners must agree to the last bit, or their two rows would not make a rotation.
+    coupling = xp.where(i < partner, coupling, xp.conjugate(_reordered(coupling, partner, -2)))
+    size, half_gap = abs(coupling), (own - other) * 0.5
+    turns = i.ne(partner) & (size > negligible(xp.sqrt(abs(own)) * xp.sqrt(abs(other))))
+    reach = abs(half_gap) + abs(xp.make_complex(half_gap, size))
+    reach = xp.where(xp.where(half_gap.eq(0), i < partner, half_gap > 0), reach, -reach)
+    tangent = xp.where(turns, divided(coupling, reach), 0)
+    secant = xp.sqrt(1 + squared_magnitude(tangent))
+    versine = squared_magnitude(tangent) / (secant * (1 + secant))
+    return turns, _Rotations(partner, divided(tangent, secant), versine)
+
+
+def _sweep_until_settled(one_round: _Round, matrices: Sequence[Value]) -> tuple[Value, list[Value]]:
+    """Also says, for each of the batch, whether it was still turning when the sweeps ran out."""
+    shape = (*matrices[0].shape[:-1], 1)
+    size = shape[-2]
+
+    def step(number: Value, turned: Value, *matrices: Value) -> list[Value]:
+        partner = number - xp.iota(shape, -2)
+        turns, *results = one_round(xp.where(partner < 0, partner + size, partner), *matrices)
+        return [turned | turns, *results]
+
+    def sweep(count: Value, _: Value, *matrices: Value) -> list[Value]:
+        return [count + 1, *xp.for_loop(size, step, [xp.full(shape, False, BOOL), *matrices])]
+
+    def unsettled(count: Value, turned: Value, *_: Value) -> Value:
+        return (count < _MAX_SWEEPS) & xp.reduce(Op.OR, turned, range(turned.rank))
+
+    _, turned, *results = xp.while_loop(
+        unsettled, sweep, [xp.full((), 0, I32), xp.full(shape, True, BOOL), *matrices]
+    )
+    return xp.reduce(Op.OR, turned, (-2, -1)), results
+
+
+def _ascending(x: Value) -> Value:
+    keys = xp.elementwise(Op.ORDER_KEY, x, dtype=unsigned(x.dtype.bits))
+    return emit(Op.SORT_ORDER, (keys,), I32, x.shape)
+
+
+def _normalised(a: Value) -> tuple[Value, Value]:
+    scale = safe_scale(a, (-2, -1))
+    return divided(a, xp.at(scale, None, None)), scale
+
+
+def _failed(unsettled: Value, scale: Value) -> Value:
+    return unsettled | ~xp.elementwise(Op.IS_FINITE, scale)
+
+
+def eigh(a: Value, lower: bool) -> tuple[Value, Value, Value]:
+    """Eigenvectors as columns, ascending eigenvalues, and whether that failed. Reads one triangle."""
+    epsilon = float(np.finfo(a.dtype.numpy).eps)
+
+    def one_round(partner: Value, a: Value, basis: Value) -> list[Value]:
+        own, coupling = xp.at(xp.real(diagonal(a)), None), xp.take_along(a, partner, -1)
+        turns, rotate = _rotations(
+            partner, own, coupling, lambda mean: xp.maximum(mean, epsilon) * (epsilon / 2)
+        )
+        cleared = column_numbers(a).eq(partner) & row_numbers(a).ne(partner)
+        return [turns, xp.where(cleared, 0, rotate.of_columns(rotate.of_rows(a))), rotate.of_rows(basis)]
+
+    i, k = row_numbers(a), column_numbers(a)
+    whole = xp.where(i > k if lower else i < k, a, adjoint(a))
+    a, scale = _normalised(xp.where(i.eq(k), xp.convert(xp.real(a), a.dtype), whole))
+    unsettled, (a, basis) = _sweep_until_settled(one_round, [a, identity(a.shape, a.dtype)])
+    values = xp.real(diagonal(a))
+    order = _ascending(values)
+    vectors = adjoint(_reordered(basis, xp.at(order, None), -2))
+    return vectors, xp.take_along(values, order, -1) * xp.at(scale, None), _failed(unsettled, scale)
+
+
+def svd(a: Value, full: bool, with_vectors: bool = True) -> tuple[Value, Value, Value, Value]:
+    """U, descending singular values, V*, and whether that failed. Rotates rows until they are orthogonal."""
+    height, width = a.shape[-2:]
+    if height > width:
+        u, values, vh, failed = svd(transposed(a), full, with_vectors)
+        return transposed(vh), values, transposed(u), failed
+    epsilon = float(np.finfo(a.dtype.numpy).eps)
+    # Rounding alone makes orthogonal rows overlap this much, relative to their lengths.
+    tolerance = epsilon * max(2.0, width**0.25)
+
+    def one_round(partner: Value, a: Value, *basis: Value) -> list[Value]:
+        own = xp.at(xp.reduce(Op.ADD, squared_magnitude(a), -1), None)
+        coupling = xp.at(xp.reduce(Op.ADD, a * xp.conjugate(_reordered(a, partner, -2)), -1), None)
+        # A row that has shrunk to far below the rounding errors has no direction worth keeping.
+        vanished = xp.minimum(own, _reordered(own, partner, -2)) < epsilon**4
+        turns, rotate = _rotations(
+            partner, own, coupling, lambda mean: xp.where(vanished, np.inf, mean * tolerance)
+        )
+        return [turns, *map(rotate.of_rows, (a, *basis))]
+
+    a, scale = _normalised(a)
+    start = identity((*a.shape[:-1], height), a.dtype)
+    unsettled, (a, *basis) = _sweep_until_settled(one_round, [a, start] if with_vectors else [a])
+    lengths = xp.sqrt(xp.reduce(Op.ADD, squared_magnitude(a), -1))
+    order = _ascending(-lengths)
+    u = adjoint(_reordered(basis[0], xp.at(order, None), -2)) if basis else start
+    # Unlike dividing by the lengths, QR also gives directions for the rows that are zero or missing.
+    packed, taus = qr(adjoint(_reordered(a, xp.at(order, None), -2)))
+    flipped = xp.at(xp.real(diagonal(packed)) < 0, None, slice(None))
+    vh = adjoint(form_q(packed, taus, width if full else height))
+    values = xp.take_along(lengths, order, -1) * xp.at(scale, None)
+    return xp.where(flipped, -u, u), values, vh, _failed(unsettled, scale)

@@ -1,0 +1,122 @@
+"""What the factorisations share. A matrix is the last two axes of a value; the rest are a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from jax_tenon.compiler.graph import array as xp
+from jax_tenon.compiler.graph.ir import Value
+from jax_tenon.compiler.graph.ops import Op, Shape, Window
+from jax_tenon.compiler.graph.types import I32, DType, unsigned
+
+# A position that is known while compiling, or only in a loop.
+Index: TypeAlias = int | Value
+
+MAX_STEPS_UNROLLED = 8
+
+
+def repeat(
+    count: int,
+    step: Callable[..., Sequence[Value]],
+    carries: Sequence[Value],
+    invariants: Sequence[Value] = (),
+) -> Sequence[Value]:
+    """`for_loop`, unrolled if it is short, so that `step` gets an `Index`."""
+    if count > MAX_STEPS_UNROLLED:
+        return xp.for_loop(count, step, carries, invariants)
+    for j in range(count):
+        carries = step(j, *carries, *invariants)
+    return carries
+
+
+def _starts(a: Value, axis: int, start: Index) -> list[Index]:
+    return [start if d == axis % a.rank else 0 for d in range(a.rank)]
+
+
+def _band(a: Value, axis: int, start: Index, count: int) -> Value:
+    if isinstance(start, int):
+        return xp.along(a, axis % a.rank, slice(start, start + count))
+    shape = [count if d == axis % a.rank else size for d, size in enumerate(a.shape)]
+    return xp.dynamic_slice(a, _starts(a, axis, start), shape)
+
+
+def rows(a: Value, start: Index, count: int = 1) -> Value:
+    return _band(a, -2, start, count)
+
+
+def columns(a: Value, start: Index, count: int = 1) -> Value:
+    return _band(a, -1, start, count)
+
+
+def with_rows(a: Value, start: Index, block: Value) -> Value:
+    return xp.dynamic_update(a, block, _starts(a, -2, start))
+
+
+def row_numbers(a: Value) -> Value:
+    return xp.iota(a.shape, -2)
+
+
+def column_numbers(a: Value) -> Value:
+    return xp.iota(a.shape, -1)
+
+
+def transposed(a: Value) -> Value:
+    return xp.move_axis(a, -1, -2)
+
+
+def adjoint(a: Value) -> Value:
+    return xp.conjugate(transposed(a))
+
+
+def diagonal(a: Value) -> Value:
+    terms = tuple(((min(d, a.rank - 2), 1),) for d in range(a.rank))
+    return xp.view(a, (*a.shape[:-2], min(a.shape[-2:])), Window((0,) * a.rank, terms))
+
+
+def identity(shape: Shape, dtype: DType) -> Value:
+    return xp.convert(xp.iota(shape, -2).eq(xp.iota(shape, -1)), dtype)
+
+
+def by_parts(x: Value, function: Callable[[Value], Value]) -> Value:
+    """Applies a real function to each part, which is cheaper than complex arithmetic with a real."""
+    return xp.make_complex(function(xp.real(x)), function(xp.imag(x))) if x.dtype.is_complex else function(x)
+
+
+def divided(x: Value, divisor: Value) -> Value:
+    return by_parts(x, lambda part: part / divisor)
+
+
+def scaled(x: Value, factor: Value) -> Value:
+    return by_parts(x, lambda part: part * factor)
+
+
+def squared_magnitude(x: Value) -> Value:
+    return xp.real(x) * xp.real(x) + xp.imag(x) * xp.imag(x) if x.dtype.is_complex else x * x
+
+
+def rough_magnitude(x: Value) -> Value:
+    """The measure by which LAPACK picks a pivot."""
+    return abs(xp.real(x)) + abs(xp.imag(x)) if x.dtype.is_complex else abs(x)
+
+
+def safe_scale(a: Value, axes: Sequence[int]) -> Value:
+    """A power of two near the largest magnitude along the axes, by which division is exact."""
+    extent = xp.maximum(abs(xp.real(a)), abs(xp.imag(a))) if a.dtype.is_complex else abs(a)
+    largest, info = xp.reduce(Op.MAX, extent, axes), np.finfo(a.dtype.numpy)
+    exponent = xp.bitcast(largest, unsigned(info.bits)) & -(1 << info.nmant)
+    return xp.maximum(xp.bitcast(exponent, largest.dtype), float(info.tiny))
+
+
+def first_failure(failed: Value) -> Value:
+    """LAPACK's `info`: the position of the first true along the last axis, from 1, or else 0."""
+    count = failed.shape[-1]
+    if count > MAX_STEPS_UNROLLED:
+        first = xp.reduce(Op.MIN, xp.where(failed, xp.iota(failed.shape, -1), count), -1)
+        return xp.where(first.eq(count), 0, first + 1)
+    info = xp.full(failed.shape[:-1], 0, I32)
+    for j in reversed(range(count)):
+        info = xp.where(xp.at(failed, j), j + 1, info)
+    return info

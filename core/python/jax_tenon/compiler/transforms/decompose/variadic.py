@@ -1,0 +1,65 @@
+"""A scatter or a reduction of several arrays at once, as one for each."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from jax_tenon.compiler.graph import array as xp
+from jax_tenon.compiler.graph.bodies import Body, scatter, scatter_in_turn
+from jax_tenon.compiler.graph.builder import trace
+from jax_tenon.compiler.graph.ir import Graph, Value
+from jax_tenon.compiler.graph.ops import Op
+from jax_tenon.compiler.graph.rewrite import inline
+from jax_tenon.compiler.graph.rounding import BLOCK_TERMS, keeps_order
+from jax_tenon.compiler.transforms.decompose.table import decomposes
+
+
+def separate(region: Graph) -> list[Graph] | None:
+    """A region of (*left, *right) as one region for each pair, if no result reads another's pair."""
+    count = len(region.results)
+    reads = {parameter: {i % count} for i, parameter in enumerate(region.parameters)}
+    for value in region.values:
+        reads[value] = set().union(*(reads[x] for x in value.operands))
+    if region.has_effect or any(reads[result] - {i} for i, result in enumerate(region.results)):
+        return None
+
+    def only(i: int) -> Graph:
+        def combine(left: Value, right: Value) -> Value:
+            arguments = [xp.full(p.shape, 0, p.dtype) for p in region.parameters]
+            arguments[i::count] = left, right
+            return inline(region, arguments)[i]
+
+        return trace(combine, [p.type for p in region.parameters[i::count]])
+
+    return [only(i) for i in range(count)]
+
+
+@decomposes(Op.REDUCE)
+def joint_monoids(value: Value) -> list[Value] | None:
+    """reduce((x, y), (add, max))  ->  sum(x), max(y), which vectorise and still share their loop."""
+    count = len(value.types)
+    regions = separate(value.regions[0]) if count > 1 else None
+    if regions is None:
+        return None
+    is_short = value.operands[0].size <= BLOCK_TERMS * math.prod(value.types[0].shape)
+    for region, x in zip(regions, value.operands):
+        # A short product is not vectorised along its factors, so alone it would only read them again.
+        if (op := xp.monoid_of(region)) is None or (is_short and keeps_order(op, x.dtype)):
+            return None
+    folds = zip(value.operands, value.operands[count:], regions)
+    return [xp.fold([x], [initial], value.attribute, region)[0] for x, initial, region in folds]
+
+
+@decomposes(Op.JOINT_SCATTER)
+def joint_scatter(value: Value) -> Sequence[Value]:
+    count = len(value.types)
+    arrays, updates = value.operands[:count], value.operands[count : 2 * count]
+    where, window = value.operands[2 * count :], value.attribute
+    if not where[0].size or not arrays[0].size:
+        return arrays
+    regions = separate(value.regions[0])
+    if regions is None:
+        return scatter_in_turn(Body(value.regions[0]), arrays, updates, where, window)
+    parts = zip(regions, arrays, updates, strict=True)
+    return [scatter(Body(region), [x], [update], where, window)[0] for region, x, update in parts]

@@ -1,0 +1,179 @@
+"""Sliding windows: a padded array seen through an overlapping view, then reduced or multiplied."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import TypeVar
+
+from jax_tenon.compiler.graph import array as a
+from jax_tenon.compiler.graph import bodies
+from jax_tenon.compiler.graph.bodies import Body
+from jax_tenon.compiler.graph.builder import emit
+from jax_tenon.compiler.graph.ir import Value
+from jax_tenon.compiler.graph.ops import Convolution, DotAxes, Op, Pairs, Sliding, Window, identity
+from jax_tenon.compiler.graph.scalars import spread
+from jax_tenon.compiler.graph.types import BOOL, I32
+from jax_tenon.compiler.graph.windows import fold_windows, scatter_to_taps, selected_taps
+from jax_tenon.compiler.transforms.decompose.table import decomposes
+
+T = TypeVar("T")
+_MAX_PHASES = 16
+_LONGEST_PLAIN_WINDOW = 32
+
+
+def _interleave(parts: Sequence[Value], axis: int, length: int) -> Value:
+    return a.along(a.flatten(a.stack(parts, axis + 1), axis, axis + 2), axis, slice(length))
+
+
+def _replace(items: tuple[T, ...], position: int, item: T) -> tuple[T, ...]:
+    return (*items[:position], item, *items[position + 1 :])
+
+
+@decomposes(Op.CONVOLUTION)
+def convolve_by_phase(value: Value) -> Value | None:
+    """Outputs that are a dilation apart meet the same taps, so each such phase skips the holes."""
+    x, kernel = value.operands
+    w = value.convolution.window
+    dilated = [
+        d for d, gap in enumerate(w.base_dilation) if gap > 1 and w.strides[d] == w.window_dilation[d] == 1
+    ]
+    if not dilated or math.prod(w.base_dilation) > _MAX_PHASES or 0 in (x.size, kernel.size):
+        return None
+    d = dilated[0]
+    gap, low = w.base_dilation[d], w.padding[d][0]
+    count = -(-value.shape[d + 1] // gap)
+    shape, phases = _replace(value.shape, d + 1, count), []
+    for phase in range(gap):
+        first = (low - phase) % gap
+        taps = a.along(kernel, d, slice(first, None, gap))
+        before = (low - phase - first) // gap
+        after = count + taps.shape[d] - 1 - before - x.shape[d + 1]
+        sliding = w._replace(
+            sizes=taps.shape[:-2],
+            padding=_replace(w.padding, d, (before, after)),
+            base_dilation=_replace(w.base_dilation, d, 1),
+        )
+        phases.append(
+            emit(Op.CONVOLUTION, (x, taps), value.dtype, shape, value.attribute._replace(window=sliding))
+        )
+    return _interleave(phases, d + 1, value.shape[d + 1])
+
+
+@decomposes(Op.CONVOLUTION)
+def convolve(value: Value) -> Value:
+    x, kernel = value.operands
+    if 0 in (x.size, kernel.size):
+        return a.full(value.shape, 0, value.dtype)
+    settings: Convolution = value.attribute
+    w, rank = settings.window, x.rank - 2
+    groups = settings.feature_groups * settings.batch_groups
+    spaces = zip(w.padding, w.base_dilation, strict=True)
+    padded = a.pad(x, 0, [(0, 0, 0), *((low, high, gap - 1) for (low, high), gap in spaces), (0, 0, 0)])
+    # The patches are [group, batch, *outputs, *taps, feature].
+    shape = (groups, *value.shape[:-1], *kernel.shape[:-1])
+    batch: Pairs = ((1, 1), (0, value.shape[0])) if settings.batch_groups > 1 else ((1, 1),)
+    feature: Pairs = ((len(shape) - 1, 1), *[(0, shape[-1])] * (settings.feature_groups > 1))
+    space = (((2 + d, w.strides[d]), (2 + rank + d, w.window_dilation[d])) for d in range(rank))
+    patches = a.view(padded, shape, Window((0,) * x.rank, (batch, *space, feature)))
+    kernel = a.reshape(kernel, (*kernel.shape[:-1], groups, kernel.shape[-1] // groups))
+    axes = DotAxes(((0, rank + 1),), tuple((2 + rank + d, d) for d in range(rank + 1)))
+    return a.reshape(a.move_axis(a.dot(patches, kernel, axes, value.dtype), 0, -2), value.shape)
+
+
+@decomposes(Op.REDUCE_WINDOW)
+def cumulative(value: Value) -> list[Value] | None:
+    """JAX writes a running total as a window that is as long as the axis."""
+    w: Sliding = value.attribute
+    op = a.monoid_of(value.regions[0])
+    axes = [d for d, size in enumerate(w.sizes) if size > 1 or w.padding[d] != (0, 0)]
+    if op is None or len(axes) != 1 or {*w.strides, *w.base_dilation, *w.window_dilation} != {1}:
+        return None
+    (x, initial), (axis,) = value.operands, axes
+    length = x.shape[axis]
+    if w.sizes[axis] != length or w.padding[axis] not in ((length - 1, 0), (0, length - 1)):
+        return None
+    if x.dtype.is_complex and op not in (Op.ADD, Op.MUL):
+        return None
+    if initial.splat is None or initial.splat != (0 if op is Op.ADD else identity(op, x.dtype)):
+        return None
+    return [a.scan(op, x, axis, reverse=w.padding[axis][0] == 0)]
+
+
+@decomposes(Op.REDUCE_WINDOW)
+def long_windows_by_doubling(value: Value) -> list[Value] | None:
+    """Two windows make one twice as long, so `cumlogsumexp` or a moving maximum takes log n steps, not n.
+
+    The order of the elements is kept. Their grouping is not, which the specification leaves open.
+    """
+    w: Sliding = value.attribute
+    body, count, shape = Body(value.regions[0]), len(value.types), value.types[0].shape
+    axes = [d for d, size in enumerate(w.sizes) if size > 1]
+    if len(axes) != 1 or not body.fits_kernel or {*w.strides, *w.base_dilation, *w.window_dilation} != {1}:
+        return None
+    axis, size = axes[0], w.sizes[axes[0]]
+    # Each step goes through memory, which costs more than a single operation does.
+    step_cost = (shape[axis] + size) * (32 if a.monoid_of(body.graph) else 2)
+    if size <= _LONGEST_PLAIN_WINDOW or 0 in shape or shape[axis] * size < step_cost * size.bit_length():
+        return None
+    initial, config = value.operands[count:], [(low, high, 0) for low, high in w.padding]
+    elements = [a.pad(x, filler, config) for x, filler in zip(value.operands[:count], initial, strict=True)]
+
+    def joined(first: list[Value], second: list[Value], offset: int) -> list[Value]:
+        second = [a.along(x, axis, slice(offset, None)) for x in second]
+        first = [a.along(x, axis, slice(second[0].shape[axis])) for x in first]
+        return bodies.apply(body, [*first, *second], second[0].shape)
+
+    totals, length = elements, 1
+    for bit in f"{size:b}"[1:]:
+        totals, length = joined(totals, totals, length), 2 * length
+        if bit == "1":
+            totals, length = joined(totals, elements, length), length + 1
+    return joined([a.broadcast_to(x, shape) for x in initial], totals, 0)
+
+
+@decomposes(Op.REDUCE_WINDOW)
+def reduce_windows(value: Value) -> list[Value]:
+    return fold_windows(Body(value.regions[0]), value.operands, value.attribute, value.types[0].shape)
+
+
+@decomposes(Op.SELECT_AND_SCATTER)
+def select_and_scatter(value: Value) -> Value:
+    """Each element asks the few windows that cover it whether they chose it, so nothing scatters."""
+    x, source, initial = value.operands
+    select, combine = value.regions
+    w: Sliding = value.attribute
+    result = a.broadcast_to(initial, x.shape)
+    if source.size == 0:
+        return result
+    chosen = selected_taps(Body(select), x, w, source.shape)
+    overlaps = [-(-size // stride) for size, stride in zip(w.sizes, w.strides, strict=True)]
+    if math.prod(overlaps) > _MAX_PHASES:
+        return scatter_to_taps(Body(combine), result, source, chosen, w)
+    # A padded position is cell * stride + phase. Window `cell - back` has it at tap back * stride + phase.
+    cells = [
+        -(-(n + max(low, 0) - min(low, 0)) // s)
+        for n, (low, _), s in zip(x.shape, w.padding, w.strides, strict=True)
+    ]
+    shape = tuple(n for pair in zip(cells, w.strides, strict=True) for n in pair)
+    total = a.broadcast_to(initial, shape)
+    for back in itertools.product(*(reversed(range(n)) for n in overlaps)):
+        config = [(b, cell - b - n, 0) for b, cell, n in zip(back, cells, source.shape, strict=True)]
+        winner, share = (
+            a.broadcast_in(a.pad(v, filler, config), shape, range(0, len(shape), 2))
+            for v, filler in ((chosen, -1), (source, 0))
+        )
+        tap, covered = a.full(shape, 0, I32), a.full(shape, True, BOOL)
+        for d, size in enumerate(w.sizes):
+            offset = a.iota(shape, 2 * d + 1) + back[d] * w.strides[d]
+            tap = tap * size + offset
+            covered = covered & (offset < size) if (back[d] + 1) * w.strides[d] > size else covered
+        total = a.where(
+            covered & winner.eq(tap), spread(combine, [total, share], shape)[combine.results[0]], total
+        )
+    total = a.reshape(total, [cell * stride for cell, stride in zip(cells, w.strides, strict=True)])
+    crop = [
+        (-low, n + low - have, 0) for n, (low, _), have in zip(x.shape, w.padding, total.shape, strict=True)
+    ]
+    return a.pad(total, initial, crop)

@@ -1,0 +1,154 @@
+"""Elementwise identities. None changes a NaN, an infinity or the sign of a zero."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from jax_tenon.compiler.graph import array as a
+from jax_tenon.compiler.graph.builder import emit
+from jax_tenon.compiler.graph.ir import Value
+from jax_tenon.compiler.graph.ops import ELEMENTWISE_PRIMITIVES, MONOIDS, Op, identity
+from jax_tenon.compiler.graph.rewrite import RuleTable
+from jax_tenon.compiler.graph.types import BOOL, F32, F64
+
+RULES = RuleTable()
+
+_INTEGER_FOLDS: dict[Op, Callable[..., Any]] = {
+    Op.ADD: operator.add,
+    Op.SUB: operator.sub,
+    Op.MUL: operator.mul,
+    Op.NEG: operator.neg,
+    Op.AND: operator.and_,
+    Op.OR: operator.or_,
+    Op.XOR: operator.xor,
+    Op.MAX: max,
+    Op.MIN: min,
+    Op.EQ: operator.eq,
+    Op.NE: operator.ne,
+    Op.LT: operator.lt,
+    Op.LE: operator.le,
+}
+
+
+@RULES.on(*_INTEGER_FOLDS)
+def integer_constants(value: Value) -> Value | None:
+    if value.operands[0].op is not Op.CONSTANT or value.operands[-1].op is not Op.CONSTANT:
+        return None
+    numbers = [x.splat for x in value.operands]
+    if None in numbers or not (value.operands[0].dtype.is_integer or value.operands[0].dtype is BOOL):
+        return None
+    return a.full(value.shape, _INTEGER_FOLDS[value.op](*numbers), value.dtype)
+
+
+@RULES.on(*MONOIDS)
+def neutral_operand(value: Value) -> Value | None:
+    for x, other in (value.operands, value.operands[::-1]):
+        if other.op is not Op.CONSTANT or value.dtype.is_complex or (number := other.splat) is None:
+            continue
+        neutral = identity(value.op, value.dtype)
+        if number == neutral and math.copysign(1, number) == math.copysign(1, neutral):
+            return x
+        if number == 0 and value.op in (Op.MUL, Op.AND) and not value.dtype.is_float:
+            return other
+    return None
+
+
+@RULES.on(Op.SUB, Op.SHIFT_LEFT, Op.SHIFT_RIGHT_LOGICAL, Op.SHIFT_RIGHT_ARITHMETIC)
+def zero_on_the_right(value: Value) -> Value | None:
+    x, y = value.operands
+    return x if not x.dtype.is_complex and y.splat == 0 and math.copysign(1, y.splat) > 0 else None
+
+
+@RULES.on(Op.DIV)
+def divide_by_power_of_two(value: Value) -> Value | None:
+    x, y = value.operands
+    exact = value.dtype in (F32, F64) and y.splat is not None and abs(math.frexp(y.splat)[0]) == 0.5
+    return x * (1 / y.splat) if exact and 2**-100 < abs(y.splat) < 2**100 else None
+
+
+@RULES.on(Op.NEG, Op.NOT)
+def twice_inverted(value: Value) -> Value | None:
+    (x,) = value.operands
+    if value.op is Op.NOT and x.splat is not None:
+        return a.full(x.shape, not x.splat if x.dtype is BOOL else ~x.splat, x.dtype)
+    return x.operands[0] if x.op is value.op else None
+
+
+@RULES.on(Op.SELECT)
+def known_choice(value: Value) -> Value | None:
+    condition, yes, no = value.operands
+    if yes is no or condition.splat is not None:
+        return yes if condition.splat else no
+    if value.dtype is BOOL and (yes.splat, no.splat) in ((True, False), (False, True)):
+        return condition if yes.splat else ~condition
+    return None
+
+
+@RULES.on(Op.CONVERT)
+def convert_constant(value: Value) -> Value | None:
+    """Folds only conversions that lose nothing, so that rounding is defined in one place.
+
+    The exception is a Python float's to float32, which would otherwise need float64 on the device.
+    """
+    (x,) = value.operands
+    if x.dtype is value.dtype:
+        return x
+    number = x.splat
+    if number is None or x.dtype.is_complex or value.dtype.is_complex:
+        return None
+    if value.dtype.is_integer and not x.dtype.is_float:
+        return a.full(x.shape, number, value.dtype)
+    if value.dtype.is_float and (number == 0 or math.isinf(number) or 2**-100 < abs(number) < 2**100):
+        folded = a.full(x.shape, float(number), value.dtype)
+        return folded if folded.splat == number or (x.dtype is F64 and value.dtype is F32) else None
+    return None
+
+
+@RULES.on(Op.POW)
+def constant_exponent(value: Value) -> Value | None:
+    """Small whole and half powers are a few products and a square root, within 5 ULP."""
+    x, exponent = value.operands[0], value.operands[1].splat
+    if value.dtype not in (F32, F64) or exponent not in (0, 1, 2, 3, 4, -1, -2, 0.5, 1.5, 2.5, -0.5, -1.5):
+        return None
+    whole = int(abs(exponent))
+    power = a.full(x.shape, 1, x.dtype)
+    if whole != abs(exponent):
+        # Unlike a square root, a power is positive at -0 and at -infinity.
+        x = a.where(x.eq(-math.inf), math.inf, x)
+        power, x = abs(a.sqrt(x)), abs(x)
+    if exponent < 0:
+        # Inverting last would lose results whose inverse is subnormal.
+        power = 1 / power if whole != -exponent else power
+        x = 1 / x if whole == -exponent else power * power
+    for _ in range(whole):
+        power = power * x
+    return power
+
+
+@RULES.on(*ELEMENTWISE_PRIMITIVES)
+def before_broadcast(value: Value) -> Value | None:
+    """Work on equally broadcast operands is done once, before the broadcast."""
+    view = None
+    for x in value.operands:
+        if x.op is Op.VIEW and x.operands[0].size < x.size:
+            if view is not None and (x.attribute, x.operands[0].shape) != (
+                view.attribute,
+                view.operands[0].shape,
+            ):
+                return None
+            view = x
+        elif x.op is not Op.CONSTANT or x.splat is None:
+            return None
+    if view is None or any(len(terms) > 1 for terms in view.window.terms):
+        return None
+    shape = view.operands[0].shape
+    if math.prod(shape) != math.prod(value.shape[axis] for terms in view.window.terms for axis, _ in terms):
+        return None
+    small = [
+        x.operands[0] if x.op is Op.VIEW else emit(x.op, (), x.dtype, shape, x.attribute)
+        for x in value.operands
+    ]
+    return a.view(emit(value.op, small, value.dtype, shape, value.attribute), value.shape, view.attribute)

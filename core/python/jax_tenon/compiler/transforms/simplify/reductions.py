@@ -1,0 +1,136 @@
+"""Rewrites reductions, scans and products into forms that vectorise and run in parallel."""
+
+from __future__ import annotations
+
+import math
+
+from jax_tenon.compiler.graph import array as a
+from jax_tenon.compiler.graph.ir import Graph, Value
+from jax_tenon.compiler.graph.matmul import is_dense
+from jax_tenon.compiler.graph.ops import Op, identity
+from jax_tenon.compiler.graph.rewrite import RuleTable
+from jax_tenon.compiler.graph.rounding import BLOCK_TERMS, keeps_order
+from jax_tenon.compiler.transforms.operand_layout import MIN_INTERLEAVED, with_operand_laid_out
+
+RULES = RuleTable()
+
+_SHORTEST_SEARCH = 32
+_MIN_SCAN_BLOCK, _MAX_SCAN_BLOCK = 1 << 10, 1 << 14
+_MAX_SERIAL_SCAN = 1 << 16
+
+
+@RULES.on(Op.REDUCE)
+def one_element(value: Value) -> Value | list[Value] | None:
+    op = a.monoid_of(value.regions[0])
+    x, shape = value.operands[0], value.types[0].shape
+    if op is None or x.size != math.prod(shape):
+        return None
+    return [a.elementwise(op, value.operands[1], a.reshape(x, shape))]
+
+
+def _extreme_sought(region: Graph) -> Op | None:
+    """MAX or MIN if the region keeps the first extreme value, or first NaN, and its position."""
+    if len(region.parameters) != 4 or any(result.op is not Op.SELECT for result in region.results):
+        return None
+    best, best_at, new, new_at = region.parameters
+
+    def terms(x: Value, op: Op) -> set[Value]:
+        return {term for y in x.operands for term in terms(y, op)} if x.op is op else {x}
+
+    def forms(x: Value, op: Op) -> set[tuple[object, ...]]:
+        return {
+            (t.op, frozenset(forms(t, Op.AND))) if t.op is Op.AND else (t.op, *t.operands)
+            for t in terms(x, op)
+        }
+
+    value, position = region.results
+    tie = (Op.AND, frozenset({(Op.EQ, best, new), (Op.LT, best_at, new_at)}))
+    for op, wins in ((Op.MAX, (Op.LT, new, best)), (Op.MIN, (Op.LT, best, new))):
+        stays = {wins, (Op.NE, best, best)}
+        chooses = value.operands[1:] == (best, new) and position.operands[1:] == (best_at, new_at)
+        if (
+            chooses
+            and forms(value.operands[0], Op.OR) == stays
+            and forms(position.operands[0], Op.OR) == {*stays, tie}
+        ):
+            return op
+    return None
+
+
+@RULES.on(Op.REDUCE)
+def position_of_extreme(value: Value) -> list[Value] | None:
+    """Finding the extreme and then its first position takes two reductions, but both vectorise."""
+    if len(value.operands) != 4 or len(value.attribute) != 1:
+        return None
+    x, positions, initial, initial_position = value.operands
+    (axis,), op = value.attribute, _extreme_sought(value.regions[0])
+    if op is None or x.shape[axis] < _SHORTEST_SEARCH or x.dtype.is_complex or not positions.dtype.is_integer:
+        return None
+    counts_up = (
+        positions.op is Op.IOTA and positions.attribute == axis and x.shape[axis] <= positions.dtype.limits[1]
+    )
+    if not counts_up or initial_position.splat != 0 or initial.splat != identity(op, x.dtype):
+        return None
+    kept = [d for d in range(x.rank) if d != axis]
+    found = x.eq(a.broadcast_in(a.reduce(op, x, axis), x.shape, kept)) | x.ne(x)
+    first = a.reduce(Op.MIN, a.where(found, positions, positions.dtype.limits[1]), axis)
+    return [a.along(a.take_along(x, a.along(first, axis, None), axis), axis, 0), first]
+
+
+@RULES.on(Op.DOT)
+def few_columns(value: Value) -> Value | None:
+    """A tall matrix times a few columns is read along its rows, so the columns must lie that way too."""
+    (left, right), (batch, contracted) = value.operands, value.attribute
+    if batch or contracted != ((left.rank - 1, 0),) or right.rank != 2 or left.op is Op.VIEW:
+        return None
+    is_tall = right.shape[0] >= 16 and 1 < right.shape[1] <= 4 and left.size >= 256 * right.shape[0]
+    return with_operand_laid_out(value, value.operands, 1, depth_last=True) if is_tall else None
+
+
+@RULES.on(Op.DOT)
+def batch_innermost(value: Value) -> Value | None:
+    """Packing one matrix at a time would use one element of each cache line, so all are moved at once."""
+    batch, contracted = value.attribute
+    for side, x in enumerate(value.operands if batch and is_dense(value) else ()):
+        axis = _innermost_axis(x)
+        if axis in [pair[side] for pair in batch] and x.shape[axis] >= MIN_INTERLEAVED:
+            depth_last = max(pair[side] for pair in contracted) > max(a.free_axes(x, value.attribute, side))
+            return with_operand_laid_out(value, value.operands, side, depth_last)
+    return None
+
+
+def _innermost_axis(x: Value) -> int:
+    """The axis along which memory is contiguous. -1 if there is none, or if a copy would be larger."""
+    source = x.operands[0] if x.op is Op.VIEW else x
+    last = max((d for d, size in enumerate(source.shape) if size > 1), default=-1)
+    if source is x:
+        return last
+    steps = x.window.terms[last] if x.size <= source.size else ()
+    return next((axis for axis, step in steps if step == 1), -1)
+
+
+@RULES.on(Op.SCAN)
+def long_scan(value: Value) -> Value | None:
+    """Scans blocks in parallel, and adds to each the total of those before it."""
+    (x,), (axis, reverse, op, _) = value.operands, value.attribute
+    length = x.shape[axis]
+    if length == 1:
+        return x
+    if length <= _MAX_SERIAL_SCAN or x.dtype.is_narrow or x.dtype.is_complex or keeps_order(op, x.dtype):
+        return None
+    if reverse:
+        backwards = slice(None, None, -1)
+        return a.along(a.scan(op, a.along(x, axis, backwards), axis), axis, backwards)
+    size = min(max(1 << (length // BLOCK_TERMS).bit_length(), _MIN_SCAN_BLOCK), _MAX_SCAN_BLOCK)
+    sizes = [-(-length // size), size]
+    while sizes[0] > BLOCK_TERMS:
+        groups = -(-sizes[0] // BLOCK_TERMS)
+        sizes[:1] = groups, -(-sizes[0] // groups)
+    neutral, innermost = identity(op, x.dtype), axis + len(sizes) - 1
+    result = running = a.scan(op, a.in_blocks(x, neutral, axis, tuple(sizes)), innermost)
+    # Each level's offsets are summed one by one, and added from the inside. A block then starts from
+    # exactly what the one before it ended with, and a running total cannot fall between them.
+    for d in reversed(range(axis, innermost)):
+        running = a.scan(op, a.along(running, d + 1, slice(-1, None)), d, sequential=True)
+        result = a.elementwise(op, a.pad_along(running, neutral, d, 1, -1), result)
+    return a.from_blocks(result, axis, x.shape)

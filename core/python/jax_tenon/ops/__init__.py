@@ -1,0 +1,1 @@
+"""Operations that JAX programs may call."""

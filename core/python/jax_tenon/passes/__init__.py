@@ -1,1 +1,0 @@
-"""The passes from a graph to kernels and steps. `pipeline` lists them in order."""

@@ -1,5 +1,0 @@
-"""Turns complex values into pairs of real ones, so that no kernel needs a complex type."""
-
-from jax_tenon.passes.complex_numbers.split import split_complex
-
-__all__ = ["split_complex"]

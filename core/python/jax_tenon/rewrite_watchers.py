@@ -1,7 +1,0 @@
-"""Who hears what a forwarding backend made of a program. Importing this does not import JAX."""
-
-from collections.abc import Callable
-
-from jax_tenon.forwarding import Rewritten
-
-WATCHERS: list[Callable[[Rewritten], None]] = []

@@ -1,0 +1,7 @@
+"""Who hears what a forwarding backend made of a program. Importing this does not import JAX."""
+
+from collections.abc import Callable
+
+from jax_tenon.api.forwarding import Rewritten
+
+WATCHERS: list[Callable[[Rewritten], None]] = []

@@ -1,0 +1,1 @@
+"""Plumbing: dumps, worker processes and the terminal."""

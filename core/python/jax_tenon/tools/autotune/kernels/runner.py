@@ -1,0 +1,22 @@
+"""What the ways of running a kernel have in common."""
+
+from __future__ import annotations
+
+import abc
+
+from jax_tenon.tools.autotune.kernels.inputs import Arrays
+
+
+class Runner(abc.ABC):
+    """A kernel that has been compiled for the inputs' shapes."""
+
+    @abc.abstractmethod
+    def run(self, inputs: Arrays) -> tuple[Arrays, str | None]:
+        """Its results, and any harm that it did to other memory."""
+
+    @abc.abstractmethod
+    def time(self, runs: int) -> float:
+        """On the inputs that it was built with."""
+
+    def close(self) -> None:  # noqa: B027 (JAX frees its own)
+        pass
