@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 from jax_tenon.api.errors import TenonError
-from jax_tenon.runtime.devices import DeviceReport, describe_devices
 
 if TYPE_CHECKING:
-    from jax_tenon.api.forwarding import ForwardingBackend
     from jax_tenon.codegen import CodeGenerator
+    from jax_tenon.runtime.forwarding import ForwardingBackend
 
 BACKEND_GROUP = "jax_tenon.backends"
 
@@ -48,17 +47,13 @@ class BaseBackend(abc.ABC):
 
     @abc.abstractmethod
     def _tenon_key_files(self) -> list[Path]:
-        """The files that code depends on because of the backend's kind."""
-
-    @abc.abstractmethod
-    def _tenon_devices(self) -> list[DeviceReport]:
-        """Those that can be described without starting the platform."""
+        """The files to hash into cache keys, besides the Python sources."""
 
     @abc.abstractmethod
     def _tenon_visit(
         self, compiling: Callable[[Backend], T], forwarding: Callable[[ForwardingBackend], T]
     ) -> T:
-        """Calls the function for this kind. It is for the layers above, which the kinds cannot import."""
+        """The visitor pattern: calls `compiling` for a `Backend`, and `forwarding` for the other kind."""
 
 
 class Backend(BaseBackend):
@@ -94,9 +89,6 @@ class Backend(BaseBackend):
 
     def _tenon_key_files(self) -> list[Path]:
         return [self.driver_library()]
-
-    def _tenon_devices(self) -> list[DeviceReport]:
-        return describe_devices(self.driver_library(), self.visible_devices_option)
 
     def _tenon_visit(
         self, compiling: Callable[[Backend], T], forwarding: Callable[[ForwardingBackend], T]

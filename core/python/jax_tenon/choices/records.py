@@ -17,7 +17,7 @@ from typing import Any
 
 from jax_tenon.api.errors import TenonError
 from jax_tenon.choices.options import Candidate
-from jax_tenon.tools.autotune.trial import Trial, key_of
+from jax_tenon.choices.trial import Trial, key_of
 
 FORMAT = 1
 _DAMAGE = (OSError, ValueError, LookupError, TypeError, RecursionError, TenonError)

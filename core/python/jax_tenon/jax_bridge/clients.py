@@ -18,7 +18,13 @@ from jaxlib.mlir.dialects import stablehlo
 
 from jax_tenon.api.backend import Backend, BaseBackend
 from jax_tenon.jax_bridge import compiling, dlpack, exiting, features, ffi, fit, lowerings, processes
-from jax_tenon.runtime.devices import OPTIONS, VisibleDevicesError, describe_devices, visible_ordinals
+from jax_tenon.runtime.devices import (
+    OPTIONS,
+    VisibleDevicesError,
+    describe_devices,
+    visible_devices,
+    visible_ordinals,
+)
 
 _logger = logging.getLogger("jax_tenon")
 
@@ -99,7 +105,7 @@ class DriverPlatform(Platform):
 
 def driver_topology(backend: Backend, api: Any, target: str, device_count: int = 0) -> Any:
     if not target and _visible_ordinals(backend):  # the core would open every device to describe it
-        visible = backend._tenon_devices()
+        visible = visible_devices(backend)
         target, device_count = visible[0].target, len(visible)
     options = _options(backend) | ({"device_count": device_count} if device_count else {})
     compiling.install()

@@ -13,9 +13,9 @@ from jax._src import cloud_tpu_init, distributed, lib, xla_bridge
 from jaxlib import xla_client
 
 from jax_tenon.api.errors import TenonError
-from jax_tenon.api.forwarding import ForwardingBackend, InnerLibrary, inner_library
 from jax_tenon.jax_bridge import clients, compiling, fit, host
-from jax_tenon.tools.autotune.forwarded import LISTENERS
+from jax_tenon.runtime.forwarded_kernels import LISTENERS
+from jax_tenon.runtime.forwarding import ForwardingBackend, InnerLibrary, inner_library
 
 _logger = logging.getLogger("jax_tenon")
 

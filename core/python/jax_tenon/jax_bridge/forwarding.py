@@ -6,11 +6,11 @@ import hashlib
 import logging
 
 from jax_tenon import _core
-from jax_tenon.api.forwarding import ForwardingBackend
 from jax_tenon.jax_bridge import compiling
+from jax_tenon.runtime.forwarded_kernels import LISTENERS
+from jax_tenon.runtime.forwarding import ForwardingBackend
 from jax_tenon.runtime.rewrite_watchers import WATCHERS
 from jax_tenon.support.dump import dump
-from jax_tenon.tools.autotune.forwarded import LISTENERS
 
 _logger = logging.getLogger("jax_tenon")
 

@@ -14,18 +14,18 @@ from jax._src.sharding_impls import _internal_use_concrete_mesh
 
 from jax_tenon.api.backend import Backend, BaseBackend
 from jax_tenon.api.errors import TenonError
-from jax_tenon.api.forwarding import ForwardingBackend
 from jax_tenon.choices.options import choosing
-from jax_tenon.choices.winners import tuned_version
 from jax_tenon.jax_bridge import compiling, fit
 from jax_tenon.jax_bridge.callbacks import find_callback
 from jax_tenon.jax_bridge.exiting import unless_exiting
 from jax_tenon.jax_bridge.ffi import find_handler
 from jax_tenon.runtime import compiler_version as versions
+from jax_tenon.runtime.forwarding import ForwardingBackend
 from jax_tenon.runtime.pjrt_status import describe_error, format_traceback
+from jax_tenon.runtime.registry import BACKENDS
+from jax_tenon.runtime.winners import tuned_version
 
 __all__ = [
-    "BACKENDS",
     "COMPILING",
     "FORWARDING",
     "compiler_version",
@@ -38,8 +38,7 @@ __all__ = [
     "run_callback",
 ]
 
-# The registered backends by name: all of them, and those of each kind.
-BACKENDS: dict[str, BaseBackend] = {}
+# The registered backends of each kind, by name.
 COMPILING: dict[str, Backend] = {}
 FORWARDING: dict[str, ForwardingBackend] = {}
 

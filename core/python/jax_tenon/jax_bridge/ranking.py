@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 import jax
 from jax._src import xla_bridge
 
-from jax_tenon.jax_bridge import host
+from jax_tenon.runtime.registry import BACKENDS
 
 
 class Ranking(TypedDict):
@@ -23,7 +23,7 @@ def ranking() -> Ranking:
     """For after JAX has started its backends, or failed to."""
     priorities = {name: entry.priority for name, entry in xla_bridge._backend_factories.items()}
     order = sorted(priorities, key=lambda name: -priorities[name])
-    own = {backend.platform for backend in host.BACKENDS.values() if not backend.simulated}
+    own = {backend.platform for backend in BACKENDS.values() if not backend.simulated}
     listed = jax.config.values["jax_platforms"] or ""
     return Ranking(
         started={name: priorities[name] for name in order if name in xla_bridge._backends},

@@ -10,11 +10,12 @@ from jax._src import xla_bridge
 
 from jax_tenon.api.backend import BACKEND_GROUP, Backend, BaseBackend
 from jax_tenon.api.errors import TenonError
-from jax_tenon.api.forwarding import ForwardingBackend
 from jax_tenon.jax_bridge import features, ffi, fit, host
 from jax_tenon.jax_bridge.clients import DriverPlatform, Platform, requested_platforms
 from jax_tenon.jax_bridge.forwarded_clients import ForwardedPlatform
 from jax_tenon.jax_bridge.simulators import only_by_name
+from jax_tenon.runtime.forwarding import ForwardingBackend
+from jax_tenon.runtime.registry import BACKENDS
 
 _logger = logging.getLogger("jax_tenon")
 
@@ -66,7 +67,7 @@ def _add(platform: Platform, priority: int) -> None:
     xla_bridge.register_backend_factory(
         backend.platform, factory, priority=priority, make_topology=platform.topology
     )
-    host.BACKENDS[backend.name] = backend
+    BACKENDS[backend.name] = backend
 
 
 def _add_accelerator(platform: Platform) -> None:

@@ -1,1 +1,1 @@
-"""The Python side of running: the cache, the installed backends, and the binding of driver.h."""
+"""The Python side of running: the cache, the installed backends, forwarding, and the binding of driver.h."""

@@ -6,11 +6,11 @@ import sys
 
 from jax_tenon._core import call_with_headroom
 from jax_tenon.api.errors import TenonError
-from jax_tenon.choices.winners import ignore_winners, tuned_version
 from jax_tenon.runtime.compiler_version import compiler_version
 from jax_tenon.runtime.disk_cache import Compiled, find_or_compile
 from jax_tenon.runtime.installed import load_backend
 from jax_tenon.runtime.pjrt_status import describe_error
+from jax_tenon.runtime.winners import ignore_winners, tuned_version
 
 _REPLY_DESCRIPTOR = 3
 _TEMPORARY = 100  # in place of a PJRT code

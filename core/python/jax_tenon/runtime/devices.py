@@ -8,6 +8,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from jax_tenon.api.backend import BaseBackend
 from jax_tenon.api.errors import TenonError
 
 # Earlier versions leave `local_device_ids` out of some vendors' options, but never out of this one.
@@ -68,6 +69,14 @@ def describe_devices(library: Path, option: str | None, wanted: int = 0) -> list
         with Device(Driver(library), ordinal) as device:
             reports.append(DeviceReport(device.name, device.target, device.info.memory_bytes))
     return reports
+
+
+def visible_devices(backend: BaseBackend) -> list[DeviceReport]:
+    """Empty for a forwarding backend, whose library only one process may open."""
+    return backend._tenon_visit(
+        lambda compiling: describe_devices(compiling.driver_library(), compiling.visible_devices_option),
+        lambda forwarding: [],
+    )
 
 
 def visible_with_target(library: Path, target: str) -> int | None:

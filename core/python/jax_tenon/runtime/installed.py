@@ -11,8 +11,8 @@ from typing import NoReturn
 
 from jax_tenon.api.backend import BACKEND_GROUP, Backend, BaseBackend
 from jax_tenon.api.errors import TenonError
-from jax_tenon.api.forwarding import ForwardingBackend, inner_library
-from jax_tenon.runtime.devices import DeviceReport
+from jax_tenon.runtime.devices import DeviceReport, visible_devices
+from jax_tenon.runtime.forwarding import ForwardingBackend, inner_library
 
 
 class NoDriverError(TenonError):
@@ -68,7 +68,7 @@ class _Probe:
         if (missing := _core.missing_hardware(os.fsencode(self.library))) is not None:
             self.stage = "hardware"
             raise TenonError(missing)
-        self.devices = tuple(backend._tenon_devices())
+        self.devices = tuple(visible_devices(backend))
         if not self.devices:
             raise TenonError(f"The {backend.name} driver found no device.")
         self.stage = "compiler"

@@ -2,6 +2,6 @@
 
 from collections.abc import Callable
 
-from jax_tenon.api.forwarding import Rewritten
+from jax_tenon.runtime.forwarding import Rewritten
 
 WATCHERS: list[Callable[[Rewritten], None]] = []

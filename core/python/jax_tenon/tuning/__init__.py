@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from jax_tenon.choices.options import Candidate, choose
 from jax_tenon.choices.records import Record, search_seconds
-from jax_tenon.tools.autotune.trial import Proposer, Space, Trial
+from jax_tenon.choices.trial import Proposer, Space, Trial
 
 __all__ = [
     "Bench",

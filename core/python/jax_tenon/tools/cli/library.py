@@ -56,8 +56,8 @@ def _write_library(backend: Backend, folder: Path) -> Path:
     """Writes three files, which work from any folder that holds them all."""
     from jaxlib.mlir.dialects import stablehlo
 
-    from jax_tenon.choices.winners import tuned_version
     from jax_tenon.runtime.compiler_version import compiler_version
+    from jax_tenon.runtime.winners import tuned_version
 
     driver = backend.driver_library()
     # Two backends' extension modules may have one name.

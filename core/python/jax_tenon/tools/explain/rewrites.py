@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from xml.etree.ElementTree import Element
 
-from jax_tenon.api.forwarding import Finding, Rewritten
+from jax_tenon.runtime.forwarding import Finding, Rewritten
 from jax_tenon.runtime.rewrite_watchers import WATCHERS
 from jax_tenon.tools.explain.markup import tag
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import pickle
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -11,7 +12,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from jax_tenon.api.backend import Backend, BaseBackend, T
-from jax_tenon.runtime.devices import DeviceReport
+from jax_tenon.choices.options import Choices, Chooser, choosing
+from jax_tenon.choices.records import digest
+from jax_tenon.runtime.forwarded_kernels import LISTENERS, Kernel
+from jax_tenon.runtime.registry import BACKENDS
+from jax_tenon.runtime.winners import winners_for
 
 if TYPE_CHECKING:
     from jax_tenon.tuning import Subject
@@ -62,18 +67,17 @@ class ForwardingBackend(BaseBackend):
 
         The subject's `build` makes the same calls of `choose`. Its `repr` identifies it, and `str` labels it.
         """
-        from jax_tenon.tools.autotune.forwarded import tunable
-
-        return tunable(self, subject, device)
+        name = digest(repr(subject))
+        for listener in LISTENERS:
+            listener.places[Kernel(self.platform, device, name, str(subject), pickle.dumps(subject))] += 1
+        # The registered instance has the winners that the cache keys were made from.
+        winner = winners_for(BACKENDS.get(self.name, self), device).get(name, {})
+        return choosing(Chooser(name, Choices(winner)))
 
     def _tenon_key_files(self) -> list[Path]:
-        """Its kernels are written in JAX."""
+        """JAX's version, since the kernels that `rewrite` inserts are traced by JAX."""
         jax = find_spec("jax")
         return [Path(jax.origin).with_name("version.py")] if jax and jax.origin else []
-
-    def _tenon_devices(self) -> list[DeviceReport]:
-        """None, since only one process may open the library."""
-        return []
 
     def _tenon_visit(
         self, compiling: Callable[[Backend], T], forwarding: Callable[[ForwardingBackend], T]
@@ -82,7 +86,7 @@ class ForwardingBackend(BaseBackend):
 
 
 def inner_library(backend: ForwardingBackend) -> InnerLibrary:
-    """Puts both forms of `library()` into one."""
+    """Resolves `backend.library()` to a file, whether it gave a path or a backend."""
     library = backend.library()
     if isinstance(library, Backend):
         return InnerLibrary(library.driver_library(), library)
