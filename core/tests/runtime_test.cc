@@ -427,6 +427,58 @@ TEST(runtime, UploadsOfAnySizeDoNotWaitForKernels) {
   });
 }
 
+TEST(runtime, ACallDoesNotWaitForKernelsHoweverManyUploadsPrecedeIt) {
+  WithEachPinnedLimit([](Machine& machine) {
+    const Loaded quadruple = machine.Load(Quadruple(1));
+    FakeHoldKernels(true);
+    BufferPtr x = quadruple({machine.Put({1}).get()});
+    for (int32_t i = 0; i <= 100; ++i) x = machine.Put({i});
+    const BufferPtr y = quadruple({x.get()});
+    FakeHoldKernels(false);
+    CHECK(Get(y)[0] == 400);
+  });
+}
+
+TEST(runtime, UploadsBehindAKernelLeaveStagingMemoryForAReadBack) {
+  OnGpu([](Machine& machine) {
+    FakeHoldKernels(true);
+    const BufferPtr x = machine.Load(CountTo(1))({});
+    std::vector<BufferPtr> uploads;
+    for (int32_t i = 0; i < 300; ++i) uploads.push_back(machine.Put({i}));
+    int32_t seen = 0;
+    const EventPtr read = CopyToHost(*x, &seen, {});
+    FakeHoldKernels(false);
+    Await(read);
+    CHECK(seen == 1);
+    for (int32_t i = 0; i < 300; ++i) CHECK(Get(uploads[i])[0] == i);
+  });
+}
+
+TEST(runtime, AFullPoolWaitsForItsOldestUploadBeforeReusingTheBlock) {
+  // The device starts only once the caller waits for an event.
+  static std::atomic<std::thread::id> caller = std::this_thread::get_id();
+  TenonDriver driver = *TenonGetDriver();
+  driver.event_wait = [](TenonEvent* event) {
+    if (std::this_thread::get_id() == caller) FakePause(false);
+    return TenonGetDriver()->event_wait(event);
+  };
+  Machine machine{driver};
+  const Loaded count = machine.Load(CountTo(1));
+  FakePause(true);
+  FakeHoldKernels(true);
+  const BufferPtr x = count({});
+  constexpr int32_t kBlocks = StagingPool::kMaxBlocksOfEachSize;
+  std::vector<BufferPtr> uploads;
+  for (int32_t i = 0; i < kBlocks; ++i) uploads.push_back(machine.Put({i}));
+  const BufferPtr extra = machine.Put({-1});
+  int32_t seen = 0;
+  const EventPtr read = CopyToHost(*x, &seen, {});
+  FakeHoldKernels(false);
+  Await(read);
+  CHECK(seen == 1 && Get(extra)[0] == -1);
+  for (int32_t i = 0; i < kBlocks; ++i) CHECK(Get(uploads[i])[0] == i);
+}
+
 TEST(runtime, AReadBackIsQueuedAheadOfALaterDonation) {
   OnGpu([](Machine& machine) {
     const Loaded twice = machine.Load(DoubleInPlace());

@@ -20,6 +20,7 @@ struct CompletionQueue::State {
       if (entries.empty()) return;
       Entry entry = std::move(entries.front());
       entries.pop_front();
+      if (!counted.empty() && counted.front() == entry.event) counted.pop_front();
       lock.unlock();
       Finish(entry);
     }
@@ -52,6 +53,7 @@ struct CompletionQueue::State {
   std::mutex mutex;
   std::condition_variable changed;
   std::deque<Entry> entries;
+  std::deque<EventPtr> counted;  // the events of the entries that are not uploads
   std::atomic<size_t> unfinished = 0;
   EventPtr newest;
   bool closed = false;
@@ -85,6 +87,7 @@ EventPtr CompletionQueue::Add(DriverEvent marker, InFlight work) {
   ++state_->unfinished;
   state_->newest = event;
   state_->changed.notify_one();
+  if (!state_->entries.back().work.is_upload) state_->counted.push_back(event);
   return event;
 }
 
@@ -97,8 +100,8 @@ bool CompletionQueue::HasWork() const { return state_->unfinished > 0; }
 EventPtr CompletionQueue::DownTo(size_t count) {
   if (thread_.get_id() == std::this_thread::get_id()) return nullptr;
   const std::scoped_lock lock(state_->mutex);
-  const std::deque<State::Entry>& entries = state_->entries;
-  return entries.size() > count ? entries[entries.size() - count - 1].event : nullptr;
+  const std::deque<EventPtr>& counted = state_->counted;
+  return counted.size() > count ? counted[counted.size() - count - 1] : nullptr;
 }
 
 }  // namespace tenon

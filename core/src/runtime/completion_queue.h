@@ -19,6 +19,8 @@ struct InFlight {
   std::vector<EventPtr> inputs;
   // These are finished before the work's event completes.
   StagedChunks copies;
+  // `DownTo` does not count uploads, since one call may have any number of them.
+  bool is_upload = false;
 };
 
 // A thread that follows an asynchronous stream, completing events and freeing what work held.
@@ -34,8 +36,8 @@ class CompletionQueue {
   // Waits for all that was added so far. Does nothing on the queue's own thread.
   void Flush();
   bool HasWork() const;
-  // The event after which at most `count` entries wait their turn. Null if that is so already, and
-  // on the queue's own thread.
+  // The event after which at most `count` entries, uploads aside, wait their turn. Null if that is
+  // so already, and on the queue's own thread.
   EventPtr DownTo(size_t count);
 
  private:

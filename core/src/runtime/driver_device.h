@@ -116,8 +116,8 @@ class Stream {
   }
   DriverEvent Record();
   // Later work waits for the event, which must live until the stream has got past it.
-  void WaitFor(const DriverEvent& event) {
-    Use([&](TenonStream* stream) { return device_->driver().stream_wait(stream, event.get()); });
+  void WaitFor(TenonEvent* event) {
+    Use([&](TenonStream* stream) { return device_->driver().stream_wait(stream, event); });
   }
   void Synchronize();
   // Waits and ignores failure, so that memory in use can be freed while an error is on its way.

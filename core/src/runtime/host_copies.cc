@@ -40,10 +40,15 @@ bool StagedChunk::IsComplete() const {
 }
 
 void StagedChunk::Finish() {
-  const DriverEvent event = std::move(event_);
+  const std::shared_ptr<TenonEvent> event = std::move(event_);
   const std::span<std::byte> destination = std::exchange(destination_, {});
   device_->Check(device_->driver().event_wait(event.get()));
   if (!destination.empty()) std::memcpy(destination.data(), block_.data(), destination.size());
+}
+
+void StagedChunk::ReturnBlockAfterCopy() {
+  device_->staging().ReturnAfter(block_, event_);
+  block_ = {};
 }
 
 void HostCopies::Wait() {
@@ -52,7 +57,11 @@ void HostCopies::Wait() {
 }
 
 StagedChunks HostCopies::HandOver(Stream& stream) {
-  if (&stream != &stream_ && !chunks_.empty()) stream.WaitFor(chunks_.back().event());
+  if (&stream != &stream_ && !chunks_.empty()) {
+    // First, since once `stream` has the event, nothing may throw and destroy it.
+    for (StagedChunk& chunk : chunks_) chunk.ReturnBlockAfterCopy();
+    stream.WaitFor(chunks_.back().event());
+  }
   return std::exchange(chunks_, {});
 }
 

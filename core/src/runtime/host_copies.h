@@ -23,18 +23,20 @@ class StagedChunk {
   ~StagedChunk();
 
   size_t capacity() const { return block_.size(); }
-  const DriverEvent& event() const { return event_; }
+  TenonEvent* event() const { return event_.get(); }
 
   void Submit(Stream& stream, TenonCopyKind kind, std::byte* to, const std::byte* from,
               size_t size);
   bool IsComplete() const;
   // Waits, and delivers the data if they were bound for the host. The chunk can then be used again.
   void Finish();
+  // Gives an upload's block to the pool, for reuse once the copy is done. The event stays.
+  void ReturnBlockAfterCopy();
 
  private:
   std::shared_ptr<DriverDevice> device_;
   std::span<std::byte> block_;
-  DriverEvent event_{nullptr, nullptr};
+  std::shared_ptr<TenonEvent> event_;
   std::span<std::byte> destination_;
 };
 
@@ -59,6 +61,7 @@ class HostCopies {
   // Waits for the copies, and for all that the stream was given before them.
   void Wait();
   // Makes later work on `stream` follow the copies, and returns those that are still unfinished.
+  // Only uploads may go to another stream. Their blocks do not wait for that stream's work.
   StagedChunks HandOver(Stream& stream);
 
  private:

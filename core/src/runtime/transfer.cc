@@ -36,7 +36,9 @@ Contents UploadBytes(Device& device, const void* data, size_t size) {
   Device::Lease lease(device);
   HostCopies copies(lease.upload_stream());
   copies.ToDevice(storage->data(), data, size);
-  return {storage, lease.Finish({{storage}, {}, copies.HandOver(lease.stream())})};
+  InFlight work{
+      .keep_alive = {storage}, .copies = copies.HandOver(lease.stream()), .is_upload = true};
+  return {storage, lease.Finish(std::move(work))};
 }
 
 }  // namespace
