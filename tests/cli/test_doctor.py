@@ -171,7 +171,7 @@ def test_a_vendors_plugin_outranks_tenon_and_the_advice_changes_that(beside_a_ve
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ({"VENDOR_PRIORITY": "400"}, "picks tenon_acme .*450, rocm 400.*Tenon, set JAX_PLATFORMS=rocm"),
+        ({"VENDOR_PRIORITY": "400"}, "picks tenon_acme .*450, rocm 400.*Tenon, set JAX_PLATFORMS=rocm,cpu"),
         ({"JAX_PLATFORMS": "rocm"}, "picks rocm, .*is 'rocm'.*Tenon, set JAX_PLATFORMS=tenon_acme"),
         ({"VENDOR_FAILS": "1"}, "JAX cannot start.*no supported devices.*or set JAX_PLATFORMS=tenon_acme"),
         (
@@ -193,7 +193,7 @@ def test_on_a_tpu_the_list_of_platforms_is_jaxs_own(tenon, tmp_path):
     done = tenon(tmp_path, "doctor", PYTHONPATH=str(site), STANDIN_TPU="7x")
     assert problems(done) == []
     assert "JAX picks tenon_tpu because JAX's own jax_platforms is 'tenon_tpu,tpu'" in done.stdout
-    assert "To use tpu without Tenon, set JAX_PLATFORMS=tpu." in done.stdout
+    assert "To use tpu without Tenon, set JAX_PLATFORMS=tpu,cpu." in done.stdout
 
 
 @pytest.mark.slow

@@ -315,7 +315,8 @@ def _choice(report: _Report, found: dict[str, Any]) -> None:
         report.line("A test program compiles there and gives the right answer.")
         for name in ranking["started"]:
             if name != "cpu" and not name.startswith("tenon_"):
-                report.line(f"To use {name} without Tenon, set JAX_PLATFORMS={name}.")
+                # A vendor's platform has no CPU device of its own, and callbacks need one.
+                report.line(f"To use {name} without Tenon, set JAX_PLATFORMS={name},cpu.")
     elif remedy := _way_to_tenon(report, ranking):
         report.line(f"To use Tenon, {remedy}.")
     elif not ranking["listed"]:
