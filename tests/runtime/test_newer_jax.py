@@ -9,7 +9,7 @@ from importlib import metadata
 
 import pytest
 
-from jax_tenon.jax_bridge import fit, used_names
+from jax_tenon.jax_bridge import used_names, version_check
 
 NEWER = """
 import jax, jaxlib.version, numpy as np, sys
@@ -50,7 +50,7 @@ def assert_is_the_message(text, cause):
     assert line.count("does not fit") == 1
     for part in (f"jax-tenon {metadata.version('jax-tenon')}", "jax 7.0.0.dev3", cause, "JAX_PLATFORMS=cpu"):
         assert part in line
-    assert f"pip install jax=={fit.NEWEST_TESTED}" in line
+    assert f"pip install jax=={version_check.NEWEST_TESTED}" in line
 
 
 def test_every_name_that_tenon_takes_is_in_this_jax():
@@ -71,7 +71,7 @@ def test_nothing_is_said_if_it_fits(run_python):
 @pytest.mark.parametrize(
     "what", [pytest.param(what, marks=() if what in QUICK else pytest.mark.slow) for what in BREAKS]
 )
-def test_a_misfit_is_said_once_and_jax_carries_on(run_python, what):
+def test_a_version_error_is_said_once_and_jax_carries_on(run_python, what):
     damage, cause = BREAKS[what]
     done = run_python(NEWER + damage + RUN)
     assert done.stdout == "14.0 stock\n"
@@ -94,7 +94,7 @@ def test_nothing_is_said_to_one_who_chose_the_stock_cpu(run_python):
 
 
 @pytest.mark.slow
-def test_a_misfit_that_a_later_program_meets_fails_only_that_one(run_python):
+def test_a_version_error_that_a_later_program_meets_fails_only_that_one(run_python):
     script = """
         jax.devices()
         read, stablehlo.deserialize_portable_artifact = stablehlo.deserialize_portable_artifact, lambda: None
@@ -112,14 +112,15 @@ def test_a_misfit_that_a_later_program_meets_fails_only_that_one(run_python):
 @pytest.mark.parametrize(
     ("untested", "module", "expected"),
     [
-        (True, "jax._src.core", fit.MisfitError),
+        (True, "jax._src.core", version_check.JaxVersionError),
+        (True, "jax_tenon.compiler.frontend.parse", version_check.JaxVersionError),
         (False, "jax._src.core", TypeError),
         (True, "jax_tenon_acme", TypeError),
     ],
 )
 def test_only_an_untested_jax_is_blamed_and_not_for_a_backend(monkeypatch, untested, module, expected):
-    monkeypatch.setattr(fit, "is_untested", lambda: untested)
-    with pytest.raises(expected), fit.explained():
+    monkeypatch.setattr(version_check, "is_untested", lambda: untested)
+    with pytest.raises(expected), version_check.explained():
         exec("len(1)", {"__name__": module})
 
 

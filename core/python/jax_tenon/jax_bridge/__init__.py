@@ -12,13 +12,13 @@ def initialize() -> None:
 
 
 def _register() -> None:
-    from jax_tenon.jax_bridge import fit
+    from jax_tenon.jax_bridge import version_check
 
     try:
-        with fit.starting():
-            fit.try_if_untested()
+        with version_check.starting():
+            version_check.probe_if_untested()
             from jax_tenon.jax_bridge import registration
 
             registration.register_installed_backends()
-    except fit.MisfitError as error:
-        fit.refuse_platforms(error)
+    except version_check.JaxVersionError as error:
+        version_check.refuse_platforms(error)

@@ -17,7 +17,16 @@ from jaxlib import xla_client
 from jaxlib.mlir.dialects import stablehlo
 
 from jax_tenon.api.backend import Backend, BaseBackend
-from jax_tenon.jax_bridge import compiling, dlpack, exiting, features, ffi, fit, lowerings, processes
+from jax_tenon.jax_bridge import (
+    compiling,
+    dlpack,
+    exiting,
+    features,
+    ffi,
+    lowerings,
+    processes,
+    version_check,
+)
 from jax_tenon.runtime.devices import (
     OPTIONS,
     VisibleDevicesError,
@@ -60,7 +69,7 @@ class Platform(abc.ABC):
         self._client: Callable[[], Any] = lambda: None
         self._generation: object = None
 
-    @fit.starting()
+    @version_check.starting()
     def client(self) -> Any:
         """One client serves every name that the backend answers to, until JAX clears its backends."""
         client = self._client() if self._generation is xla_bridge._backends else None
@@ -88,7 +97,7 @@ class DriverPlatform(Platform):
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend, backend.replaces_stock_cpu)
 
-    @fit.explained()
+    @version_check.explained()
     def topology(self, name: str = "", **options: Any) -> Any:
         return driver_topology(self.backend, own_api(), name, **options)
 

@@ -13,7 +13,7 @@ from jax._src import cloud_tpu_init, distributed, lib, xla_bridge
 from jaxlib import xla_client
 
 from jax_tenon.api.errors import TenonError
-from jax_tenon.jax_bridge import clients, compiling, fit, host
+from jax_tenon.jax_bridge import clients, compiling, host, version_check
 from jax_tenon.runtime.forwarded_kernels import LISTENERS
 from jax_tenon.runtime.forwarding import ForwardingBackend, InnerLibrary, inner_library
 
@@ -56,7 +56,7 @@ class ForwardedPlatform(clients.Platform):
             return self._make_stock_client()
         try:
             client = xla_bridge._backends[self.backend.platform] = self.client()
-        except fit.MisfitError:
+        except version_check.JaxVersionError:
             return self._make_stock_client()
         except Exception as error:
             _logger.warning("%s cannot start, so JAX uses its own: %s", self.backend.platform, error)

@@ -15,7 +15,7 @@ from jax._src.sharding_impls import _internal_use_concrete_mesh
 from jax_tenon.api.backend import Backend, BaseBackend
 from jax_tenon.api.errors import TenonError
 from jax_tenon.choices.options import choosing
-from jax_tenon.jax_bridge import compiling, fit
+from jax_tenon.jax_bridge import compiling, version_check
 from jax_tenon.jax_bridge.callbacks import find_callback
 from jax_tenon.jax_bridge.exiting import unless_exiting
 from jax_tenon.jax_bridge.ffi import find_handler
@@ -66,7 +66,7 @@ def compiler_version(backend: str) -> bytes:
     return _version_of(BACKENDS[backend]).encode()
 
 
-@fit.explained()
+@version_check.explained()
 def find_or_compile(backend: str, code: bytes, target: str, cache_key: str) -> tuple[bytes, bool]:
     from jax_tenon.runtime import disk_cache
 

@@ -10,7 +10,7 @@ from jax._src import xla_bridge
 
 from jax_tenon.api.backend import BACKEND_GROUP, Backend, BaseBackend
 from jax_tenon.api.errors import TenonError
-from jax_tenon.jax_bridge import features, ffi, fit, host
+from jax_tenon.jax_bridge import features, ffi, host, version_check
 from jax_tenon.jax_bridge.clients import DriverPlatform, Platform, requested_platforms
 from jax_tenon.jax_bridge.forwarded_clients import ForwardedPlatform
 from jax_tenon.jax_bridge.simulators import only_by_name
@@ -29,9 +29,9 @@ def register_installed_backends() -> None:
     for entry in entry_points(group=BACKEND_GROUP):
         try:
             backend = entry.load()()
-            with fit.explained():
+            with version_check.explained():
                 register(backend)
-        except fit.MisfitError:
+        except version_check.JaxVersionError:
             raise
         except Exception as error:
             _logger.warning("Tenon's backend %r is broken and will not be used: %r", entry.name, error)
@@ -96,7 +96,7 @@ def _replace_stock_cpu(platform: Platform) -> None:
             return make_stock_client()
         try:
             return platform.client()
-        except fit.MisfitError:
+        except version_check.JaxVersionError:
             return make_stock_client()
         except Exception as error:
             _logger.warning(

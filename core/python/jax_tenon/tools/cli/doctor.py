@@ -228,19 +228,22 @@ def _probe_jax() -> dict[str, Any]:
         import numpy as np
         from jax.extend import backend
 
-        from jax_tenon.jax_bridge import fit
+        from jax_tenon.jax_bridge import version_check
 
         found["stage"] = "start"
-        found["tested"] = fit.NEWEST_TESTED if fit.is_untested() else None
+        found["tested"] = version_check.NEWEST_TESTED if version_check.is_untested() else None
         try:
             client = backend.get_backend()
         finally:
-            found["misfit"] = fit.refusal and (fit.refusal.cause, fit.refusal.fix)
-            if not fit.refusal:
+            found["version_error"] = version_check.refusal and (
+                version_check.refusal.cause,
+                version_check.refusal.fix,
+            )
+            if not version_check.refusal:
                 from jax_tenon.jax_bridge import ranking
 
                 found["ranking"] = ranking.ranking()
-        if fit.refusal:
+        if version_check.refusal:
             return found
         found["name"] = ranking.name_of(client)
         found["is_tenon"] = "tenon" in client.platform_version
@@ -266,8 +269,8 @@ def _jax(report: _Report) -> None:
         return
     if found["stage"] == "import":
         report.problem(f"JAX cannot be imported: {found['error']}", _reinstall("jax", "jaxlib"))
-    elif found["misfit"]:
-        report.problem(*found["misfit"])
+    elif found["version_error"]:
+        report.problem(*found["version_error"])
     elif "is_tenon" not in found:
         installed = "".join(f"tenon_{x.name}, " for x in metadata.entry_points(group=BACKEND_GROUP))
         choose = f"unset JAX_PLATFORMS (now {requested!r}), or choose another of {installed}cpu"

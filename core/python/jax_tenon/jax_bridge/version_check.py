@@ -1,4 +1,4 @@
-"""Gives a JAX newer than any tested a try, and says once if the bridge does not fit it.
+"""The JAX version check: probes a JAX newer than any tested, and reports once if it is incompatible.
 
 This must load under any JAX, so it uses only public names.
 """
@@ -22,9 +22,9 @@ from jax_tenon.api.errors import TenonError
 
 NEWEST_TESTED = "0.12.1"
 
-# What a renamed function, or one with other arguments, raises, and where.
-_SIGNS_OF_CHANGE = (AttributeError, ImportError, KeyError, TypeError)
-_AT_THE_JOINT = re.compile(r"(jax|jaxlib|jax_tenon\.(jax_bridge|frontend))(\.|$)")
+# A change in JAX's API shows as one of these errors, raised in one of these modules.
+_API_CHANGE_ERRORS = (AttributeError, ImportError, KeyError, TypeError)
+_JAX_OR_ITS_CALLERS = re.compile(r"(jax|jaxlib|jax_tenon\.(jax_bridge|compiler\.frontend))(\.|$)")
 _SAMPLE = """
 func.func @main(%x: tensor<4xf32>) -> tensor<f32> {
   %0 = stablehlo.constant dense<2.0> : tensor<4xf32>
@@ -35,7 +35,7 @@ func.func @main(%x: tensor<4xf32>) -> tensor<f32> {
 """
 
 
-class MisfitError(TenonError):
+class JaxVersionError(TenonError):
     def __init__(self, cause: Exception) -> None:
         described = f"{type(cause).__name__}: {cause}".partition("\n")[0]
         self.cause = (
@@ -46,7 +46,7 @@ class MisfitError(TenonError):
         super().__init__(f"{self.cause}. Either {self.fix}. JAX_PLATFORMS=cpu runs JAX without Tenon.")
 
 
-refusal: MisfitError | None = None
+refusal: JaxVersionError | None = None
 """Why no more of Tenon's platforms will start in this process."""
 
 
@@ -59,8 +59,8 @@ def _release(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:3]]
 
 
-def try_if_untested() -> None:
-    """Looks for what would otherwise fail at first use, when JAX can no longer turn to its stock CPU."""
+def probe_if_untested() -> None:
+    """Checks the names that Tenon uses and parses a program, while JAX can still fall back to its CPU."""
     if not is_untested():
         return
     from jax_tenon.jax_bridge import used_names
@@ -69,7 +69,7 @@ def try_if_untested() -> None:
         used_names.require_all()
         _read_a_program()
     except Exception as error:
-        raise MisfitError(error) from error
+        raise JaxVersionError(error) from error
 
 
 def _read_a_program() -> None:
@@ -82,26 +82,26 @@ def _read_a_program() -> None:
 
 @contextmanager
 def explained() -> Iterator[None]:
-    """Turns an error that an untested JAX has probably caused into the one message."""
+    """Turns an error that an untested JAX has probably caused into a `JaxVersionError`."""
     try:
         yield
-    except _SIGNS_OF_CHANGE as error:
+    except _API_CHANGE_ERRORS as error:
         *_, (frame, _line) = traceback.walk_tb(error.__traceback__)
-        if is_untested() and _AT_THE_JOINT.match(frame.f_globals.get("__name__", "")):
-            raise MisfitError(error) from error
+        if is_untested() and _JAX_OR_ITS_CALLERS.match(frame.f_globals.get("__name__", "")):
+            raise JaxVersionError(error) from error
         raise
 
 
 @contextmanager
 def starting() -> Iterator[None]:
-    """For the steps up to making a client. After a misfit there, JAX carries on without Tenon."""
+    """Wraps the steps up to making a client. After a version error there, JAX carries on without Tenon."""
     global refusal
     if refusal is not None:
         raise refusal
     try:
         with explained():
             yield
-    except MisfitError as error:
+    except JaxVersionError as error:
         if refusal is None:
             refusal = error
             requested = jax.config.values.get("jax_platforms") or ""
@@ -111,13 +111,13 @@ def starting() -> Iterator[None]:
         raise
 
 
-def refuse_platforms(error: MisfitError) -> None:
-    """Whoever asks for a platform by name then learns why it is missing."""
+def refuse_platforms(error: JaxVersionError) -> None:
+    """Registers factories that raise `error`, so that asking for a platform by name gives the cause."""
 
     def fail() -> NoReturn:
         raise error
 
-    with suppress(*_SIGNS_OF_CHANGE):
+    with suppress(*_API_CHANGE_ERRORS):
         from jax.extend.backend import register_backend_factory
 
         for entry in metadata.entry_points(group=BACKEND_GROUP):
