@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jax_tenon._core import call_with_headroom
-from jax_tenon.compiler import compilation as compiler
+from jax_tenon.compiler import compilation
 
 PRELUDE = """
     import sys, threading
@@ -60,11 +60,11 @@ def test_a_thread_with_a_small_stack_compiles_in_its_own_context(run_python):
     script = """
     import contextvars
     from concurrent.futures import ThreadPoolExecutor
-    from jax_tenon.compiler import compilation as compiler
-    variable, seen, build = contextvars.ContextVar("variable", default=False), set(), compiler.build_program
+    from jax_tenon.compiler import compilation
+    variable, seen, build = contextvars.ContextVar("variable", default=False), set(), compilation.build_program
     def through_c(levels):
         return levels and max(map(through_c, [levels - 1]))
-    compiler.build_program = lambda *given: through_c(600) or seen.add(variable.get()) or build(*given)
+    compilation.build_program = lambda *given: through_c(600) or seen.add(variable.get()) or build(*given)
     def run(program):
         variable.set(True)
         return program.compile()(x)
@@ -92,7 +92,7 @@ def test_a_failed_compile_leaves_the_limit_as_it_was(monkeypatch):
     def endless(*_):
         endless()
 
-    monkeypatch.setattr(compiler, "compile_program", endless)
+    monkeypatch.setattr(compilation, "compile_program", endless)
     with pytest.raises(Exception, match="RecursionError"):
         jax.jit(lambda x: x * 52.5)(np.float32(2))
     assert (sys.getrecursionlimit(), reachable_depth()) == before

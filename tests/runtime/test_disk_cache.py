@@ -7,8 +7,8 @@ import sys
 import numpy as np
 import pytest
 
-from jax_tenon.executable import format as program_format
 from jax_tenon.executable import renaming
+from jax_tenon.executable.format import decode, encode
 from jax_tenon.executable.program import (
     ArrayType,
     Branch,
@@ -268,7 +268,7 @@ def labelled(*labels):
     attributes = {"a": {"b": b"\xff"}, "c": np.int8(1), "d": np.arange(3.0)}
     call = CustomCall("t", ((ArrayType("int8", (1, 2)), 0),), (), attributes, labels[0])
     steps = (Repeat(2, (While(launches, 0, (Branch(0, ((), (call,))),)),)),)
-    return program_format.encode(Program("p", (b"code",), (Slot(4, "x", b"1234"),), (), (), steps))
+    return encode(Program("p", (b"code",), (Slot(4, "x", b"1234"),), (), (), steps))
 
 
 @pytest.mark.parametrize(
@@ -289,6 +289,6 @@ def test_labels_are_renamed_only_if_that_is_certain(old, new, labels, expected):
 
 
 def test_decoding_undoes_encoding():
-    program = program_format.decode(labelled("a", "b"))
-    assert program_format.encode(program) == labelled("a", "b")
+    program = decode(labelled("a", "b"))
+    assert encode(program) == labelled("a", "b")
     assert [type(step) for step in walk(program.steps)] == [Repeat, While, Launch, Launch, Branch, CustomCall]

@@ -9,7 +9,7 @@ import pytest
 from jax.errors import JaxRuntimeError
 
 from jax_tenon import InvalidProgramError, UnsupportedError
-from jax_tenon.compiler import compilation as compiler
+from jax_tenon.compiler import compilation
 
 increment = jax.jit(lambda x: x + 1, donate_argnums=0)
 
@@ -65,8 +65,8 @@ def test_a_result_too_large_for_memory_is_an_error():
 
 def test_the_same_program_is_compiled_once(monkeypatch):
     calls = []
-    compile_program = compiler.compile_program
-    monkeypatch.setattr(compiler, "compile_program", lambda *a: calls.append(a) or compile_program(*a))
+    compile_program = compilation.compile_program
+    monkeypatch.setattr(compilation, "compile_program", lambda *a: calls.append(a) or compile_program(*a))
     for _ in range(3):
         assert float(jax.jit(lambda x: x * 41.5)(np.float32(2))) == 83
     assert len(calls) == 1
@@ -84,13 +84,13 @@ def test_compiler_errors_keep_their_kind(monkeypatch, error, expected):
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(compiler, "compile_program", fail)
+    monkeypatch.setattr(compilation, "compile_program", fail)
     with pytest.raises(JaxRuntimeError, match=expected):
         jax.jit(lambda x: x * 43.5)(np.float32(2))
 
 
 def test_a_malformed_program_is_an_error(monkeypatch):
-    monkeypatch.setattr(compiler, "compile_program", lambda *_: b"TENONPRG\x02\0\0\0\xff\xff")
+    monkeypatch.setattr(compilation, "compile_program", lambda *_: b"TENONPRG\x02\0\0\0\xff\xff")
     with pytest.raises(JaxRuntimeError, match="cut short"):
         jax.jit(lambda x: x * 44.5)(np.float32(2))
 

@@ -4,7 +4,7 @@ import jaxlib.version
 import numpy as np
 import pytest
 
-from jax_tenon.compiler import compilation as compiler
+from jax_tenon.compiler import compilation
 
 
 def test_a_program_too_large_names_its_buffers_and_runs_nothing():
@@ -83,14 +83,14 @@ def test_ctrl_c_stops_endless_loops(run_python):
 
 def test_ctrl_c_stops_a_compile(run_python):
     script = """
-    from jax_tenon.compiler import compilation as compiler
+    from jax_tenon.compiler import compilation
     signal.signal(signal.SIGINT, signal.default_int_handler)
     def forever(*_):
         os.kill(os.getpid(), signal.SIGINT)
         for _ in range(10_000):
             time.sleep(0.01)
         print("not stopped")
-    compiler.run_passes = forever
+    compilation.run_passes = forever
     try:
         jnp.sin(1.0)
     except KeyboardInterrupt:
@@ -105,7 +105,7 @@ def test_an_interrupted_compile_can_be_tried_again(monkeypatch):
 
     f = jax.jit(lambda x: x * 51.5)
     with monkeypatch.context() as patch:
-        patch.setattr(compiler, "compile_program", interrupted)
+        patch.setattr(compilation, "compile_program", interrupted)
         with pytest.raises(KeyboardInterrupt):
             f(np.float32(2))
     assert f(np.float32(2)) == 103

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_tenon.executable import format as program_format
+from jax_tenon.executable.format import decode
 from jax_tenon.executable.program import CustomCall, walk
 from jax_tenon.runtime import inspection
 
@@ -39,7 +39,7 @@ def test_recorded_steps_and_the_plan_agree_with_the_program():
         compiled(X)
     compiled(X)
     (run,) = (run for run in runs if b"jit_layers" in run.encoded_program)
-    steps = list(walk(program_format.decode(run.encoded_program).steps))
+    steps = list(walk(decode(run.encoded_program).steps))
     times = zip(steps, run.steps, strict=True)
     assert sum(time.count for step, time in times if isinstance(step, CustomCall)) == 3
     assert 0 < run.steps[0].nanoseconds < run.nanoseconds

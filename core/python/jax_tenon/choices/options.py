@@ -17,7 +17,7 @@ T = TypeVar("T", bound=Setting)
 
 @dataclass
 class Choices:
-    """Those for one kernel, and what it has been asked so far."""
+    """One kernel's overrides, and the search space that its calls of `choose` have declared so far."""
 
     settings: Candidate
     space: dict[str, list[Setting]] = field(default_factory=dict)
@@ -44,7 +44,7 @@ class Chooser:
 
 @dataclass
 class Tuning:
-    """What one compile knows of tuning."""
+    """The winners that one compile applies, and the tunable kernels that it finds."""
 
     winners: Mapping[str, Candidate]
     found: dict[str, Any] | None = None  # if wanted: for each kernel's name, what can build it alone
@@ -77,7 +77,7 @@ def choose(name: str, default: T, options: Iterable[T]) -> T:
 
 
 def part(name: str) -> AbstractContextManager[None]:
-    """Gives the choices inside it names of their own."""
+    """Prefixes the names of the choices made inside it with `name`."""
     chooser = _chooser.get()
     if chooser is None or not name:
         return nullcontext()

@@ -55,7 +55,7 @@ def records_folder() -> Path:
 
 @dataclass(frozen=True)
 class Record:
-    """The place of one search's winner and trials. A change in any field makes it another place.
+    """The key under which one search's winner and trials are stored. Every field is part of it.
 
     Under `TENON_TUNING=off` it is empty, and nothing is written.
     """
@@ -71,7 +71,7 @@ class Record:
         return stored.choice if stored is not None else None
 
     def write(self, choice: Candidate, seconds: float) -> None:
-        """Names the winner."""
+        """Stores `choice` as the winner."""
         if is_on():
             with _warning_of_failure():
                 write_stored(Stored(self, dict(choice), seconds))
@@ -176,7 +176,7 @@ def read_trials(record: Record) -> list[Trial]:
 
 
 def append_trials(record: Record, trials: list[Trial]) -> None:
-    """A winner that fails in one of them is withdrawn, or later compiles would go on using it."""
+    """Appends to the log. If the stored winner failed in one of the trials, it is deleted."""
     if any(trial.failure for trial in trials) and (x := stored_for(record)) and has_failed(x.choice, trials):
         _path(record).unlink(missing_ok=True)
     if not _path(record).exists():
@@ -226,7 +226,7 @@ def _parsed(text: bytes) -> Any:
 
 
 def _key(record: Record) -> Any:
-    """As it is after a trip through JSON, where tuples become lists."""
+    """The record's fields after a round trip through JSON, which turns tuples into lists."""
     return json.loads(json.dumps(vars(record) | {"problem": dict(record.problem)}))
 
 

@@ -60,7 +60,7 @@ def load_plugin(name: str, api: Any) -> None:
 
 
 class Platform(abc.ABC):
-    """What JAX is given for a backend of either kind."""
+    """The client and topology factories that JAX is given for a backend of either kind."""
 
     def __init__(self, backend: BaseBackend, answers_to_cpu: bool = False) -> None:
         self.backend = backend

@@ -40,7 +40,7 @@ def _as_interrupt(error: Exception) -> Any:
 
 
 def blame_next_error_on_interrupt() -> None:
-    """For a compile that another library fails, in its own words."""
+    """Reports this thread's next error as Ctrl-C. A forwarded library fails with a message of its own."""
     _this_thread.interrupted = True
 
 
@@ -59,7 +59,7 @@ def cancellable() -> AbstractContextManager[None]:
 
 
 class _PooledCompile:
-    """A forked child would wait for the pool for ever, and Ctrl-C would end only the wait."""
+    """Wraps jaxlib's compile on a thread pool: refuses a forked child, and passes Ctrl-C to the pool."""
 
     def __init__(self, compile_and_load: Callable[..., Any]) -> None:
         functools.update_wrapper(self, compile_and_load)

@@ -14,7 +14,7 @@ from jax_tenon.jax_bridge.platforms import OWN_NAMES, Disguised
 
 @functools.cache
 def enable_lowering(platform: str) -> None:
-    """Enough to export for the platform, with no device. It changes nothing for any other."""
+    """Lets JAX lower and export for the platform with no device. Other platforms are unaffected."""
     OWN_NAMES.add(platform)
     mlir._platforms_with_donation.append(platform)
     lowerings.borrow_from_cpu(platform)

@@ -33,12 +33,12 @@ def rewritten_or_none(
 
 
 def _find_or_rewrite(backend: ForwardingBackend, version: str, code: bytes, device_kind: str) -> bytes:
-    """Empty if nothing changes."""
+    """The rewritten program, from the disk cache if it is there. Empty if the rewrite changes nothing."""
     described = repr((backend.name, version, device_kind)).encode()
     key = hashlib.blake2b(described + code, digest_size=32).hexdigest().encode()
     for listener in LISTENERS:
         listener.programs += 1
-    # The tuner hears of a kernel only as it is made.
+    # While the tuner listens, skip the cache: kernels are reported only as `rewrite` builds them.
     if not LISTENERS and (known := _core.find_in_cache(key)) is not None:
         return known
     result = backend.rewrite(code, device_kind)

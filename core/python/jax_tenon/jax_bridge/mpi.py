@@ -85,7 +85,7 @@ class Mpi:
         self._limit_retries()
 
     def _limit_retries(self) -> None:
-        """Or else a send to a dead process never returns. Starting needs them unlimited."""
+        """Limits retries, so that a send to a dead process fails. Start-up needs them unlimited."""
         library, name = self._library, b"MPIR_CVAR_CH4_OFI_MAX_EAGAIN_RETRY"
         index, unused, handle = ctypes.c_int(), ctypes.c_int(), ctypes.c_void_p()
         if (
@@ -98,7 +98,7 @@ class Mpi:
 
 
 def _find_library() -> str:
-    """The wheel's, or else the system's."""
+    """The MPICH library of the `mpich` wheel, or else the system's."""
     try:
         files = metadata.files("mpich") or []
     except metadata.PackageNotFoundError:

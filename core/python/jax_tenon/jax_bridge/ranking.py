@@ -20,7 +20,7 @@ class Ranking(TypedDict):
 
 
 def ranking() -> Ranking:
-    """For after JAX has started its backends, or failed to."""
+    """Reads JAX's registry. Call it after JAX has started its backends, or failed to."""
     priorities = {name: entry.priority for name, entry in xla_bridge._backend_factories.items()}
     order = sorted(priorities, key=lambda name: -priorities[name])
     own = {backend.platform for backend in BACKENDS.values() if not backend.simulated}

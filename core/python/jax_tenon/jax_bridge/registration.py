@@ -77,7 +77,7 @@ def _add_accelerator(platform: Platform) -> None:
 
 
 def _register_broken(platform: str, cause: Exception) -> None:
-    """Whoever asks for the platform by name then learns why it is missing."""
+    """Registers a factory that raises, so that asking for the platform by name gives the cause."""
 
     def fail() -> Any:
         raise TenonError(f"its Python package failed to load: {cause!r}") from cause

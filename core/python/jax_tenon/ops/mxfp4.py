@@ -21,7 +21,7 @@ _NAN_SCALE = 255
 
 
 def mxfp4_matmul(left: ArrayLike, right: ArrayLike) -> jax.Array:
-    """`jnp.matmul` of two factors that are first rounded to MXFP4, in blocks of 32 along the contracted axis.
+    """`jnp.matmul` of two operands that are first rounded to MXFP4, in blocks of 32 along the contracted axis.
 
     Both gradients are MXFP4 products too, whose factors first go through a 16-point Hadamard transform.
     The factors are bfloat16, float16 or float32. Sums are in float32, and the result has the factors'
@@ -56,7 +56,7 @@ def _matmul(x: jax.Array, y: jax.Array) -> jax.Array:
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _product(rows: jax.Array, columns: jax.Array, dtype: Any) -> jax.Array:
-    """rows[..., m, depth] @ columns[..., n, depth].mT"""
+    """rows[..., M, K] @ columns[..., N, K].mT"""
     if not rows.size or not columns.size:
         return jnp.zeros((*rows.shape[:-1], columns.shape[-2]), dtype)
     (x, x_scales), (y, y_scales) = quantise(_in_whole_blocks(rows)), quantise(_in_whole_blocks(columns))
@@ -92,7 +92,7 @@ def _in_whole_blocks(x: jax.Array) -> jax.Array:
 
 
 def _hadamard(x: jax.Array) -> jax.Array:
-    """Spreads an outlier over 16 neighbours. It is orthonormal, so on both factors it cancels."""
+    """Spreads an outlier over 16 neighbours. It is orthonormal, so on both operands it cancels."""
     x = _in_whole_blocks(x)
     shape, span = x.shape, 1
     while span < _HADAMARD:

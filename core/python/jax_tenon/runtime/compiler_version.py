@@ -1,4 +1,4 @@
-"""Tells one compiler from another, without importing it. Caches and saved executables depend on this."""
+"""Hashes the compiler's sources without importing them, for cache keys and saved executables."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import jaxlib.version
 
 from jax_tenon.api.backend import BaseBackend
 
-# These never shape a program.
+# Folders, at any depth, whose code cannot affect an executable.
 _SKIPPED_FOLDERS = frozenset(["__pycache__", "cli", "conformance", "explain", "template"])
 
 

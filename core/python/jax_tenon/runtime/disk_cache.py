@@ -45,10 +45,10 @@ def find_or_compile(backend: Backend, version: str, code: bytes, target: str, ke
 
 
 def _compile(backend: Backend, code: bytes, target: str) -> Compiled:
-    from jax_tenon.compiler import compilation as compiler
+    from jax_tenon.compiler import compilation
 
-    decisions = compiler.Decisions()
-    program = compiler.compile_program(backend, code, target, decisions)
+    decisions = compilation.Decisions()
+    program = compilation.compile_program(backend, code, target, decisions)
     return Compiled(program, any(offer.temporary for offer in decisions.offers))
 
 

@@ -1,4 +1,4 @@
-"""What a backend implements if only another PJRT library can make its device's code."""
+"""`ForwardingBackend`: a backend that rewrites programs, and has another PJRT library compile them."""
 
 from __future__ import annotations
 

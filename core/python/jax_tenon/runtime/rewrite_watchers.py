@@ -1,4 +1,4 @@
-"""Who hears what a forwarding backend made of a program. Importing this does not import JAX."""
+"""Callbacks for each rewrite by a forwarding backend. Importing this does not import JAX."""
 
 from collections.abc import Callable
 

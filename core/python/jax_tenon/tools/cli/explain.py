@@ -58,7 +58,7 @@ def _is_mlir(path: Path, code: bytes) -> bool:
 
 
 def _check_page(page: Path, subject: Path) -> None:
-    """Before the run, which may be long."""
+    """Checks that the page can be written before the run, which may be long."""
     if os.path.isdir(page) or not os.path.isdir(page.parent):
         cause = "it is a folder" if os.path.isdir(page) else "its folder does not exist"
     elif os.path.exists(page) and page.samefile(subject):

@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _default_folder() -> Path:
-    """One for each Python environment."""
+    """The default folder, which differs for each Python environment."""
     from jax_tenon.runtime import disk_cache
 
     status = disk_cache.status()
@@ -101,7 +101,7 @@ def _core_library() -> Path:
 
 
 def _replace(path: Path, contents: bytes) -> None:
-    """By renaming, since writing over a library would crash whoever has it loaded."""
+    """Replaces the file by renaming, since overwriting a library crashes a process that has loaded it."""
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         fresh = Path(folder, path.name)
         fresh.write_bytes(contents)

@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _reader_has_left() -> bool:
-    """As after `| head`. A pipe to a child process may have broken instead."""
+    """Whether the broken pipe is standard output, as after `| head`, and not one to a child process."""
     poll = select.poll()
     poll.register(sys.stdout, select.POLLERR)
     return bool(poll.poll(0))

@@ -1,4 +1,4 @@
-"""Words times, sizes, rates and counts."""
+"""Formats times, sizes, rates and counts."""
 
 from __future__ import annotations
 
