@@ -36,7 +36,7 @@ demo: $(INSTALLED) $(VENV)/examples.stamp ## Run a language model; ARGS=--compar
 
 test: test-native test-python test-sharding ## Run the C++ tests and the quick Python tests
 
-test-all: test $(THOROUGH_TESTS) ## Add stand-ins, sanitizers, other instruction sets, slow tests and clean installs
+test-all: test $(THOROUGH_TESTS) ## Add emulators, sanitizers, other instruction sets, slow tests and clean installs
 
 test-native: $(VENV)/build.tools
 	tools/test-native plain
