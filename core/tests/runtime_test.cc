@@ -655,6 +655,7 @@ TEST(runtime, ASlowStepKeepsTheMemoryOfTheNext) {
   OnGpu([](Machine& machine) {
     const Loaded run = machine.Load(Quadruple(100));
     const BufferPtr x = machine.Put(Integers(100, 1));
+    Await(x->ready());  // so that the next copy, not a tick, frees the upload's event
     Get(run({x.get()}));
     FakePause(true);
     const BufferPtr queued = run({x.get()});
