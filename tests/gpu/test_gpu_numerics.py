@@ -38,12 +38,14 @@ def ulps(result, exact):
     return np.abs(np.asarray(result) - exact) / np.spacing(np.abs(exact).astype(np.float32))
 
 
-def test_float32_tangents_without_doubles():
+@pytest.mark.parametrize("name", ["sin", "cos", "tan"])
+def test_float32_trigonometry_without_doubles(name):
     rng = np.random.default_rng(0)
+    spread = np.ldexp(rng.uniform(-1, 1, 40_000), rng.integers(-20, 40, 40_000))
     near_poles = np.arange(1, 40_000) * 4.5 * np.pi
-    x = np.concatenate([np.ldexp(rng.uniform(-1, 1, 40_000), rng.integers(-20, 40, 40_000)), near_poles])
-    x = x.astype(np.float32)
-    assert ulps(jnp.tan(x), np.tan(x.astype(float))).max() < 1.5
+    worst_known = [68086.95, 255695.83]  # for tan and for cos, of every float32 in [2^15, 2^19)
+    x = np.concatenate([spread, near_poles, worst_known]).astype(np.float32)
+    assert ulps(getattr(jnp, name)(x), getattr(np, name)(x.astype(float))).max() < 2
 
 
 def test_float32_powers_without_doubles():

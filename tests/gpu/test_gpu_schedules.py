@@ -264,6 +264,26 @@ def test_a_long_loop_inside_another_comes_up_for_air():
     assert launches_of_loop(run, np.ones(256, np.float32)) >= 100
 
 
+@pytest.mark.parametrize("in_large_loop", [False, True])
+def test_a_while_loop_inside_a_cond_returns_to_the_host(whole, monkeypatch, in_large_loop):
+    monkeypatch.setattr("jax_tenon.compiler.targets.gpu.resident.MAX_STEPS_PER_LAUNCH", 4000)
+
+    def count_up(x):
+        return lax.while_loop(lambda x: x[0] < 100, lambda x: x[::-1] + 1, x)
+
+    def step(_, carry):
+        x, large = carry
+        return lax.cond(x[1] > 0, count_up, lambda x: -x, x), large.T + 1
+
+    def run(*carry):
+        return lax.fori_loop(0, 3, step, carry) if in_large_loop else step(0, carry)
+
+    x, large = np.abs(whole(256)) + 1, whole(200, 200)
+    agree_with_stock(run, x, large)
+    agree_with_stock(run, -x, large)
+    assert re.search(r"^\s*while\b", steps_of(run, x, large), re.MULTILINE)
+
+
 def test_a_counted_loop_of_large_kernels_never_waits(whole):
     def step(_, x):
         limit = x[0, 0].astype(jnp.int32)

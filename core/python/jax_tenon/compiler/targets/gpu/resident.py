@@ -30,6 +30,9 @@ def resident(item: Item, target: GpuTarget) -> Resident | None:
     inner = [x for x in item.inner_items() if not isinstance(x, Alias)]
     if len(inner) > _MAX_ITEMS or not all(_is_small(x, target) for x in inner):
         return None
+    # A branch cannot pause, so the host takes it, and a loop of unknown length inside it becomes outermost.
+    if isinstance(item, Branch) and any(isinstance(x, Loop) and x.trips is None for x in inner):
+        return None
     plan = Resident(item, target)
     # Only an outermost loop can pause. So if one turn is too long, the loops inside it must be outermost.
     is_bounded = plan.max_turns > 0
