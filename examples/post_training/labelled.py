@@ -13,6 +13,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import charset_normalizer
+import clevercsv  # type: ignore[import-untyped]
+
 Rows = Iterator[tuple[str, object, object]]  # where, text, label
 # Colour codes, control characters other than spaces, invisible marks, and halves of an emoji that was cut.
 DEBRIS = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\xad\u200b\u200e\u200f\u2060\ufeff\ud800-\udfff]")
@@ -20,6 +23,8 @@ TYPED = str.maketrans(
     "\u2018\u2019\u201c\u201d\u2010\u2013\u2014\u2212_", "''\"\"---- "
 )  # undoes autocorrection
 RULE = re.compile(r"[\s|:+]*-{3}[-\s|:+]*")  # under the header of a table from Markdown or SQL
+# A legacy code page must be named: a guess from a few accents is often wrong, and would go unnoticed.
+UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 
 
 class Example(NamedTuple):
@@ -73,14 +78,17 @@ def json_rows(content: str, wanted: tuple[str, str]) -> Rows:
 
 
 def find_header(lines: list[str], wanted: tuple[str, str]) -> tuple[int, str, list[str], list[int]]:
-    """The header is the first line that names both columns. It also tells the delimiter."""
+    """The first line that names both columns: its number, delimiter and names, and the columns' places."""
     for number, line in enumerate(lines[:50], 1):
-        for delimiter in ",;\t|":
-            names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        dialect = clevercsv.Detector().detect(DEBRIS.sub("", line[:10_000]), delimiters=list(",;\t|"))
+        if dialect and dialect.delimiter:
+            names = next(csv.reader([line], delimiter=dialect.delimiter, skipinitialspace=True))
             if columns := find_columns(names, wanted, f"line {number}"):
-                return number, delimiter, names, columns
+                return number, dialect.delimiter, names, columns
     first = next(filter(None, map(tidy, lines)), "")
-    raise BadFile(f"no header line has {lacking(wanted)} It begins {first[:80]!r}.")
+    raise BadFile(
+        f"no header line has {lacking(wanted)} Quote any name that holds , ; or |. It begins {first[:80]!r}."
+    )
 
 
 def csv_rows(content: str, wanted: tuple[str, str]) -> Rows:
@@ -112,7 +120,12 @@ def read_text(path: Path, encoding: str | None = None, *, remedy: str) -> str:
         data = path.read_bytes()
         if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")):
             raise BadFile("it is a workbook, an archive or Parquet, and not text. Export or unpack it first.")
-        return io.TextIOWrapper(io.BytesIO(data), encoding or json.detect_encoding(data)).read()
+        if encoding is None:
+            match = charset_normalizer.from_bytes(data, cp_isolation=UNICODE, threshold=1.0).best()
+            if match is None:
+                raise BadFile(f"it is not Unicode text. {remedy}")
+            encoding = match.encoding
+        return io.TextIOWrapper(io.BytesIO(data), encoding).read().removeprefix("\ufeff")
     except OSError as error:
         raise BadFile(f"{error.strerror}.") from None
     except (UnicodeError, LookupError) as error:

@@ -162,16 +162,16 @@ def test_a_terminal_is_told_what_is_running(monkeypatch):
         monkeypatch.setattr(sys, "stderr", stderr)
         assert list(with_progress([True, False], ["first", "second"], "checks", bool)) == [True, False]
         print(file=stderr, flush=True)
-        _, first, second, last = shown.readline().decode().split("\r\033[K")
-    assert first.startswith("0 of 2 checks, 0 failed") and first.endswith(": first")
-    assert second.startswith("1 of 2 checks, 1 failed") and second.endswith(": second")
+        first, second, *_, last = shown.readline().decode().strip("\r\n").split("\r")
+    assert first.startswith("0 of 2 checks") and first.endswith(" first")
+    assert second.startswith("1 of 2 checks, 1 failed") and second.endswith(" second")
     assert not last.strip()
 
 
-def test_a_log_gets_a_line_for_each_tenth(capsys):
+def test_a_log_gets_whole_lines_and_the_total(capsys):
     list(with_progress(range(50), ["case"] * 50, "cases", lambda x: x < 7))
     lines = capsys.readouterr().err.splitlines()
-    assert len(lines) >= 10
+    assert lines[0].startswith("0 of 50 cases") and len(lines) < 10
     assert lines[-1].startswith("50 of 50 cases, 7 failed")
 
 

@@ -18,8 +18,8 @@ from jax_tenon import TenonError
 from jax_tenon.tools.autotune.kernels.inputs import fresh_like, on_host
 from jax_tenon.tools.autotune.kernels.listing import listing
 from jax_tenon.tools.autotune.kernels.parameters import Parameters
+from jax_tenon.tools.autotune.kernels.pickling import pickle_functions, remember_source
 from jax_tenon.tools.autotune.kernels.place import place_of
-from jax_tenon.tools.autotune.kernels.shipping import remember_source, shipped
 from jax_tenon.tools.autotune.kernels.task import Task, interpreter_of
 from jax_tenon.tools.autotune.kernels.triton_memory import GUARD_BYTES, blocks_for, read_blocks
 
@@ -55,13 +55,13 @@ def fault(kernel, reference, candidate=None, space=None, tolerance=None, make=No
     parameters = Parameters.of(kernel, space or {}, allows_source)
     examples = on_host(make(np.random.default_rng(0)) if make else [X])
     place = place_of()._replace(interpreter=interpreter_of(kernel, parameters, examples))
-    task = Task(shipped((kernel, reference, make), "kernel"), examples, parameters, tolerance, place)
+    task = Task(pickle_functions((kernel, reference, make), "kernel"), examples, parameters, tolerance, place)
     expected = task.expected()
     return task.fault(task.build(candidate or {}).results(), expected)
 
 
-def test_a_notebooks_function_travels_with_its_source_and_only_the_globals_that_it_reads():
-    packed = shipped(run_cell(CELL), "kernel")
+def test_a_notebooks_function_is_pickled_with_its_source_and_only_the_globals_that_it_reads():
+    packed = pickle_functions(run_cell(CELL), "kernel")
     del linecache.cache["<cell 1>"]
     copy = pickle.loads(packed)
     assert copy(2, more=1) == 20 and "UNUSED" not in copy.__globals__
@@ -76,19 +76,27 @@ def locked(x):
         return x
 
 
-def test_a_function_that_cannot_travel_is_imported_if_it_can_be():
-    assert pickle.loads(shipped(lambda: locked, "kernel"))() is locked
+def test_a_function_that_cannot_be_pickled_is_imported_if_it_can_be():
+    assert pickle.loads(pickle_functions(lambda: locked, "kernel"))() is locked
 
 
-def test_what_cannot_travel_is_named():
+def test_a_local_class_is_pickled_by_value():
     class Sizes:
         block = 8
 
+    assert pickle.loads(pickle_functions(lambda: Sizes.block, "kernel"))() == 8
+
+
+def test_a_modules_function_is_pickled_as_it_was_loaded(monkeypatch):
+    packed = pickle_functions(run_cell, "kernel")
+    monkeypatch.delitem(globals(), "run_cell")
+    assert pickle.loads(packed)("kernel = 7") == 7
+
+
+def test_what_cannot_be_pickled_is_named():
     lock = threading.Lock()
-    with pytest.raises(TenonError, match="class Sizes, defined in a script or a function"):
-        shipped(lambda: Sizes.block, "kernel")
     with pytest.raises(TenonError, match=r"child process.*lock"):
-        shipped(lambda: lock, "kernel")
+        pickle_functions(lambda: lock, "kernel")
 
 
 @pytest.mark.parametrize("edit", [("(), 3", "(), 4"), ("else 1", "else 2"), ("more=0", "more=1")])
@@ -141,7 +149,9 @@ def test_the_environment_is_neither_listed_nor_sent(monkeypatch):
         return x * int(environ.get("FACTOR", "1"))
 
     monkeypatch.setenv("UNRELATED", private := "private" * 2)
-    assert private not in listing(kernel, "kernel") and private.encode() not in shipped(kernel, "kernel")
+    assert private not in listing(kernel, "kernel") and private.encode() not in pickle_functions(
+        kernel, "kernel"
+    )
 
 
 def test_a_memorised_answer_fails_on_fresh_inputs():

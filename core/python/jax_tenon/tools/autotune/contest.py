@@ -6,10 +6,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from jax_tenon.choices.options import Candidate
+from jax_tenon.choices.trial import Space, key_of
 from jax_tenon.support.worker import describe_error
 from jax_tenon.tools.autotune.race import GLANCE, Race, Rigour, race
 from jax_tenon.tools.autotune.subject import Contender, Subject
-from jax_tenon.tools.autotune.trial import Space, key_of
 
 
 @dataclass

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from jax_tenon.choices.options import Candidate, Setting
-from jax_tenon.tools.autotune.trial import Proposer, Space, Trial, key_of
+from jax_tenon.choices.trial import Proposer, Space, Trial, key_of
 
 _POPULATION = 6
 _CROSSING = 0.25

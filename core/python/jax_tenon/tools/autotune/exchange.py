@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from jax_tenon.api.errors import TenonError
 from jax_tenon.choices import records
 from jax_tenon.choices.records import Stored
-from jax_tenon.tools.autotune.trial import Trial, key_of
+from jax_tenon.choices.trial import Trial, key_of
 
 _KIND = "tenon tuning records"
 

@@ -1,45 +1,34 @@
-"""Shows how a search is going: on one line of a terminal, or now and then in a log."""
+"""Shows a search's trials, and its best time so far."""
 
 from __future__ import annotations
 
-import sys
-import time
-
-from jax_tenon.support.terminal import show_status
+from jax_tenon.choices.trial import Trial
 from jax_tenon.tools.autotune.report import duration
-from jax_tenon.tools.autotune.trial import Trial
+from jax_tenon.tools.progress import progress_bar
 
-_SECONDS_BETWEEN_LOG_LINES = 10
+_LAYOUT = "{desc}{postfix}"
 
 
 class Progress:
     def __init__(self, is_shown: bool) -> None:
-        self._is_shown, self._on_terminal = is_shown, is_shown and sys.stderr.isatty()
-        self._title, self._trials = "", list[Trial]()
-        self._logged = 0.0
+        self._is_shown, self._times = is_shown, list[float]()
+        self._bar, self._trials = progress_bar(_LAYOUT, "", shown=False), 0
 
     def begin(self, title: str) -> None:
-        self._title, self._trials, self._logged = title, [], 0.0
-        self._show(title)
+        self.end()
+        self._bar, self._times, self._trials = progress_bar(_LAYOUT, title, shown=self._is_shown), [], 0
 
     def __call__(self, trial: Trial) -> None:
-        self._trials.append(trial)
-        times = [x.seconds for x in self._trials if x.seconds is not None]
-        failures = len(self._trials) - len(times)
-        best = f", {duration(times[0])} -> {duration(min(times))}" if times else ""
-        self._show(
-            f"{self._title}: {len(self._trials)} trials{best}" + f", {failures} failed" * bool(failures)
-        )
+        self._trials += 1
+        status = f"{self._trials} trials"
+        if trial.seconds is not None:
+            self._times.append(trial.seconds)
+        if self._times:
+            status += f", {duration(self._times[0])} -> {duration(min(self._times))}"
+        if failures := self._trials - len(self._times):
+            status += f", {failures} failed"
+        self._bar.set_postfix_str(status, refresh=False)
+        self._bar.update()
 
     def end(self) -> None:
-        if self._on_terminal:
-            show_status("")
-
-    def _show(self, text: str) -> None:
-        if self._on_terminal:
-            show_status(text)
-        elif self._is_shown and (
-            not self._logged or time.monotonic() - self._logged > _SECONDS_BETWEEN_LOG_LINES
-        ):
-            self._logged = time.monotonic()
-            print(text, file=sys.stderr, flush=True)
+        self._bar.close()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from jax_tenon.choices.options import Candidate
-from jax_tenon.tools.autotune.trial import describe
+from jax_tenon.choices.trial import describe
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from typing import Any
 from jax_tenon.api.errors import TenonError
 from jax_tenon.choices.options import Candidate, Setting
 from jax_tenon.choices.records import Record
+from jax_tenon.choices.trial import Proposer, Space, Trial, key_of, shortened
 from jax_tenon.support.worker import Worker, WorkerError
 from jax_tenon.tools.autotune import contest
 from jax_tenon.tools.autotune.evolution import Evolution
 from jax_tenon.tools.autotune.interruption import Interruption
 from jax_tenon.tools.autotune.race import CHECK, PROOF, Rigour
 from jax_tenon.tools.autotune.subject import Subject
-from jax_tenon.tools.autotune.trial import Proposer, Space, Trial, key_of, shortened
 
 # A challenger takes the title by a small gain. The last holder must then beat the first by more, afresh.
 _STEP_MARGIN, _STEP_DOUBT = 0.01, 0.06

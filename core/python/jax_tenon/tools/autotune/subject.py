@@ -9,8 +9,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from jax_tenon.choices.options import Candidate
+from jax_tenon.choices.trial import Space
 from jax_tenon.tools.autotune.agreement import disagreement
-from jax_tenon.tools.autotune.trial import Space
 
 
 class Contender(abc.ABC):

@@ -13,10 +13,10 @@ from typing import Any
 
 from jax_tenon.api.errors import TenonError
 from jax_tenon.choices.options import Candidate
+from jax_tenon.choices.trial import Proposer, Space, Trial, describe, shortened
 from jax_tenon.tools.autotune.kernels.endpoint import Endpoint
 from jax_tenon.tools.autotune.kernels.parameters import SOURCE
 from jax_tenon.tools.autotune.report import duration
-from jax_tenon.tools.autotune.trial import Proposer, Space, Trial, describe, shortened
 
 _RULES = """\
 You make numerical kernels faster. Answer with one complete Python module, imports included, in one \

@@ -1,17 +1,17 @@
-"""Talks to an OpenAI-compatible chat endpoint. It connects to that host alone, and follows no redirect."""
+"""A client for an OpenAI-compatible chat endpoint. It uses no proxy, and follows no redirect."""
 
 from __future__ import annotations
 
-import contextlib
-import http.client
 import json
 import re
-import socket
 import threading
 import time
 from collections.abc import Mapping
+from concurrent.futures import Future
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
+
+import urllib3
+from urllib3 import exceptions
 
 from jax_tenon.api.errors import TenonError
 
@@ -19,8 +19,8 @@ _PATH = "/chat/completions"
 _MAX_BYTES = 4 << 20
 _RETRIED = frozenset({408, 409, 429, *range(500, 600)})  # as by OpenAI's own client
 _PAUSES = (1.0, 4.0)  # in seconds, before each new try of a busy server
-_LONGEST_PAUSE = 30.0
-_LONGEST_QUOTE = 300
+_MAX_PAUSE = 30.0
+_MAX_QUOTE = 300
 
 
 class Answer(NamedTuple):
@@ -28,85 +28,101 @@ class Answer(NamedTuple):
     is_cut_off: bool  # by the limit on tokens
 
 
+class _Response(NamedTuple):
+    status: int
+    retry_after: str
+    content: str
+
+
 class Endpoint:
     def __init__(self, url: str, key: str | None, timeout: float) -> None:
         # No message repeats the URL, which may hold a secret too.
         try:
-            parts = urlsplit(url if isinstance(url, str) and re.fullmatch(r"[!-~]+", url) else "")
-            self._host, self._port = parts.hostname or "", parts.port
-        except ValueError:
+            parts = urllib3.util.parse_url(
+                url if isinstance(url, str) and re.fullmatch(r"[!-~]+", url) else ""
+            )
+        except exceptions.LocationParseError:
             raise TenonError("The endpoint's URL has a host or a port that is not valid.") from None
-        if parts.scheme not in ("http", "https") or not self._host:
+        if parts.scheme not in ("http", "https") or not parts.host:
             raise TenonError("The endpoint's URL must be like https://HOST/v1, in ASCII and with no spaces.")
-        if "@" in parts.netloc:
+        if parts.auth:
             raise TenonError("The endpoint's URL must hold no user or password. Pass api_key.")
         if key is not None and not (isinstance(key, str) and re.fullmatch(r"[!-~]+", key)):
             raise TenonError("The API key must be a string of ASCII, with no spaces or line breaks.")
-        path = parts.path.rstrip("/").removesuffix(_PATH) + _PATH
-        self._path = path + f"?{parts.query}" * bool(parts.query)
-        self._is_secure, self._key, self._timeout = parts.scheme == "https", key, timeout
+        path = (parts.path or "").rstrip("/").removesuffix(_PATH) + _PATH
         self.name = f"{parts.scheme}://{parts.netloc}{path}"
+        self._url = f"{self.name}?{parts.query}" if parts.query else self.name
+        self._key, self._timeout = key, timeout
 
     def reveals_key(self, text: str) -> bool:
         return self._key is not None and text.strip() == self._key
 
     def complete(self, request: Mapping[str, Any]) -> Answer:
         body = json.dumps(request).encode()
-        response, content = self._post(body)
+        response = self._post(body)
+        # urllib3's own retries would read a failed response with no limit on its size or its time.
         for pause in _PAUSES:
             if response.status not in _RETRIED:
                 break
-            asked = response.getheader("Retry-After", "")
-            time.sleep(min(float(asked), _LONGEST_PAUSE) if asked.isdecimal() else pause)
-            response, content = self._post(body)
+            asked = response.retry_after
+            time.sleep(min(float(asked), _MAX_PAUSE) if asked.isdecimal() else pause)
+            response = self._post(body)
         if 300 <= response.status < 400:
             raise self._error(
                 f"redirects (HTTP {response.status}), which is not followed. Name the final URL"
             )
         if response.status != 200:
-            raise self._error(f"answered HTTP {response.status}", content)
+            raise self._error(f"answered HTTP {response.status}", response.content)
         try:
-            choice = json.loads(content)["choices"][0]
+            choice = json.loads(response.content)["choices"][0]
             text = choice["message"]["content"] or ""
         except (ValueError, LookupError, TypeError, RecursionError):
             text = None
         if not isinstance(text, str):
-            raise self._error("gave no chat completion", content)
+            raise self._error("gave no chat completion", response.content)
         text = self._without_key(text.encode(errors="replace").decode())
         return Answer(text, is_cut_off=choice.get("finish_reason") == "length")
 
-    def _post(self, body: bytes) -> tuple[http.client.HTTPResponse, str]:
-        kind = http.client.HTTPSConnection if self._is_secure else http.client.HTTPConnection
-        connection = kind(self._host, self._port or kind.default_port, timeout=self._timeout)
+    def _post(self, body: bytes) -> _Response:
+        """urllib3's timeout starts again with every byte, so the request runs in a thread with a deadline."""
+        outcome = Future[_Response]()
+
+        def run() -> None:
+            try:
+                outcome.set_result(self._request(body, time.monotonic() + self._timeout))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        try:
+            return outcome.result(self._timeout)
+        except (exceptions.NewConnectionError, exceptions.SSLError, exceptions.LocationParseError) as error:
+            raise self._error("cannot be reached", _reason(error)) from None
+        except (TimeoutError, exceptions.TimeoutError):
+            raise self._error(f"did not answer in {self._timeout:g} seconds") from None
+        except exceptions.HTTPError as error:
+            raise self._error("broke off, or does not speak HTTP", _reason(error)) from None
+
+    def _request(self, body: bytes, deadline: float) -> _Response:
         headers = {"Content-Type": "application/json", "User-Agent": "jax-tenon"}
         headers |= {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        late, watch = threading.Event(), None
-        try:
-            connection.connect()
-            # A socket's timeout starts again with every byte, so a slow trickle would never meet it.
-            watch = threading.Timer(self._timeout, _cut, (connection.sock, late))
-            watch.start()
-            connection.request("POST", self._path, body, headers)
-            with connection.getresponse() as response:
-                content = response.read(_MAX_BYTES + 1)
-        except TimeoutError:
-            late.set()
-        except (OSError, http.client.HTTPException, UnicodeError) as error:
-            if not late.is_set():
-                fault = "cannot be reached" if watch is None else "broke off, or does not speak HTTP"
-                raise self._error(fault, getattr(error, "strerror", None) or str(error)) from None
-        finally:
-            if watch is not None:
-                watch.cancel()
-            connection.close()
-        if late.is_set():
-            raise self._error(f"did not answer in {self._timeout:g} seconds")
-        if len(content) > _MAX_BYTES:
-            raise self._error(f"sent more than {_MAX_BYTES >> 20} MB")
-        return response, content.decode(errors="replace")
+        content = bytearray()
+        with (
+            urllib3.PoolManager(headers=headers, timeout=self._timeout, retries=False) as pool,
+            pool.request("POST", self._url, body=body, redirect=False, preload_content=False) as response,
+        ):
+            while chunk := response.read1(_MAX_BYTES):
+                content += chunk
+                if len(content) > _MAX_BYTES:
+                    raise self._error(f"sent more than {_MAX_BYTES >> 20} MB")
+                if time.monotonic() > deadline:
+                    raise TimeoutError
+        return _Response(
+            response.status, response.headers.get("Retry-After", ""), content.decode(errors="replace")
+        )
 
     def _error(self, fault: str, said: str = "") -> TenonError:
-        quote = "".join(filter(str.isprintable, " ".join(self._without_key(said).split())[:_LONGEST_QUOTE]))
+        quote = "".join(filter(str.isprintable, " ".join(self._without_key(said).split())[:_MAX_QUOTE]))
         return TenonError(f"{self.name} {fault}" + (f": {quote}" if quote else "."))
 
     def _without_key(self, text: str) -> str:
@@ -116,7 +132,7 @@ class Endpoint:
         return text.replace(self._key, "[key]").replace(self._key.replace("/", "\\/"), "[key]")
 
 
-def _cut(line: socket.socket, late: threading.Event) -> None:
-    late.set()
-    with contextlib.suppress(OSError):
-        line.shutdown(socket.SHUT_RDWR)
+def _reason(error: exceptions.HTTPError) -> str:
+    """The message of the error that urllib3 wrapped."""
+    cause = error.__cause__ or error.args[-1]
+    return getattr(cause, "strerror", None) or str(cause)

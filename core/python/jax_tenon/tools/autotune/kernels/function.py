@@ -14,6 +14,7 @@ import numpy as np
 from jax_tenon.api.errors import TenonError
 from jax_tenon.choices import records
 from jax_tenon.choices.options import Candidate
+from jax_tenon.choices.trial import Proposer, Space, Trial, describe
 from jax_tenon.jax_bridge.starting import has_started
 from jax_tenon.support.worker import Worker
 from jax_tenon.tools.autotune.kernels.chat import ChatProposer, briefed, variables_with_key
@@ -21,6 +22,7 @@ from jax_tenon.tools.autotune.kernels.functions import is_triton, name_of
 from jax_tenon.tools.autotune.kernels.inputs import Arrays, on_host, signature
 from jax_tenon.tools.autotune.kernels.listing import listing
 from jax_tenon.tools.autotune.kernels.parameters import SOURCE, Parameters
+from jax_tenon.tools.autotune.kernels.pickling import pickle_functions
 from jax_tenon.tools.autotune.kernels.place import Place, place_of
 from jax_tenon.tools.autotune.kernels.recall import (
     confirm,
@@ -29,13 +31,11 @@ from jax_tenon.tools.autotune.kernels.recall import (
     record_of,
     with_rewrites,
 )
-from jax_tenon.tools.autotune.kernels.shipping import shipped
 from jax_tenon.tools.autotune.kernels.summary import OneKernel, complaint, report_of
 from jax_tenon.tools.autotune.kernels.task import Task, interpreter_of
 from jax_tenon.tools.autotune.kernels.tuned import TunedKernel, at_first_call
 from jax_tenon.tools.autotune.progress import Progress
 from jax_tenon.tools.autotune.searching import SET_UP_SECONDS, Outcome, Search, check_budget
-from jax_tenon.tools.autotune.trial import Proposer, Space, Trial, describe
 
 _LONGEST_TIMEOUT = 86400
 
@@ -70,7 +70,7 @@ def tune_kernel(
         report = OneKernel(summary=f"TENON_TUNING is off, so {name_of(kernel)} keeps its defaults.")
         return TunedKernel(parameters.bind(kernel, {}), parameters.values({}), None, None, (), report)
 
-    functions = shipped((kernel, reference, make), name_of(kernel))
+    functions = pickle_functions((kernel, reference, make), name_of(kernel))
     with Worker(_environment(proposer), SET_UP_SECONDS) as worker:
         if has_started():
             device = next((x.devices().copy().pop() for x in given if isinstance(x, jax.Array)), None)

@@ -17,7 +17,7 @@ from jax_tenon.api.errors import TenonError
 from jax_tenon.choices.options import Candidate, Setting
 from jax_tenon.choices.records import digest
 from jax_tenon.tools.autotune.kernels.functions import name_of
-from jax_tenon.tools.autotune.kernels.shipping import remember_source
+from jax_tenon.tools.autotune.kernels.pickling import remember_source
 
 SOURCE = "source"  # in a candidate, the text of a module that defines `kernel`
 

@@ -13,7 +13,7 @@ import jax
 from jax.extend.backend import backends
 
 from jax_tenon.api.errors import TenonError
-from jax_tenon.jax_bridge.host import BACKENDS
+from jax_tenon.runtime.registry import BACKENDS
 
 
 class Place(NamedTuple):

@@ -10,12 +10,12 @@ import jax
 
 from jax_tenon.choices.options import Candidate
 from jax_tenon.choices.records import Record, digest, stored_for
+from jax_tenon.choices.trial import Trial
 from jax_tenon.support.worker import Worker
 from jax_tenon.tools.autotune.kernels.inputs import signature
 from jax_tenon.tools.autotune.kernels.parameters import SOURCE
 from jax_tenon.tools.autotune.kernels.task import Task
 from jax_tenon.tools.autotune.searching import Outcome, Search
-from jax_tenon.tools.autotune.trial import Trial
 
 
 def record_of(task: Task, kernel: str, reference: str) -> Record:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jax_tenon.choices.records import digest
+from jax_tenon.choices.trial import Trial, describe
 from jax_tenon.tools.autotune.kernels.parameters import SOURCE
 from jax_tenon.tools.autotune.kernels.task import Task
 from jax_tenon.tools.autotune.report import KernelReport, Report, duration
 from jax_tenon.tools.autotune.searching import Outcome
-from jax_tenon.tools.autotune.trial import Trial, describe
 
 _SHOWN_FAILURES = 3
 

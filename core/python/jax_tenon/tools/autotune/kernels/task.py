@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from jax_tenon.api.errors import TenonError
 from jax_tenon.choices.options import Candidate
+from jax_tenon.choices.trial import Space, key_of
 from jax_tenon.support.worker import describe_error
 from jax_tenon.tools.autotune.agreement import disagreement, precision, scale_of
 from jax_tenon.tools.autotune.kernels import triton_compiled
@@ -27,7 +28,6 @@ from jax_tenon.tools.autotune.kernels.runner import Runner
 from jax_tenon.tools.autotune.kernels.triton_interpreted import Interpreted
 from jax_tenon.tools.autotune.kernels.triton_launches import launches_of
 from jax_tenon.tools.autotune.subject import Contender, Subject
-from jax_tenon.tools.autotune.trial import Space, key_of
 
 _TRITONS_INTERPRETER = "Triton's interpreter"
 _MAX_TRACES = 30

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from jax_tenon.choices.options import Candidate
+from jax_tenon.choices.trial import Trial
 from jax_tenon.tools.autotune.report import Report
-from jax_tenon.tools.autotune.trial import Trial
 
 
 @dataclass(frozen=True, eq=False)  # so that jax.jit can hash it

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from jax_tenon.api.errors import TenonError
 from jax_tenon.choices.options import Candidate, Choices, Chooser, choosing
+from jax_tenon.choices.trial import Space
 from jax_tenon.compiler.bufferize.steps import StepWriter
 from jax_tenon.compiler.loops.block import Block
 from jax_tenon.compiler.loops.expr import Array, Buffer
@@ -28,7 +29,6 @@ from jax_tenon.tools.autotune.programs.patterns import PatternExcerpt
 from jax_tenon.tools.autotune.programs.replay import Module, Replay, open_device
 from jax_tenon.tools.autotune.programs.survey import Compilation, Job, as_it_ran
 from jax_tenon.tools.autotune.subject import Contender, Subject
-from jax_tenon.tools.autotune.trial import Space
 
 _GUARD = np.full(4096, 0xFF, np.uint8)  # NaNs, which spoil the result of a kernel that reads them
 # A program's weights leave the caches between uses, so runs take turns among copies of them.

@@ -14,17 +14,17 @@ from numpy.typing import NDArray
 
 from jax_tenon.api.errors import TenonError
 from jax_tenon.choices.options import Candidate, Choices, Chooser, choosing
+from jax_tenon.choices.trial import Space
 from jax_tenon.choices.winners import kernel_record
+from jax_tenon.runtime.forwarded_kernels import Forwarded, Kernel
 from jax_tenon.support.worker import Worker, WorkerError
 from jax_tenon.tools.autotune import contest
-from jax_tenon.tools.autotune.forwarded import Forwarded, Kernel
 from jax_tenon.tools.autotune.programs.searches import MIN_SHARE, Searches, remarked
 from jax_tenon.tools.autotune.progress import Progress
 from jax_tenon.tools.autotune.race import GLANCE, race
 from jax_tenon.tools.autotune.report import KernelReport, Report
 from jax_tenon.tools.autotune.searching import SET_UP_SECONDS
 from jax_tenon.tools.autotune.subject import Contender, Subject
-from jax_tenon.tools.autotune.trial import Space
 
 # The first candidate is no measure of the rest: it was compiled beforehand, for the expected results.
 _TIMEOUT_SECONDS = 300.0

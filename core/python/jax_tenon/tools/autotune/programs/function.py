@@ -9,10 +9,10 @@ import jax
 
 from jax_tenon import _core
 from jax_tenon.api.errors import TenonError
-from jax_tenon.api.forwarding import inner_library
-from jax_tenon.choices.winners import read_again
 from jax_tenon.jax_bridge.forwarded_clients import forwarding_by_default
-from jax_tenon.tools.autotune.forwarded import watch_forwarded
+from jax_tenon.runtime.forwarded_kernels import watch_forwarded
+from jax_tenon.runtime.forwarding import inner_library
+from jax_tenon.runtime.winners import read_again
 from jax_tenon.tools.autotune.programs.campaign import check_ready, tune_watched
 from jax_tenon.tools.autotune.programs.forwarded_campaign import tune_forwarded
 from jax_tenon.tools.autotune.programs.watching import watch

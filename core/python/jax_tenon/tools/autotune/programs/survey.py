@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jax_tenon.choices.options import Candidate, Tuning, tuned_by
-from jax_tenon.choices.winners import winners_for
 from jax_tenon.compiler import compilation as compiler
 from jax_tenon.compiler.frontend.module import read_program
 from jax_tenon.compiler.loops.block import Item
@@ -21,6 +20,7 @@ from jax_tenon.compiler.transforms.library_calls.sites import PatternSite
 from jax_tenon.executable.program import walk
 from jax_tenon.runtime.inspection import Recipe
 from jax_tenon.runtime.installed import load_backend
+from jax_tenon.runtime.winners import winners_for
 from jax_tenon.tools.autotune.programs.made_up import Use, index_uses
 from jax_tenon.tools.autotune.programs.replay import open_device
 

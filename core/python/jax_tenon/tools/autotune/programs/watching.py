@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from jax_tenon.runtime import inspection
-from jax_tenon.tools.autotune.forwarded import watch_forwarded
+from jax_tenon.runtime.forwarded_kernels import watch_forwarded
 from jax_tenon.tools.explain.script import run_script
 
 
