@@ -1,4 +1,7 @@
-"""Moves arithmetic out of narrow types, which are then only moved, selected and converted."""
+"""Type legalisation: promotes arithmetic on narrow types, such as bf16, fp8 and int4, to wide ones.
+
+After this pass, narrow values are only moved, selected and converted.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +23,7 @@ def _widen(x: Value) -> Value:
 
 @WIDENING.on(Op.NEG, Op.ABS)
 def change_sign_bit(value: Value) -> Value | None:
+    """-x  ->  bits(x) ^ 0x8000 and abs(x)  ->  bits(x) & 0x7FFF, for 16-bit floats."""
     if not (value.dtype.is_float and value.dtype.bits == 16):
         return None
     bits = xp.bitcast(value.operands[0], U16)
@@ -28,6 +32,7 @@ def change_sign_bit(value: Value) -> Value | None:
 
 @WIDENING.on(*ELEMENTWISE_PRIMITIVES - {Op.SELECT, Op.CONVERT, Op.BITCAST})
 def compute_wide(value: Value) -> Value | None:
+    """op(x: narrow, ...)  ->  narrow(op(wide(x), ...))"""
     dtype = value.operands[0].dtype
     if not dtype.is_narrow:
         return None
@@ -43,16 +48,16 @@ def compute_wide(value: Value) -> Value | None:
 
 
 @WIDENING.on(Op.IOTA)
-def count_wide(value: Value) -> Value | None:
+def iota_wide(value: Value) -> Value | None:
+    """iota: narrow  ->  narrow(iota: f32 or i32)"""
     if not value.dtype.is_narrow:
         return None
-    return xp.convert(
-        xp.iota(value.shape, value.attribute, F32 if value.dtype.is_float else I32), value.dtype
-    )
+    return xp.convert(xp.iota(value.shape, value.axis, F32 if value.dtype.is_float else I32), value.dtype)
 
 
 @WIDENING.on(Op.GATHER, Op.SCATTER)
 def index_wide(value: Value) -> Value | None:
+    """x[i: narrow]  ->  x[wide(i)], in gathers and scatters."""
     first = 1 if value.op is Op.GATHER else 3
     starts = value.operands[first:]
     if not any(x.dtype.is_narrow for x in starts):
@@ -62,17 +67,18 @@ def index_wide(value: Value) -> Value | None:
 
 
 @WIDENING.on(Op.REDUCE)
-def accumulate_wide(value: Value) -> Sequence[Value] | None:
+def reduce_wide(value: Value) -> Sequence[Value] | None:
+    """reduce(x: narrow, op)  ->  narrow(reduce(wide(x), op)), if op is a monoid."""
     dtype = value.types[0].dtype
     if len(value.types) > 1 or not dtype.is_narrow or (op := _widened_monoid(value.regions[0])) is None:
         return None
     x, initial = map(_widen, value.operands)
-    (total,) = xp.fold([x], [initial], value.attribute, xp.combiner(op, dtype.wide))
-    return [xp.convert(total, dtype)]
+    (reduced,) = xp.fold([x], [initial], value.axes, xp.combiner(op, dtype.wide))
+    return [xp.convert(reduced, dtype)]
 
 
 def _widened_monoid(region: Graph) -> Op | None:
-    """The region's monoid, if it is one. A region meets these rules before its op does."""
+    """The monoid that the region applies, ignoring the converts that `compute_wide` has put in it."""
 
     def unconverted(x: Value) -> Value:
         exact = x.op is Op.CONVERT and (x.dtype.wide is x.operands[0].dtype.wide)
@@ -85,26 +91,28 @@ def _widened_monoid(region: Graph) -> Op | None:
 
 @WIDENING.on(Op.SCAN)
 def scan_wide(value: Value) -> Value | None:
+    """scan(x: narrow, op)  ->  narrow(scan(wide(x), op))"""
     if not value.dtype.is_narrow:
         return None
-    axis, reverse, op, _ = value.attribute
+    axis, reverse, op, _ = value.scan
     return xp.convert(xp.scan(op, _widen(value.operands[0]), axis, reverse), value.dtype)
 
 
 @WIDENING.on(Op.DOT, Op.GROUPED_DOT)
-def multiply_in_one_type(value: Value) -> Value | None:
-    left, right, *bounds = value.operands
-    dtype = _product_type(left.dtype, right.dtype, value.dtype)
-    if left.dtype is right.dtype is value.dtype is dtype:
+def dot_in_one_type(value: Value) -> Value | None:
+    """dot(lhs, rhs): R  ->  R(dot(T(lhs), T(rhs))), where T is the accumulator type."""
+    lhs, rhs, *bounds = value.operands
+    dtype = _accumulator_type(lhs.dtype, rhs.dtype, value.dtype)
+    if lhs.dtype is rhs.dtype is value.dtype is dtype:
         return None
-    operands = (xp.convert(left, dtype), xp.convert(right, dtype), *bounds)
+    operands = (xp.convert(lhs, dtype), xp.convert(rhs, dtype), *bounds)
     return xp.convert(emit(value.op, operands, dtype, value.shape, value.attribute), value.dtype)
 
 
-def _product_type(left: DType, right: DType, result: DType) -> DType:
-    types = (left, right, result)
+def _accumulator_type(lhs: DType, rhs: DType, result: DType) -> DType:
+    types = (lhs, rhs, result)
     bits = max(8, *(dtype.bits for dtype in types))
-    # A count of true products, kept as a float, cannot wrap around to zero.
-    if any(dtype.is_float for dtype in types) or left is right is result is BOOL:
+    # A boolean dot counts in floats, because an integer count could wrap around to zero.
+    if any(dtype.is_float for dtype in types) or lhs is rhs is result is BOOL:
         return F64 if bits == 64 else F32
     return signed(bits) if result.is_signed else unsigned(bits)

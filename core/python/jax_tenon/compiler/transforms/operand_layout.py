@@ -1,4 +1,4 @@
-"""Transposes a small factor of a product ahead of time, where that makes its vectors contiguous."""
+"""Transposes a matmul's operand in memory, so that the kernel's vector loads are contiguous."""
 
 from __future__ import annotations
 
@@ -9,15 +9,19 @@ from jax_tenon.compiler.graph.builder import emit
 from jax_tenon.compiler.graph.ir import Value
 from jax_tenon.compiler.graph.ops import DotAxes, Op, Pairs
 
-LAID_OUT = "laid out"  # the attribute of a reshape whose value is kept in memory
-MIN_INTERLEAVED = 4  # from this many, matrices whose batch axis is innermost are worth parting
+LAID_OUT = "laid out"  # marks a RESHAPE that forces its operand to be materialised in row-major order
+# The smallest innermost batch axis for which de-interleaving the matrices pays.
+MIN_INTERLEAVED = 4
 
 
-def with_operand_laid_out(dot: Value, operands: Sequence[Value], side: int, depth_last: bool) -> Value:
-    """The same product, with one factor stored by batch, depth and free axes, or with the depth last."""
-    batch, contracted = ([pair[side] for pair in pairs] for pairs in dot.attribute)
-    free = a.free_axes(operands[side], dot.attribute, side)
-    order = batch + (free + contracted if depth_last else contracted + free)
+def relayout_operand(dot: Value, operands: Sequence[Value], side: int, k_last: bool) -> Value:
+    """dot(lhs, rhs)  ->  dot(lhs, copy(transpose(rhs))), or the same for the lhs if `side` is 0.
+
+    The copy's axes are [batch, K, free], or [batch, free, K] if `k_last`.
+    """
+    batch, contracted = ([pair[side] for pair in pairs] for pairs in dot.dot_axes)
+    free = a.free_axes(operands[side], dot.dot_axes, side)
+    order = batch + (free + contracted if k_last else contracted + free)
     moved = a.transpose(operands[side], order)
     if moved.op is Op.VIEW:
         moved = emit(Op.RESHAPE, [moved], *moved.type, LAID_OUT)
@@ -25,5 +29,5 @@ def with_operand_laid_out(dot: Value, operands: Sequence[Value], side: int, dept
     def renumbered(pairs: Pairs) -> Pairs:
         return tuple((x, order.index(y)) if side else (order.index(x), y) for x, y in pairs)
 
-    left, right = (operands[0], moved) if side else (moved, operands[1])
-    return a.dot(left, right, DotAxes(*map(renumbered, dot.attribute)), dot.dtype)
+    lhs, rhs = (operands[0], moved) if side else (moved, operands[1])
+    return a.dot(lhs, rhs, DotAxes(*map(renumbered, dot.dot_axes)), dot.dtype)

@@ -1,7 +1,8 @@
-"""Long products of floats, as mantissas and exponents.
+"""Long `prod` and `cumprod` reductions of floats, computed as mantissas and exponents.
 
-A short product keeps its order. A long one is regrouped, to run in parallel, and a group alone might
-overflow, as every other factor of [2, 0.5, 2, 0.5, ...] does. So the exponents are summed as integers.
+A short product keeps its order. A long one is reassociated to run in parallel, and a partial product
+might overflow where the whole does not, as the even elements of [2, 0.5, 2, 0.5, ...] do. So the
+exponents are summed as integers.
 """
 
 from __future__ import annotations
@@ -21,9 +22,9 @@ from jax_tenon.compiler.transforms.accuracy.widening import doubled
 
 RULES, IN_FLOAT64 = RuleTable(), RuleTable()
 
-# So many mantissas cannot overflow. The largest, a complex one, is under 6.
+# A product of this many mantissas cannot overflow. The largest mantissa, a complex one, is under 6.
 _MAX_FACTORS = {F32: 32, F64: BLOCK_TERMS}
-_MAX_UNSCALED = 6  # nor can so many float32 numbers in float64
+_MAX_UNSCALED = 6  # a product of this many float32 numbers cannot overflow float64
 _LANES = 64  # neighbours go to different groups, so that the groups are the lanes of a vector
 
 
@@ -36,17 +37,17 @@ def _is_long_product(op: Op | None, x: Value, axes: Shape) -> bool:
 def long_product(value: Value) -> list[Value] | None:
     """prod(m * 2^e)  ->  prod(m) * 2^sum(e)"""
     x, initial = value.operands[:2]
-    if not _is_long_product(a.monoid_of(value.regions[0]), x, value.attribute):
+    if not _is_long_product(a.monoid_of(value.regions[0]), x, value.axes):
         return None
-    mantissa, exponent = scaled_product(x, value.attribute)
+    mantissa, exponent = scaled_product(x, value.axes)
     if initial.splat != 1:
         first, own = frexp(initial)
         mantissa, exponent = first * mantissa, exponent + own
     return [ldexp(mantissa, exponent)]
 
 
-def _merged(x: Value, axes: Shape) -> tuple[Value, list[int]]:
-    """Makes one axis of each run of neighbours among the axes. Gives those, the longest first."""
+def _merge_axes(x: Value, axes: Shape) -> tuple[Value, list[int]]:
+    """Merges adjacent reduced axes. Returns the reshaped array and its reduced axes, longest first."""
     runs = [
         (inside, math.prod(x.shape[d] for d in run))
         for inside, run in groupby(range(x.rank), axes.__contains__)
@@ -56,7 +57,7 @@ def _merged(x: Value, axes: Shape) -> tuple[Value, list[int]]:
 
 
 def _multiply_groups(x: Value, exponent: Value, axis: int) -> tuple[Value, Value]:
-    """Shortens the axis, and keeps the product along it of x * 2^exponent."""
+    """One level of the tree reduction of x * 2^exponent: multiplies groups of elements along `axis`."""
     length = x.shape[axis]
     groups = -(-length // _MAX_FACTORS[x.dtype.real])
     vectors = -(-groups // _LANES)
@@ -74,7 +75,8 @@ def _multiply_groups(x: Value, exponent: Value, axis: int) -> tuple[Value, Value
 
 @RULES.on(Op.SCALED_PRODUCT)
 def multiply_mantissas(value: Value) -> list[Value]:
-    x, axes = _merged(value.operands[0], value.attribute)
+    """scaled_product(m * 2^e)  ->  (prod(m), sum(e)), as a tree that renormalises at each level."""
+    x, axes = _merge_axes(value.operands[0], value.axes)
     exponent = a.full(x.shape, 0, I64)
     for axis in axes:
         while x.shape[axis] > 1:
@@ -87,7 +89,7 @@ def multiply_mantissas(value: Value) -> list[Value]:
 def multiply_in_float64(value: Value) -> list[Value] | None:
     """prod(x)  ->  f32(prod(f64(x))), since in any grouping each factor adds a rounding error."""
     dtype, shape = value.types[0]
-    x, axes = _merged(value.operands[0], value.attribute)
+    x, axes = _merge_axes(value.operands[0], value.axes)
     if doubled(dtype) is dtype or not axes:
         return None
     sizes = _MAX_UNSCALED, -(-x.shape[axes[0]] // _MAX_UNSCALED)
@@ -96,15 +98,15 @@ def multiply_in_float64(value: Value) -> list[Value] | None:
     return [a.convert(mantissa, dtype), exponent]
 
 
-def _running_product(x: Value, axis: int) -> tuple[Value, Value]:
-    """Mantissas and exponents. Each block starts from the running product of the blocks before it."""
+def _scaled_cumprod(x: Value, axis: int) -> tuple[Value, Value]:
+    """A blocked cumprod, as mantissas and exponents. Each block is scaled by the product of those before."""
     length, most = x.shape[axis], _MAX_FACTORS[x.dtype.real]
     count = -(-length // most)
     mantissa, exponent = frexp(a.in_blocks(x, 1, axis, (count, -(-length // count))))
     mantissa, exponent = a.scan(Op.MUL, mantissa, axis + 1), a.scan(Op.ADD, exponent, axis + 1)
     if count > 1:
         last = slice(-1, None)
-        before, carried = _running_product(a.along(mantissa, axis + 1, last), axis)
+        before, carried = _scaled_cumprod(a.along(mantissa, axis + 1, last), axis)
         before, own = frexp(before)
         carried += own + a.scan(Op.ADD, a.along(exponent, axis + 1, last), axis)
         mantissa *= a.pad_along(before, 1, axis, 1, -1)
@@ -113,19 +115,19 @@ def _running_product(x: Value, axis: int) -> tuple[Value, Value]:
 
 
 @RULES.on(Op.SCAN)
-def long_running_product(value: Value) -> Value | None:
+def long_cumprod(value: Value) -> Value | None:
     """cumprod(m * 2^e)  ->  cumprod(m) * 2^cumsum(e)"""
-    (x,), (axis, reverse, op, sequential) = value.operands, value.attribute
+    (x,), (axis, reverse, op, sequential) = value.operands, value.scan
     if sequential or not _is_long_product(op, x, (axis,)):
         return None
     order = slice(None, None, -1 if reverse else 1)
-    return a.along(ldexp(*_running_product(a.along(x, axis, order), axis)), axis, order)
+    return a.along(ldexp(*_scaled_cumprod(a.along(x, axis, order), axis)), axis, order)
 
 
 @IN_FLOAT64.on(Op.SCAN)
-def long_running_product_in_order(value: Value) -> Value | None:
-    """cumprod(x)  ->  f32(cumprod(f64(x))), factor by factor, which a few cores do sooner than blocks."""
-    (x,), (axis, reverse, op, sequential) = value.operands, value.attribute
+def long_cumprod_in_float64(value: Value) -> Value | None:
+    """cumprod(x)  ->  f32(cumprod(f64(x))), sequentially, which on a few cores beats a blocked scan."""
+    (x,), (axis, reverse, op, sequential) = value.operands, value.scan
     if sequential or not _is_long_product(op, x, (axis,)):
         return None
     return a.convert(a.scan(op, a.convert(x, doubled(x.dtype)), axis, reverse, sequential=True), x.dtype)

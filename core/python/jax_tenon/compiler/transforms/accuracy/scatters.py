@@ -1,4 +1,4 @@
-"""Scatters whose updates may pile up on one element accumulate in a wider type, or in several copies."""
+"""Scatters whose updates may collide accumulate in a wider type, or in private copies of the array."""
 
 from __future__ import annotations
 
@@ -16,24 +16,25 @@ from jax_tenon.compiler.transforms.accuracy.widening import at_least_float32, do
 
 RULES, IN_FLOAT64, PRIVATISED = RuleTable(), RuleTable(), RuleTable()
 
-# Elements of the array for each update, up to which converting it all is quicker than sorting the updates.
+# Up to this many array elements per update, converting the whole array is quicker than sorting the updates.
 _MAX_CONVERTED = 8
 _GOLDEN_RATIO = 0x9E3779B1  # Fibonacci hashing, which spreads sorted and periodic indices alike
 
 
 def _colliding_axes(scatter: Value) -> set[int]:
-    """Those of the updates along which one element may be met again."""
-    shape, window = scatter.operands[1].shape, scatter.attribute
+    """The axes of the updates along which two updates may hit the same element."""
+    shape, window = scatter.operands[1].shape, scatter.window
     return {d for d, n in enumerate(shape) if n > 1} - {d for terms in window.terms for d, _ in terms}
 
 
 def _accumulates(scatter: Value) -> bool:
+    """Whether updates may collide, and each collision adds a rounding error."""
     collides = not scatter.window.unique and bool(_colliding_axes(scatter))
     return collides and any(map(region_rounds, scatter.regions))
 
 
-def _is_crowded(scatter: Value) -> bool:
-    """Whether the mean element takes a long run of terms."""
+def _is_contended(scatter: Value) -> bool:
+    """Whether an element takes, on average, more updates than one accumulator may."""
     return scatter.operands[1].size > MAX_RUN * scatter.size and _accumulates(scatter)
 
 
@@ -46,11 +47,11 @@ def _scatter_widened(
 
 
 @IN_FLOAT64.on(Op.SCATTER)
-def crowded_scatter_in_float64(value: Value) -> Value | None:
+def contended_scatter_in_float64(value: Value) -> Value | None:
     """x.at[i].add(v)  ->  f32(f64(x).at[i].add(v))"""
-    if doubled(value.dtype) is value.dtype or not _is_crowded(value):
+    if doubled(value.dtype) is value.dtype or not _is_contended(value):
         return None
-    return _scatter_widened(value, list(value.operands), value.attribute, doubled)
+    return _scatter_widened(value, list(value.operands), value.window, doubled)
 
 
 @PRIVATISED.on(Op.SCATTER)
@@ -67,15 +68,22 @@ def subtraction_as_addition(value: Value) -> Value | None:
 
 
 @PRIVATISED.on(Op.SCATTER)
-def crowded_scatter_in_copies(value: Value) -> Value | None:
-    """x.at[i].add(v)  ->  x + zeros.at[hash(iota), i].add(v).sum(0), which also spares atomics contention."""
-    if value.dtype not in (F32, F64) or not _is_crowded(value) or a.monoid_of(value.regions[0]) is not Op.ADD:
+def privatise_scatter(value: Value) -> Value | None:
+    """x.at[i].add(v)  ->  x + zeros.at[hash(iota), i].add(v).sum(0)
+
+    Each private copy takes fewer terms, which bounds the rounding error and reduces atomic contention.
+    """
+    if (
+        value.dtype not in (F32, F64)
+        or not _is_contended(value)
+        or a.monoid_of(value.regions[0]) is not Op.ADD
+    ):
         return None
-    (x, updates, keep, *starts), window = value.operands, value.attribute
+    (x, updates, keep, *starts), window = value.operands, value.window
     count, axes = updates.size // (BLOCK_TERMS * x.size), sorted(_colliding_axes(value))
     shape = [updates.shape[d] for d in axes]
-    turn = a.reshape(a.iota([math.prod(shape)], 0, U32), shape)
-    copy = a.broadcast_in((turn * _GOLDEN_RATIO >> 4) % count, updates.shape, axes)
+    position = a.reshape(a.iota([math.prod(shape)], 0, U32), shape)
+    copy = a.broadcast_in((position * _GOLDEN_RATIO >> 4) % count, updates.shape, axes)
     dynamic = (0, count - 1), *((d + 1, limit) for d, limit in window.dynamic)
     window = Window((0, *window.offsets), ((), *window.terms), dynamic)
     zero = a.full((), identity(Op.ADD, x.dtype), x.dtype)
@@ -90,18 +98,22 @@ def scatter_in_float32(value: Value) -> Value | None:
     if at_least_float32(value.dtype) is value.dtype or not _accumulates(value):
         return None
     if value.size <= _MAX_CONVERTED * value.operands[1].size:
-        return _scatter_widened(value, list(value.operands), value.attribute, at_least_float32)
+        return _scatter_widened(value, list(value.operands), value.window, at_least_float32)
     return _scatter_compacted(value)
 
 
 def _scatter_compacted(value: Value) -> Value:
-    """Gathers the rows to update, accumulates each in the first of its copies, and writes that back."""
-    (x, updates, keep, *starts), window = value.operands, value.attribute
-    moving = _moving_axes(value)
-    order = [*moving, *(d for d in range(updates.rank) if d not in moving)]
+    """Scatters in float32 without converting the whole array.
+
+    Gathers one row for each index, accumulates duplicates into the row of their first occurrence, and
+    writes those rows back.
+    """
+    (x, updates, keep, *starts), window = value.operands, value.window
+    index_axes = _index_axes(value)
+    order = [*index_axes, *(d for d in range(updates.rank) if d not in index_axes)]
 
     def as_rows(y: Value) -> Value:
-        return a.flatten(a.transpose(y, order), 0, len(moving))
+        return a.flatten(a.transpose(y, order), 0, len(index_axes))
 
     def from_rows(rows: Value) -> Value:
         return a.transpose(
@@ -113,29 +125,29 @@ def _scatter_compacted(value: Value) -> Value:
 
     old = gathered(x)
     numbering = a.reshape(a.iota((x.size,), 0, U32 if x.size <= U32.limits[1] else U64), x.shape)
-    first = _first_equal(a.at(gathered(numbering), *[0] * (old.rank - 1)))
+    first = _first_occurrence(a.at(gathered(numbering), *[0] * (old.rank - 1)))
     rows = Window((0,) * old.rank, ((), *(((d, 1),) for d in range(1, old.rank))), ((0, first.size - 1),))
     operands = [old, as_rows(updates), as_rows(keep), a.broadcast_in(first, old.shape, [0])]
     new = _scatter_widened(value, operands, rows, at_least_float32)
-    shape = [updates.shape[d] for d in moving]
-    is_first = a.broadcast_in(a.reshape(first.eq(a.iota(first.shape, 0)), shape), updates.shape, moving)
+    shape = [updates.shape[d] for d in index_axes]
+    is_first = a.broadcast_in(a.reshape(first.eq(a.iota(first.shape, 0)), shape), updates.shape, index_axes)
     return emit(Op.SCATTER, (x, from_rows(new), is_first, *starts), *x.type, window)
 
 
-def _moving_axes(scatter: Value) -> list[int]:
-    """The updates' axes that pick a row. Along the others, two rows are either the same or disjoint."""
-    window, axes = scatter.attribute, _colliding_axes(scatter)
+def _index_axes(scatter: Value) -> list[int]:
+    """The axes of the updates that select a row. Along the others, two rows are identical or disjoint."""
+    window, axes = scatter.window, _colliding_axes(scatter)
     axes.update(d for axis, _ in window.dynamic for d, _ in window.terms[axis])
     for start in scatter.operands[3:]:
         if start.op is Op.VIEW:
             axes.update(d for terms in start.window.terms for d, _ in terms)
         elif start.splat is None:
-            axes.update([start.attribute] if start.op is Op.IOTA else range(start.rank))
+            axes.update([start.axis] if start.op is Op.IOTA else range(start.rank))
     return sorted(axes)
 
 
-def _first_equal(keys: Value) -> Value:
-    """For each key, the position of the first that equals it."""
+def _first_occurrence(keys: Value) -> Value:
+    """For each key, the position of the first key that equals it."""
     order = emit(Op.SORT_ORDER, [keys], I32, keys.shape)
     ordered = a.take_along(keys, order, 0)
     is_new = ordered.ne(a.pad_along(ordered, 0, 0, 1, -1))

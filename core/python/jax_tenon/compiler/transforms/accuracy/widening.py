@@ -1,4 +1,4 @@
-"""Gives a combiner of 16-bit or smaller floats accumulators of float32."""
+"""Gives float32 accumulators to reductions of floats of 16 bits or fewer."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ def at_least_float32(dtype: DType) -> DType:
 
 
 def doubled(dtype: DType) -> DType:
+    """The double-precision type for a single-precision one. Other types are unchanged."""
     return {F32: F64, C64: C128}.get(dtype, dtype)
 
 
@@ -43,7 +44,7 @@ def widened(region: Graph, wider: Callable[[DType], DType]) -> Graph:
 
 
 @RULES.on(Op.REDUCE, Op.REDUCE_WINDOW)
-def fold_in_float32(value: Value) -> list[Value] | None:
+def reduce_in_float32(value: Value) -> list[Value] | None:
     """reduce(x: bf16, f)  ->  bf16(reduce(f32(x), f))"""
     (region,) = value.regions
     types = tuple(TensorType(at_least_float32(dtype), shape) for dtype, shape in value.types)

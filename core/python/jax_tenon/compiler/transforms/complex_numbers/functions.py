@@ -29,34 +29,35 @@ def _is_infinite(x: Value) -> Value:
     return abs(x).eq(math.inf)
 
 
-def _unit(z: Pair, function: Callable[[float], float] = float) -> Value:
-    """A function of the power of two in units of which z's parts can be squared safely."""
+def _scale(z: Pair, function: Callable[[float], float] = float) -> Value:
+    """`function(s)`, where s is a power of two such that the parts of z / s can be squared safely."""
     eighth = _max_exponent(z.re) // 8
-    unit = 2.0 ** (5 * eighth)
-    return by_extent(z, 2.0 ** (3 * eighth), function(unit), function(1 / unit), function(1))
+    scale = 2.0 ** (5 * eighth)
+    return by_extent(z, 2.0 ** (3 * eighth), function(scale), function(1 / scale), function(1))
 
 
-def _in_units(z: Pair) -> Pair:
-    return z.scaled(_unit(z, lambda unit: 1 / unit))
+def _normalised(z: Pair) -> Pair:
+    """z / s, where s is `_scale(z)`."""
+    return z.scaled(_scale(z, lambda s: 1 / s))
 
 
-def _modulus_in_units(z: Pair) -> Value:
-    w = _in_units(z)
+def _normalised_modulus(z: Pair) -> Value:
+    w = _normalised(z)
     modulus = xp.sqrt(xp.elementwise(Op.MUL_ADD, w.re, w.re, w.im * w.im))
     return xp.where(_is_infinite(z.re) | _is_infinite(z.im), math.inf, modulus)  # even beside a NaN
 
 
 def absolute(z: Pair) -> Value:
-    return _modulus_in_units(z) * _unit(z)
+    return _normalised_modulus(z) * _scale(z)
 
 
 def sign(z: Pair) -> Pair:
-    modulus = _modulus_in_units(z)
-    return _in_units(z).map(lambda part: xp.where(modulus.eq(0), part, part / modulus))
+    modulus = _normalised_modulus(z)
+    return _normalised(z).map(lambda part: xp.where(modulus.eq(0), part, part / modulus))
 
 
 def sqrt(z: Pair) -> Pair:
-    larger = xp.sqrt((abs(_in_units(z).re) + _modulus_in_units(z)) * 0.5) * _unit(z, math.sqrt)
+    larger = xp.sqrt((abs(_normalised(z).re) + _normalised_modulus(z)) * 0.5) * _scale(z, math.sqrt)
     smaller = xp.where(larger.eq(0), 0, abs(z.im) / (larger + larger))
     root = select(z.re < 0, Pair(smaller, larger), Pair(larger, smaller))
     root = select(_is_infinite(z.im), z.filled(math.inf, math.inf), root)
@@ -64,8 +65,8 @@ def sqrt(z: Pair) -> Pair:
 
 
 def rsqrt(z: Pair) -> Pair:
-    modulus, root = _modulus_in_units(z), sqrt(z)
-    inverse = Pair(root.re / modulus, -root.im / modulus).scaled(_unit(z, lambda unit: 1 / unit))
+    modulus, root = _normalised_modulus(z), sqrt(z)
+    inverse = Pair(root.re / modulus, -root.im / modulus).scaled(_scale(z, lambda s: 1 / s))
     inverse = select(modulus.eq(math.inf), z.filled(0, 0), inverse)
     return Pair(xp.where(modulus.eq(0), math.inf, inverse.re), inverse.im)
 
@@ -75,12 +76,12 @@ def _polar(modulus: Value, angle: Value) -> Pair:
 
 
 def cbrt(z: Pair) -> Pair:
-    modulus = xp.elementwise(Op.CBRT, _modulus_in_units(z)) * _unit(z, math.cbrt)
+    modulus = xp.elementwise(Op.CBRT, _normalised_modulus(z)) * _scale(z, math.cbrt)
     return _polar(modulus, _atan2(z.im, z.re) / 3)
 
 
 def _nears_overflow(x: Value) -> Value:
-    """Whether exp(x) must be formed as two factors, so that a sine can shrink it in between."""
+    """Whether to compute exp(x) as exp(x / 2) twice, since exp(x) * sin(y) may fit where exp(x) does not."""
     return x > _max_exponent(x) // 2
 
 
@@ -105,7 +106,7 @@ def expm1(z: Pair) -> Pair:
 
 
 def _squares_plus(z: Pair, addend: Value) -> Value:
-    """|z|^2 + addend, with the rounding errors added back, since the terms may all but cancel."""
+    """|z|^2 + addend by compensated summation, since the terms may nearly cancel."""
     total, errors = addend, []
     for part in (z.re, z.im):
         square = part * part
@@ -117,7 +118,7 @@ def _squares_plus(z: Pair, addend: Value) -> Value:
 
 def _logarithm(z: Pair, norm_minus_one: Value) -> Pair:
     near_circle = (z.extent > 0.6) & (z.extent < 2)
-    elsewhere = xp.log(_modulus_in_units(z)) + _unit(z, math.log)
+    elsewhere = xp.log(_normalised_modulus(z)) + _scale(z, math.log)
     return Pair(xp.where(near_circle, 0.5 * _log1p(norm_minus_one), elsewhere), _atan2(z.im, z.re))
 
 
@@ -185,7 +186,7 @@ def power(z: Pair, w: Pair) -> Pair:
 
 def atan2(y: Pair, x: Pair) -> Pair:
     """-i log((x + iy) / sqrt(x^2 + y^2))."""
-    scale = _unit(Pair(x.extent, y.extent), lambda unit: 1 / unit)
+    scale = _scale(Pair(x.extent, y.extent), lambda s: 1 / s)
     x, y = x.scaled(scale), y.scaled(scale)
     forward, backward = Pair(x.re - y.im, x.im + y.re), Pair(x.re + y.im, x.im - y.re)
     angle = log(forward / sqrt(forward * backward))

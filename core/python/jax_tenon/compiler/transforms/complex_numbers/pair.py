@@ -33,14 +33,14 @@ class Pair:
         return Pair(self.re - other.re, self.im - other.im)
 
     def __mul__(self, other: Pair) -> Pair:
-        # A difference of products is never fused, so a number times its conjugate stays real.
+        # FMA contraction skips a * b - c * d, so in this form z * conj(z) is exactly real.
         return Pair(self.re * other.re - self.im * other.im, self.re * other.im - -self.im * other.re)
 
     def __truediv__(self, other: Pair) -> Pair:
         """Smith's method, on operands moved away from the ends of the exponent range."""
         if is_zero(other.im):
             return self.map(lambda part: part / other.re)
-        top, bottom = _plain_infinity(self), _plain_infinity(other)
+        top, bottom = _canonical_infinity(self), _canonical_infinity(other)
         above, below = _headroom(top), _headroom(bottom)
         top, bottom = top.scaled(above), bottom.scaled(below)
         swap = abs(bottom.re) < abs(bottom.im)
@@ -89,7 +89,7 @@ def is_zero(x: Value) -> bool:
 
 
 def times(x: Value, factor: Value) -> Value:
-    """A product in which a zero `x` wins over an infinite factor."""
+    """x * factor, except that 0 * inf is 0."""
     return xp.where(x.eq(0), x, x * factor)
 
 
@@ -99,13 +99,14 @@ def by_extent(z: Pair, limit: float, large: float, small: float, otherwise: floa
     return xp.where(z.extent > limit, large, xp.where(z.extent < 1 / limit, small, usual))
 
 
-def _plain_infinity(z: Pair) -> Pair:
-    """An overflowed product often has a NaN beside its infinity, and still counts as infinite."""
+def _canonical_infinity(z: Pair) -> Pair:
+    """Zeroes a NaN part beside an infinite one. An overflowed multiply often gives such a value."""
     infinite = abs(z.re).eq(np.inf) | abs(z.im).eq(np.inf)
     return z.map(lambda part: xp.where(infinite & part.ne(part), 0, part))
 
 
 def _headroom(z: Pair) -> Value:
+    """A power of two that scales z away from overflow and underflow."""
     info = np.finfo(z.re.dtype.numpy)
     step = 2.0 ** (info.nmant + 1)
     return by_extent(z, 2.0 ** (info.maxexp - 2 * info.nmant), 1 / step, step)

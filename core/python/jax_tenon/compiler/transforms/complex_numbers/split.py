@@ -1,7 +1,7 @@
-"""Copies a graph with each complex value as a pair.
+"""Copies a graph with each complex value as a pair of real ones.
 
-Memory that others see, the entry graph's parameters and results and those of custom calls, holds
-the parts interleaved: one real array with a last axis of 2.
+The entry graph's parameters and results, and those of custom calls, are visible to other code. They
+keep the parts interleaved: one real array with a last axis of 2.
 """
 
 from __future__ import annotations
@@ -101,7 +101,7 @@ def _paired(parts: Iterable[Value], types: Iterable[TensorType]) -> list[Split]:
 
 
 class _Copier:
-    """Copies into one open graph, and remembers which pairs exist there interleaved."""
+    """Copies into one open graph. Remembers the interleaved source of a pair, so as not to pack it again."""
 
     def __init__(self) -> None:
         self._interleaved: dict[Pair, Value] = {}
@@ -127,12 +127,12 @@ class _Copier:
 
     def _copy_value(self, value: Value, operands: list[Any]) -> Any:
         if value.op is Op.RESULT:
-            return operands[0][value.attribute]
+            return operands[0][value.position]
         if not _touches_complex(value):
             return remake(value, operands)
         if value.op is Op.CUSTOM_CALL:
             packed = [self.pack(x) for x in operands]
-            results = emit_tuple(value.op, packed, map(_packed, value.types), value.attribute)
+            results = emit_tuple(value.op, packed, map(_packed, value.types), value.call)
             return list(map(self.unpack, results, value.types))
         if value.op in _ELEMENTWISE:
             return _ELEMENTWISE[value.op](*operands)
@@ -153,7 +153,7 @@ def _as_pair(x: Split) -> Pair:
 
 
 def _each_part(value: Value, operands: list[Split]) -> Pair:
-    """An op that treats the real and the imaginary parts alike, and apart."""
+    """op(re + i im)  ->  op(re) + i op(im)"""
 
     def on(parts: Iterable[Value]) -> Value:
         return emit(value.op, parts, value.dtype.real, value.shape, value.attribute)
@@ -163,17 +163,21 @@ def _each_part(value: Value, operands: list[Split]) -> Pair:
 
 
 def _constant(value: Value, _: list[Split]) -> Pair:
+    """constant  ->  (constant.real, constant.imag)"""
     array, dtype = value.literal.array, value.dtype.real
     if array.ndim == 0:
-        return Pair(xp.full(value.shape, array.real[()], dtype), xp.full(value.shape, array.imag[()], dtype))
+        number = array.flat[0]
+        return Pair(xp.full(value.shape, number.real, dtype), xp.full(value.shape, number.imag, dtype))
     return Pair(xp.constant(array.real, dtype), xp.constant(array.imag, dtype))
 
 
 def _iota(value: Value, _: list[Split]) -> Pair:
-    return _as_pair(xp.iota(value.shape, value.attribute, value.dtype.real))
+    """iota: complex  ->  (iota, 0)"""
+    return _as_pair(xp.iota(value.shape, value.axis, value.dtype.real))
 
 
 def _convert(value: Value, operands: list[Split]) -> Split:
+    """convert(x)  ->  (x, 0) from a real, re to a real, z != 0 to a boolean, or else each part converted."""
     (x,) = operands
     if isinstance(x, Value):
         return _as_pair(xp.convert(x, value.dtype.real))
@@ -182,17 +186,17 @@ def _convert(value: Value, operands: list[Split]) -> Split:
     return x.ne(x.filled(0, 0)) if value.dtype is BOOL else xp.convert(x.re, value.dtype)
 
 
-def _product(value: Value, operands: list[Split]) -> Split:
-    """Four real products, less those with a factor that is known to be zero."""
-    left, right, bounds = _as_pair(operands[0]), _as_pair(operands[1]), _parts(operands[2:])
+def _dot(value: Value, operands: list[Split]) -> Split:
+    """(a + ib) @ (c + id)  ->  (a @ c - b @ d) + i (a @ d + b @ c), without the terms known to be zero."""
+    lhs, rhs, bounds = _as_pair(operands[0]), _as_pair(operands[1]), _parts(operands[2:])
     dtype = value.dtype.real
 
-    def combine(op: Op, *factors: tuple[Value, Value]) -> Value:
+    def combine(op: Op, *pairs: tuple[Value, Value]) -> Value:
         first, second = (
             None
             if is_zero(a) or is_zero(b)
             else emit(value.op, (a, b, *bounds), dtype, value.shape, value.attribute)
-            for a, b in factors
+            for a, b in pairs
         )
         if second is None:
             return xp.full(value.shape, 0, dtype) if first is None else first
@@ -200,15 +204,18 @@ def _product(value: Value, operands: list[Split]) -> Split:
             return second if op is Op.ADD else -second
         return xp.elementwise(op, first, second)
 
-    re = combine(Op.SUB, (left.re, right.re), (left.im, right.im))
+    re = combine(Op.SUB, (lhs.re, rhs.re), (lhs.im, rhs.im))
     if not value.dtype.is_complex:
         return re
-    return Pair(re, combine(Op.ADD, (left.re, right.im), (left.im, right.re)))
+    return Pair(re, combine(Op.ADD, (lhs.re, rhs.im), (lhs.im, rhs.re)))
 
 
 def _scan(value: Value, operands: list[Split]) -> Pair:
-    """A running product goes step by step, since some of its factors may overflow without the rest."""
-    axis, reverse, op, _ = value.attribute
+    """cumsum(z)  ->  cumsum(re) + i cumsum(im), and any other scan  ->  a sequential loop.
+
+    A cumprod is not reassociated, since a partial product may overflow where the whole does not.
+    """
+    axis, reverse, op, _ = value.scan
     if op is Op.ADD:
         return _each_part(value, operands)
     shape = tuple(1 if d == axis else n for d, n in enumerate(value.shape))
@@ -228,31 +235,34 @@ def _scan(value: Value, operands: list[Split]) -> Pair:
 
 
 def _with_regions(value: Value, operands: list[Split]) -> list[Split]:
-    """An op with a tuple of results, whose operands and regions take a pair as two neighbours."""
+    """while(z), case(z)  ->  while(re, im), case(re, im)"""
     regions = tuple(map(_split_region, value.regions))
     results = emit_tuple(value.op, _parts(operands), _part_types(value.types), value.attribute, regions)
     return _paired(results, value.types)
 
 
 def _reduce(value: Value, operands: list[Split]) -> list[Split]:
+    """reduce(z, f)  ->  reduce((re, im), f), or one reduction for each part if f keeps them independent."""
     parts, region = _parts(operands), _split_region(value.regions[0])
     inputs, initial = parts[: len(parts) // 2], parts[len(parts) // 2 :]
     regions = separate(region)
     if regions is None:
-        return _paired(xp.fold(inputs, initial, value.attribute, region), value.types)
+        return _paired(xp.fold(inputs, initial, value.axes, region), value.types)
     folds = zip(inputs, initial, regions, strict=True)
-    return _paired([xp.fold([x], [start], value.attribute, r)[0] for x, start, r in folds], value.types)
+    return _paired([xp.fold([x], [start], value.axes, r)[0] for x, start, r in folds], value.types)
 
 
 def _scatter(value: Value, operands: list[Split]) -> Split:
+    """scatter(z, v, f)  ->  joint_scatter((z.re, z.im), (v.re, v.im), f), or one for each part with no f."""
     if not value.regions:
         return _each_part(value, operands)
     types, region = _part_types([value.type]), _split_region(value.regions[0])
-    results = emit_tuple(Op.JOINT_SCATTER, _parts(operands), types, value.attribute, (region,))
+    results = emit_tuple(Op.JOINT_SCATTER, _parts(operands), types, value.window, (region,))
     return _paired(results, [value.type])[0]
 
 
 def _sort_order(value: Value, operands: list[Split]) -> Value:
+    """sort_order(z, less)  ->  sort_order((re, im), less)"""
     (region,) = value.regions
     types = [p.type for p in region.parameters[::2]]
 
@@ -269,7 +279,7 @@ _STRUCTURAL: dict[Op, Callable[[Value, list[Split]], Split | list[Split]]] = {
         (Op.VIEW, Op.RESHAPE, Op.PAD, Op.CONCATENATE, Op.GATHER, Op.REDUCE_PRECISION), _each_part
     ),
     **dict.fromkeys((Op.WHILE, Op.CASE), _with_regions),
-    **dict.fromkeys((Op.DOT, Op.GROUPED_DOT), _product),
+    **dict.fromkeys((Op.DOT, Op.GROUPED_DOT), _dot),
     Op.CONSTANT: _constant,
     Op.IOTA: _iota,
     Op.CONVERT: _convert,

@@ -1,4 +1,4 @@
-"""Unrolls short loops, restructures the others, and resolves branches."""
+"""Branch folding, if-conversion, full unrolling of short loops, and LICM for the other loops."""
 
 from __future__ import annotations
 
@@ -9,19 +9,23 @@ from jax_tenon.compiler.graph.ir import Graph, Value
 from jax_tenon.compiler.graph.ops import ELEMENTWISE, Op
 from jax_tenon.compiler.graph.rewrite import RuleTable, inline
 from jax_tenon.compiler.graph.scalars import is_elementwise
-from jax_tenon.compiler.transforms.control_flow.counting import trip_count
-from jax_tenon.compiler.transforms.control_flow.hoisting import FREE, with_invariants_hoisted
+from jax_tenon.compiler.transforms.control_flow.induction import trip_count
+from jax_tenon.compiler.transforms.control_flow.licm import FREE, hoist_invariants
 
 RULES = RuleTable()
 
 _MAX_UNROLLED_TRIPS = 8
 _MAX_UNROLLED_VALUES = 480
 _MAX_SPECULATED_VALUES = 32
-_LIGHT = ELEMENTWISE | FREE | {Op.GATHER, Op.CONCATENATE}
+_FUSIBLE = ELEMENTWISE | FREE | {Op.GATHER, Op.CONCATENATE}
 
 
 @RULES.on(Op.CASE)
-def resolve_branch(value: Value) -> Sequence[Value] | None:
+def simplify_conditional(value: Value) -> Sequence[Value] | None:
+    """case(constant, branches)  ->  that branch, or case(i, f, g)  ->  select(i == 0, f(), g())
+
+    The second is if-conversion. It needs cheap elementwise branches with scalar results.
+    """
     selector, *operands = value.operands
     branches = value.regions
     if selector.splat is not None or len(branches) == 1:
@@ -44,8 +48,9 @@ def resolve_branch(value: Value) -> Sequence[Value] | None:
 
 
 @RULES.on(Op.WHILE)
-def restructure_loop(value: Value) -> Sequence[Value] | None:
-    if value.attribute is not None:
+def unroll_or_hoist(value: Value) -> Sequence[Value] | None:
+    """for i in range(3): x = f(x)  ->  f(f(f(x))), if that fuses. Other loops go through LICM."""
+    if value.trips is not None:
         return None
     body, count = value.regions[1], trip_count(value)
     if count is not None and _worth_unrolling(count, body):
@@ -53,11 +58,13 @@ def restructure_loop(value: Value) -> Sequence[Value] | None:
         for _ in range(count):
             carries = inline(body, [*carries, *invariants])
         return carries
-    return with_invariants_hoisted(value, count)
+    return hoist_invariants(value, count)
 
 
 def _worth_unrolling(count: int, body: Graph) -> bool:
-    """A short chain of light steps fuses into one pass over memory once it is unrolled."""
+    """A few iterations of fusible ops become one pass over memory once they are unrolled."""
     small = count * sum(v.op not in FREE for v in body.values) <= _MAX_UNROLLED_VALUES
-    light = all(v.op in _LIGHT or (v.op is Op.SCATTER and v.size <= _MAX_UNROLLED_TRIPS) for v in body.values)
-    return count <= 1 or (count <= _MAX_UNROLLED_TRIPS and small and light)
+    fusible = all(
+        v.op in _FUSIBLE or (v.op is Op.SCATTER and v.size <= _MAX_UNROLLED_TRIPS) for v in body.values
+    )
+    return count <= 1 or (count <= _MAX_UNROLLED_TRIPS and small and fusible)

@@ -1,10 +1,11 @@
-"""Elementwise ops and changes of width, as primitives. Complex arithmetic is left to `split_complex`."""
+"""Decomposes elementwise ops and bitcasts between widths. Complex arithmetic is left to `split_complex`."""
 
 from __future__ import annotations
 
 import functools
 import operator
 from collections.abc import Callable
+from typing import cast
 
 import ml_dtypes
 import numpy as np
@@ -20,10 +21,11 @@ _MAX_PIECES_UNROLLED = 8
 
 
 def _computes_wide(op: Op) -> Callable[[Unary], Unary]:
-    """Registers a function of a real operand, which is rounded to a narrow type only at the end."""
+    """Registers `function` as the decomposition of a real `op`. A narrow type is rounded only at the end."""
 
     def register(function: Unary) -> Unary:
         @decomposes(op)
+        @functools.wraps(function)
         def rule(value: Value) -> Value | None:
             (x,) = value.operands
             if x.dtype.is_complex:
@@ -37,6 +39,7 @@ def _computes_wide(op: Op) -> Callable[[Unary], Unary]:
 
 @_computes_wide(Op.SIGN)
 def sign(x: Value) -> Value:
+    """sign(x)  ->  1 if x > 0, -1 if x < 0, else x * 0"""
     if x.dtype.is_float:
         # The product keeps a NaN and a zero's sign, and flushes a subnormal that compared as zero.
         return xp.where(x > 0, 1, xp.where(x < 0, -1, x * 0))
@@ -45,6 +48,7 @@ def sign(x: Value) -> Value:
 
 @_computes_wide(Op.ROUND_AWAY)
 def round_away(x: Value) -> Value:
+    """round_away(x)  ->  copysign(floor(|x| + nextafter(0.5, 0)), x)"""
     # Adding a whole half would carry the number just below a half up to one.
     almost_half = float(np.nextafter(x.dtype.numpy.type(0.5), x.dtype.numpy.type(0)))
     return xp.copy_sign(xp.floor(abs(x) + almost_half), x)
@@ -52,21 +56,25 @@ def round_away(x: Value) -> Value:
 
 @_computes_wide(Op.RSQRT)
 def rsqrt(x: Value) -> Value:
+    """rsqrt(x)  ->  1 / sqrt(x)"""
     return 1 / xp.sqrt(x)
 
 
 @_computes_wide(Op.LOGISTIC)
 def logistic(x: Value) -> Value:
+    """logistic(x)  ->  1 / (1 + exp(-x))"""
     return 1 / (1 + xp.exp(-x))
 
 
 @_computes_wide(Op.IS_FINITE)
 def is_finite(x: Value) -> Value:
+    """is_finite(x)  ->  |x| < inf"""
     return abs(x) < np.inf if x.dtype.is_float else xp.full(x.shape, True, BOOL)
 
 
 @decomposes(Op.REAL, Op.IMAG)
-def known_part(value: Value) -> Value | None:
+def fold_real_or_imag(value: Value) -> Value | None:
+    """real(complex(x, y))  ->  x, and likewise imag. A real x has the parts x and 0."""
     (x,) = value.operands
     if x.op is Op.COMPLEX:
         return x.operands[value.op is Op.IMAG]
@@ -77,14 +85,15 @@ def known_part(value: Value) -> Value | None:
 
 @decomposes(Op.REDUCE_PRECISION)
 def reduce_precision(value: Value) -> Value | None:
+    """reduce_precision(x)  ->  integer ops on bits(x) that round to even, then overflow or flush to zero."""
     (x,) = value.operands
     if x.dtype.is_complex:
         return None
-    exponent_bits, mantissa_bits = value.attribute
+    exponent_bits, mantissa_bits = cast(tuple[int, int], value.attribute)
     own = ml_dtypes.finfo(x.dtype.numpy)
     if exponent_bits >= own.nexp and mantissa_bits >= own.nmant:
         return x
-    # Types of a byte or less do not all have IEEE's infinities, so theirs are not the bits to work on.
+    # Types of a byte or less do not all have IEEE's infinities, so work on the wide type's bits.
     x = xp.convert(x, x.dtype.wide) if x.dtype.bits <= 8 else x
     info = ml_dtypes.finfo(x.dtype.numpy)
     bits = xp.bitcast(x, unsigned(x.dtype.bits))
@@ -102,6 +111,7 @@ def reduce_precision(value: Value) -> Value | None:
 
 @decomposes(Op.ORDER_KEY)
 def order_key(value: Value) -> Value | None:
+    """order_key(x)  ->  bits(x) with the sign bit flipped, or all bits flipped for a negative float."""
     (x,) = value.operands
     if x.dtype.is_complex:
         return None
@@ -127,7 +137,7 @@ def order_key(value: Value) -> Value | None:
 
 @decomposes(Op.REINTERPRET)
 def reinterpret(value: Value) -> Value:
-    """Narrower elements are the pieces of a wider one, lowest bits first."""
+    """reinterpret(x: u32): u8[4]  ->  u8(x >> [0, 8, 16, 24]), and the reverse by shifts and ors."""
     (x,) = value.operands
     if x.dtype.is_complex:
         x = xp.stack([xp.real(x), xp.imag(x)], -1)

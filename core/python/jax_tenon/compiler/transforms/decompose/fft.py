@@ -1,8 +1,8 @@
-"""Fourier transforms as a few small matrix products.
+"""The portable FFT: Stockham's algorithm, with one small matmul for each stage.
 
 The work is done on *planes*: a real array [part, position, *columns], whose first axis holds the real
-part and, if there is one, the imaginary part. Every column is transformed. Each stage of Stockham's
-algorithm multiplies by one small real matrix, and leaves the columns longer for the next.
+part and, if there is one, the imaginary part. Every column is transformed. Each stage multiplies by a
+small DFT matrix, and leaves the columns longer for the next.
 """
 
 from __future__ import annotations
@@ -18,22 +18,26 @@ from jax_tenon.compiler.graph.ops import DotAxes, Op
 from jax_tenon.compiler.transforms.decompose.table import decomposes
 
 _RADIX = 16  # a stage costs its radix in multiplications for each element
-_LARGEST_PRIME_RADIX = 61
-_LARGEST_TABLE = 1 << 16
-_VECTOR = 8  # the shortest axis that a product runs along well
+_MAX_PRIME_RADIX = 61
+_MAX_TABLE_SIZE = 1 << 16
+_MIN_VECTOR_LENGTH = 8  # the shortest axis along which a matmul vectorises well
 
 
 @decomposes(Op.FFT)
 def fft(value: Value) -> Value:
+    """fft(x)  ->  a matmul by a DFT matrix for each radix, with twiddle factors in between.
+
+    A length with a large prime factor goes through Bluestein's algorithm.
+    """
     (x,) = value.operands
-    kind, lengths = value.attribute
+    kind, lengths = value.transform
     if not x.size or not value.size:
         return xp.full(value.shape, 0, value.dtype)
     sign = 1 if kind in ("IFFT", "IRFFT") else -1
     planes = xp.stack([xp.real(x), xp.imag(x)], 0) if x.dtype.is_complex else xp.along(x, 0, None)
     last = x.rank
     axes = range(last - len(lengths) + 1, last + 1)
-    # The axis that is real on one side is transformed nearest to that side.
+    # The last axis is the real one: RFFT transforms it first, and IRFFT last.
     for axis in axes if kind == "IRFFT" else reversed(axes):
         gives_real = kind == "IRFFT" and axis == last
         if gives_real:
@@ -48,7 +52,10 @@ def fft(value: Value) -> Value:
 
 
 def _one_sided(half: Value, length: int) -> Value:
-    """A whole spectrum whose transform has the real part that the symmetric spectrum's has."""
+    """Extends an IRFFT's half spectrum to `length`, so that its inverse FFT has the right real part.
+
+    Doubles each frequency that has a mirror image, and pads with zeros.
+    """
     position, part = xp.iota(half.shape, -1), xp.iota(half.shape, 0)
     own_mirror = position.eq(0) | position.eq(length // 2 if length % 2 == 0 else 0)
     weighted = xp.where(own_mirror, xp.where(part.eq(0), half, 0), half + half)
@@ -56,7 +63,7 @@ def _one_sided(half: Value, length: int) -> Value:
 
 
 def _transform(planes: Value, outer: int, sign: int, parts: int, count: int) -> Value:
-    """The first `parts` parts of the first `count` frequencies.
+    """The DFT along the position axis: `count` frequencies, and only the real part if `parts` is 1.
 
     In memory, `outer` of the column axes lie outside the position. Each stage puts one digit of the
     frequency just inside those, so that the array is never transposed as a whole.
@@ -70,7 +77,7 @@ def _transform(planes: Value, outer: int, sign: int, parts: int, count: int) -> 
     finished = length // radices[-1]
     rows = -(-count // finished)
     roots = roots_of_unity(sign * np.outer(np.arange(rows), np.arange(radices[-1])), radices[-1])
-    digits = xp.along(_mix(xp.along(planes, 2, None), outer, roots, parts), 1, 0)
+    digits = xp.along(_apply_dft(xp.along(planes, 2, None), outer, roots, parts), 1, 0)
     whole = xp.reshape(digits, (parts, *columns[:outer], rows * finished, *columns[outer:]))
     return xp.along(xp.move_axis(whole, 1 + outer, 1), 1, slice(count))
 
@@ -79,36 +86,38 @@ def _stage(planes: Value, outer: int, sign: int, radix: int, later_radices: list
     given, length, *columns = planes.shape
     rest, digits = length // radix, np.arange(radix)
     planes = xp.reshape(planes, (given, radix, rest, *columns))
-    if math.prod(columns) >= _VECTOR and 4 * radix * length <= _LARGEST_TABLE:
+    if math.prod(columns) >= _MIN_VECTOR_LENGTH and 4 * radix * length <= _MAX_TABLE_SIZE:
         # A matrix for each position, with the twiddle factors in it, saves a pass.
         positions = np.arange(length).reshape(radix, rest).T
-        return _mix(planes, outer, roots_of_unity(sign * digits[:, None] * positions[:, None, :], length), 2)
-    mixed = _mix(planes, outer, roots_of_unity(sign * np.outer(digits, digits), radix), 2)
+        return _apply_dft(
+            planes, outer, roots_of_unity(sign * digits[:, None] * positions[:, None, :], length), 2
+        )
+    mixed = _apply_dft(planes, outer, roots_of_unity(sign * np.outer(digits, digits), radix), 2)
     return _twiddle(mixed, outer, sign, later_radices)
 
 
-def _mix(planes: Value, outer: int, matrices: np.ndarray, parts: int) -> Value:
+def _apply_dft(planes: Value, outer: int, matrices: np.ndarray, parts: int) -> Value:
     """[part, digit, rest, *outer, *inner] to [part, rest, *outer, row, *inner].
 
     `matrices` is one complex [row, digit], or one for each position in `rest`.
     """
     blocks = [(matrices.real, -matrices.imag), (matrices.imag, matrices.real)][:parts]
     real = np.stack([np.stack(pair[: planes.shape[0]]) for pair in blocks], -3)
-    # Now [part, (rest), part, row, digit]. The product's last axis should be a long one.
+    # Now [part, (rest), part, row, digit]. The matmul's last axis should be a long one.
     batch = ((2, 0),) * (matrices.ndim - 2)
     weights = xp.constant(np.moveaxis(real, (0, -1), (-4, -3)), planes.dtype)
     axes = DotAxes(batch, ((0, len(batch)), (1, len(batch) + 1)))
-    if math.prod(planes.shape[3 + outer :]) < _VECTOR:
+    if math.prod(planes.shape[3 + outer :]) < _MIN_VECTOR_LENGTH:
         return xp.move_axis(xp.move_axis(xp.dot(planes, weights, axes), -2, 0), -1, 2 + outer)
-    product = xp.dot(weights, planes, DotAxes(*(tuple(pair[::-1] for pair in pairs) for pairs in axes)))
-    product = xp.move_axis(product, 0, 2) if batch else product
-    return xp.move_axis(product, 1, 2 + outer)
+    result = xp.dot(weights, planes, DotAxes(*(tuple(pair[::-1] for pair in pairs) for pairs in axes)))
+    result = xp.move_axis(result, 0, 2) if batch else result
+    return xp.move_axis(result, 1, 2 + outer)
 
 
 def _radices(length: int) -> list[int] | None:
     """Few factors of similar size, or None if a prime is too large to be a radix."""
     primes, rest = [], length
-    for prime in range(2, _LARGEST_PRIME_RADIX + 1):
+    for prime in range(2, _MAX_PRIME_RADIX + 1):
         while rest % prime == 0:
             primes.append(prime)
             rest //= prime
@@ -140,7 +149,7 @@ def _twiddle(planes: Value, outer: int, sign: int, later_radices: list[int]) -> 
         roots = roots_of_unity(sign * np.outer(positions, np.arange(radix)), radix * rest)
         return roots.reshape(-1, *[1] * outer, radix)
 
-    if radix * rest <= _LARGEST_TABLE:
+    if radix * rest <= _MAX_TABLE_SIZE:
         return _times(planes, table(np.arange(rest)))
     # Two tables of about the square root of the size, for the high and the low digits of a position.
     low = math.prod(later_radices[len(later_radices) // 2 :])
@@ -164,9 +173,10 @@ def needs_chirp(length: int) -> bool:
 
 
 def chirp_and_filter(length: int, count: int, sign: int) -> tuple[np.ndarray, np.ndarray]:
-    """Bluestein's transform is a convolution with a chirp, which may be padded to a convenient length.
+    """The constants of Bluestein's algorithm, which computes a DFT as a convolution with a chirp.
 
-    The filter is the padded chirp's spectrum, scaled for the way back.
+    The convolution is padded to a length with small factors. The filter is the padded chirp's spectrum,
+    divided by that length for the inverse transform.
     """
     needed = length + count - 1
     padded = min(odd << (-(-needed // odd) - 1).bit_length() for odd in (1, 3, 5, 7))

@@ -1,4 +1,4 @@
-"""Counter-based random bits. Which counter gives which element is as in XLA's CPU backend."""
+"""Counter-based random bits. Counters map to elements as in XLA's CPU backend."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ _PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 
 @decomposes(Op.RANDOM_BITS)
 def random_bits(value: Value) -> Sequence[Value]:
+    """random_bits(state)  ->  (state with its counter advanced, threefry or philox(key, counter + iota))"""
     (state,) = value.operands
     dtype, shape = value.types[1]
     if state.dtype is not U64 or state.shape not in ((2,), (3,)):
@@ -34,7 +35,7 @@ def random_bits(value: Value) -> Sequence[Value]:
 
 
 def _advanced(state: Value, steps: int) -> Value:
-    """The state is a key, a counter and perhaps the counter's upper half."""
+    """Adds `steps` to the counter of a state [key, counter] or [key, counter low, counter high]."""
     position, counter = xp.iota(state.shape, 0), xp.at(state, 1)
     carry = xp.convert(counter + steps < counter, U64)
     return xp.where(position.eq(0), state, xp.where(position.eq(1), state + steps, state + carry))
@@ -92,7 +93,7 @@ def _philox(key: Value, low: Value, high: Value) -> Sequence[Value]:
 def _philox_bits(state: Value, shape: Shape, long: bool) -> tuple[Value, int]:
     size = math.prod(shape)
     count = -(-size // (2 if long else 4))
-    # A state of two words lends its key to the counter as the upper half.
+    # With a state of two words, the key is also the counter's upper half.
     key, low, high = xp.at(state, 0), xp.at(state, 1), xp.at(state, 2 % state.size)
     counters = low + xp.iota((count,), 0, U64)
     words = _philox(key, counters, high + xp.convert(counters < low, U64))

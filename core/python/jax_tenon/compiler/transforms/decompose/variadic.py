@@ -1,4 +1,4 @@
-"""A scatter or a reduction of several arrays at once, as one for each."""
+"""Splits a variadic reduction or scatter into one for each array."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from jax_tenon.compiler.graph import array as xp
-from jax_tenon.compiler.graph.bodies import Body, scatter, scatter_in_turn
+from jax_tenon.compiler.graph.bodies import Body, scatter, scatter_serially
 from jax_tenon.compiler.graph.builder import trace
 from jax_tenon.compiler.graph.ir import Graph, Value
 from jax_tenon.compiler.graph.ops import Op
@@ -16,7 +16,7 @@ from jax_tenon.compiler.transforms.decompose.table import decomposes
 
 
 def separate(region: Graph) -> list[Graph] | None:
-    """A region of (*left, *right) as one region for each pair, if no result reads another's pair."""
+    """Splits a combiner of (*lhs, *rhs) into one per result, if result i reads only lhs[i] and rhs[i]."""
     count = len(region.results)
     reads = {parameter: {i % count} for i, parameter in enumerate(region.parameters)}
     for value in region.values:
@@ -36,7 +36,7 @@ def separate(region: Graph) -> list[Graph] | None:
 
 
 @decomposes(Op.REDUCE)
-def joint_monoids(value: Value) -> list[Value] | None:
+def split_variadic_reduce(value: Value) -> list[Value] | None:
     """reduce((x, y), (add, max))  ->  sum(x), max(y), which vectorise and still share their loop."""
     count = len(value.types)
     regions = separate(value.regions[0]) if count > 1 else None
@@ -44,22 +44,26 @@ def joint_monoids(value: Value) -> list[Value] | None:
         return None
     is_short = value.operands[0].size <= BLOCK_TERMS * math.prod(value.types[0].shape)
     for region, x in zip(regions, value.operands):
-        # A short product is not vectorised along its factors, so alone it would only read them again.
+        # A short `prod` keeps its order and does not vectorise, so splitting it off gains nothing.
         if (op := xp.monoid_of(region)) is None or (is_short and keeps_order(op, x.dtype)):
             return None
     folds = zip(value.operands, value.operands[count:], regions)
-    return [xp.fold([x], [initial], value.attribute, region)[0] for x, initial, region in folds]
+    return [xp.fold([x], [initial], value.axes, region)[0] for x, initial, region in folds]
 
 
 @decomposes(Op.JOINT_SCATTER)
-def joint_scatter(value: Value) -> Sequence[Value]:
+def split_variadic_scatter(value: Value) -> Sequence[Value]:
+    """joint_scatter((x, y), (u, v), (f, g))  ->  scatter(x, u, f), scatter(y, v, g)
+
+    If the combiner couples the arrays, it becomes a loop over the updates.
+    """
     count = len(value.types)
     arrays, updates = value.operands[:count], value.operands[count : 2 * count]
-    where, window = value.operands[2 * count :], value.attribute
+    where, window = value.operands[2 * count :], value.window
     if not where[0].size or not arrays[0].size:
         return arrays
     regions = separate(value.regions[0])
     if regions is None:
-        return scatter_in_turn(Body(value.regions[0]), arrays, updates, where, window)
+        return scatter_serially(Body(value.regions[0]), arrays, updates, where, window)
     parts = zip(regions, arrays, updates, strict=True)
     return [scatter(Body(region), [x], [update], where, window)[0] for region, x, update in parts]

@@ -1,4 +1,4 @@
-"""Sliding windows: a padded array seen through an overlapping view, then reduced or multiplied."""
+"""Convolutions and pooling: an overlapping view of the padded input, then a matmul or a reduction."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from jax_tenon.compiler.graph import bodies
 from jax_tenon.compiler.graph.bodies import Body
 from jax_tenon.compiler.graph.builder import emit
 from jax_tenon.compiler.graph.ir import Value
-from jax_tenon.compiler.graph.ops import Convolution, DotAxes, Op, Pairs, Sliding, Window, identity
-from jax_tenon.compiler.graph.scalars import spread
+from jax_tenon.compiler.graph.ops import DotAxes, Op, Pairs, Window, identity
+from jax_tenon.compiler.graph.scalars import map_region
 from jax_tenon.compiler.graph.types import BOOL, I32
 from jax_tenon.compiler.graph.windows import fold_windows, scatter_to_taps, selected_taps
 from jax_tenon.compiler.transforms.decompose.table import decomposes
 
 T = TypeVar("T")
 _MAX_PHASES = 16
-_LONGEST_PLAIN_WINDOW = 32
+_MAX_PLAIN_WINDOW = 32
 
 
 def _interleave(parts: Sequence[Value], axis: int, length: int) -> Value:
@@ -32,8 +32,11 @@ def _replace(items: tuple[T, ...], position: int, item: T) -> tuple[T, ...]:
 
 
 @decomposes(Op.CONVOLUTION)
-def convolve_by_phase(value: Value) -> Value | None:
-    """Outputs that are a dilation apart meet the same taps, so each such phase skips the holes."""
+def polyphase_convolution(value: Value) -> Value | None:
+    """conv(dilate(x, n), kernel)  ->  interleave(conv(x, kernel[p::n]) for each phase p)
+
+    This polyphase form of a transposed convolution skips the zeros that the dilation inserts.
+    """
     x, kernel = value.operands
     w = value.convolution.window
     dilated = [
@@ -56,17 +59,18 @@ def convolve_by_phase(value: Value) -> Value | None:
             base_dilation=_replace(w.base_dilation, d, 1),
         )
         phases.append(
-            emit(Op.CONVOLUTION, (x, taps), value.dtype, shape, value.attribute._replace(window=sliding))
+            emit(Op.CONVOLUTION, (x, taps), value.dtype, shape, value.convolution._replace(window=sliding))
         )
     return _interleave(phases, d + 1, value.shape[d + 1])
 
 
 @decomposes(Op.CONVOLUTION)
-def convolve(value: Value) -> Value:
+def convolution_as_matmul(value: Value) -> Value:
+    """conv(x, kernel)  ->  dot(patches(pad(x)), kernel), an implicit GEMM: the im2col patches are a view."""
     x, kernel = value.operands
     if 0 in (x.size, kernel.size):
         return a.full(value.shape, 0, value.dtype)
-    settings: Convolution = value.attribute
+    settings = value.convolution
     w, rank = settings.window, x.rank - 2
     groups = settings.feature_groups * settings.batch_groups
     spaces = zip(w.padding, w.base_dilation, strict=True)
@@ -83,9 +87,12 @@ def convolve(value: Value) -> Value:
 
 
 @decomposes(Op.REDUCE_WINDOW)
-def cumulative(value: Value) -> list[Value] | None:
-    """JAX writes a running total as a window that is as long as the axis."""
-    w: Sliding = value.attribute
+def window_as_scan(value: Value) -> list[Value] | None:
+    """reduce_window(x, op)  ->  scan(x, op), if the window is as long as the axis and padded on one side.
+
+    That is how JAX writes `cumsum` and its kin.
+    """
+    w = value.sliding
     op = a.monoid_of(value.regions[0])
     axes = [d for d, size in enumerate(w.sizes) if size > 1 or w.padding[d] != (0, 0)]
     if op is None or len(axes) != 1 or {*w.strides, *w.base_dilation, *w.window_dilation} != {1}:
@@ -103,11 +110,12 @@ def cumulative(value: Value) -> list[Value] | None:
 
 @decomposes(Op.REDUCE_WINDOW)
 def long_windows_by_doubling(value: Value) -> list[Value] | None:
-    """Two windows make one twice as long, so `cumlogsumexp` or a moving maximum takes log n steps, not n.
+    """window(x, 2n)[i]  ->  op(window(x, n)[i], window(x, n)[i + n])
 
-    The order of the elements is kept. Their grouping is not, which the specification leaves open.
+    With this recursive doubling, `cumlogsumexp` or a moving maximum takes log n steps, not n. The
+    elements keep their order but are reassociated, which StableHLO allows.
     """
-    w: Sliding = value.attribute
+    w = value.sliding
     body, count, shape = Body(value.regions[0]), len(value.types), value.types[0].shape
     axes = [d for d, size in enumerate(w.sizes) if size > 1]
     if len(axes) != 1 or not body.fits_kernel or {*w.strides, *w.base_dilation, *w.window_dilation} != {1}:
@@ -115,7 +123,7 @@ def long_windows_by_doubling(value: Value) -> list[Value] | None:
     axis, size = axes[0], w.sizes[axes[0]]
     # Each step goes through memory, which costs more than a single operation does.
     step_cost = (shape[axis] + size) * (32 if a.monoid_of(body.graph) else 2)
-    if size <= _LONGEST_PLAIN_WINDOW or 0 in shape or shape[axis] * size < step_cost * size.bit_length():
+    if size <= _MAX_PLAIN_WINDOW or 0 in shape or shape[axis] * size < step_cost * size.bit_length():
         return None
     initial, config = value.operands[count:], [(low, high, 0) for low, high in w.padding]
     elements = [a.pad(x, filler, config) for x, filler in zip(value.operands[:count], initial, strict=True)]
@@ -125,25 +133,29 @@ def long_windows_by_doubling(value: Value) -> list[Value] | None:
         first = [a.along(x, axis, slice(second[0].shape[axis])) for x in first]
         return bodies.apply(body, [*first, *second], second[0].shape)
 
-    totals, length = elements, 1
+    partials, length = elements, 1
     for bit in f"{size:b}"[1:]:
-        totals, length = joined(totals, totals, length), 2 * length
+        partials, length = joined(partials, partials, length), 2 * length
         if bit == "1":
-            totals, length = joined(totals, elements, length), length + 1
-    return joined([a.broadcast_to(x, shape) for x in initial], totals, 0)
+            partials, length = joined(partials, elements, length), length + 1
+    return joined([a.broadcast_to(x, shape) for x in initial], partials, 0)
 
 
 @decomposes(Op.REDUCE_WINDOW)
 def reduce_windows(value: Value) -> list[Value]:
-    return fold_windows(Body(value.regions[0]), value.operands, value.attribute, value.types[0].shape)
+    """reduce_window(x, f)  ->  reduce(windows(pad(x)), f), the general case."""
+    return fold_windows(Body(value.regions[0]), value.operands, value.sliding, value.types[0].shape)
 
 
 @decomposes(Op.SELECT_AND_SCATTER)
 def select_and_scatter(value: Value) -> Value:
-    """Each element asks the few windows that cover it whether they chose it, so nothing scatters."""
+    """select_and_scatter(x, source)[i]  ->  combine(source[w] for each window w that selected i)
+
+    Each element gathers from the few windows that cover it. With many overlaps it stays a scatter.
+    """
     x, source, initial = value.operands
     select, combine = value.regions
-    w: Sliding = value.attribute
+    w = value.sliding
     result = a.broadcast_to(initial, x.shape)
     if source.size == 0:
         return result
@@ -170,7 +182,7 @@ def select_and_scatter(value: Value) -> Value:
             tap = tap * size + offset
             covered = covered & (offset < size) if (back[d] + 1) * w.strides[d] > size else covered
         total = a.where(
-            covered & winner.eq(tap), spread(combine, [total, share], shape)[combine.results[0]], total
+            covered & winner.eq(tap), map_region(combine, [total, share], shape)[combine.results[0]], total
         )
     total = a.reshape(total, [cell * stride for cell, stride in zip(cells, w.strides, strict=True)])
     crop = [

@@ -1,4 +1,4 @@
-"""Finds the elementwise work after a product that its kernel can do before it stores the result."""
+"""Epilogue fusion: finds the elementwise ops after a matmul that a library kernel can apply itself."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from jax_tenon.api.kernel_library import EpilogueStep, MatrixProduct
 from jax_tenon.compiler.graph import array as a
 from jax_tenon.compiler.graph.ir import Value
 from jax_tenon.compiler.graph.ops import Op
-from jax_tenon.compiler.transforms.library_calls.describing import (
-    Described,
+from jax_tenon.compiler.transforms.library_calls.matching import (
+    Match,
     Uses,
-    only_reshapes,
-    repeats,
+    is_broadcast_along,
+    is_reshape,
     source,
 )
 
@@ -25,45 +25,45 @@ _MAX_VALUES = 24
 _MAX_OPERANDS = 4
 
 
-def with_epilogue(bare: Described, total: Value, uses: Uses) -> Described | None:
-    """The longest epilogue that leaves none of its own values wanted by anything else."""
-    if total.dtype.is_complex:
+def with_epilogue(bare: Match, dot: Value, uses: Uses) -> Match | None:
+    """The match with the longest epilogue whose intermediate values have no users outside it, if any."""
+    if dot.dtype.is_complex:
         return None
-    followers = _followers(total, uses)
-    for last in reversed(followers[1:]):
-        group = _leading_to(last, followers)
+    fusible = _fusible_users(dot, uses)
+    for last in reversed(fusible[1:]):
+        group = _backward_slice(last, fusible)
         inputs = {x for value in group[1:] for x in value.operands if x not in group and x.splat is None}
         is_closed = all(uses.only_within(value, group) for value in group[:-1])
         if is_closed and len(inputs) <= _MAX_OPERANDS and last.op in _OPS:
-            return _described(bare, group)
+            return _fused_match(bare, group)
     return None
 
 
-def _followers(total: Value, uses: Uses) -> list[Value]:
-    """The product and what an epilogue could compute from it, in running order."""
+def _fusible_users(dot: Value, uses: Uses) -> list[Value]:
+    """The dot and its transitive elementwise users, in topological order."""
     found: list[Value] = []
-    waiting, seen = [(uses.position[total], total)], {total}
+    waiting, seen = [(uses.position[dot], dot)], {dot}
     while waiting and len(found) < _MAX_VALUES:
         found.append(heapq.heappop(waiting)[1])
         for user in uses.users[found[-1]]:
-            fits = (user.op in _OPS and user.dtype.is_float) or only_reshapes(user)
+            fits = (user.op in _OPS and user.dtype.is_float) or is_reshape(user)
             if fits and user not in seen and user not in uses.covered:
                 seen.add(user)
                 heapq.heappush(waiting, (uses.position[user], user))
     return found
 
 
-def _leading_to(last: Value, followers: list[Value]) -> list[Value]:
+def _backward_slice(last: Value, fusible: list[Value]) -> list[Value]:
     wanted = {last}
-    for value in reversed(followers):
+    for value in reversed(fusible):
         if value in wanted:
             wanted.update(value.operands)
-    return [value for value in followers if value in wanted]
+    return [value for value in fusible if value in wanted]
 
 
-def _described(bare: Described, group: list[Value]) -> Described:
-    product = bare.pattern
-    assert isinstance(product, MatrixProduct)
+def _fused_match(bare: Match, group: list[Value]) -> Match:
+    matmul = bare.pattern
+    assert isinstance(matmul, MatrixProduct)
     steps, operands = [EpilogueStep("total", group[0].dtype.name)], list(bare.operands)
     numbers = {group[0]: 0}
 
@@ -81,18 +81,19 @@ def _described(bare: Described, group: list[Value]) -> Described:
             if x.splat is not None:
                 add(x, EpilogueStep("constant", x.dtype.name, number=float(x.splat)))
             else:
-                kind, operand = _input(x, product)
+                kind, operand = _classify_input(x, matmul)
                 operands.append(operand)
                 add(x, EpilogueStep(kind, x.dtype.name))
         add(value, EpilogueStep(value.op.value, value.dtype.name, tuple(numbers[x] for x in value.operands)))
-    pattern = replace(product, result_type=group[-1].dtype.name, epilogue=tuple(steps))
-    return Described(pattern, tuple(operands), bare.flops, replaces=group[-1], covers=group)
+    pattern = replace(matmul, result_type=group[-1].dtype.name, epilogue=tuple(steps))
+    return Match(pattern, tuple(operands), bare.flops, replaces=group[-1], covers=group)
 
 
-def _input(x: Value, p: MatrixProduct) -> tuple[str, Value]:
+def _classify_input(x: Value, p: MatrixProduct) -> tuple[str, Value]:
+    """Whether an epilogue input varies by "column" (a bias), "row" or "element", and its compact array."""
     whole = a.reshape(x, (p.batch, p.rows, p.columns))
-    if repeats(x, p.columns, p.batch * p.rows):
+    if is_broadcast_along(x, p.columns, p.batch * p.rows):
         return "column", source(a.at(whole, 0, 0, slice(None)))
-    if repeats(x, 1, p.columns) and repeats(x, p.rows * p.columns, p.batch):
+    if is_broadcast_along(x, 1, p.columns) and is_broadcast_along(x, p.rows * p.columns, p.batch):
         return "row", source(a.at(whole, 0, slice(None), 0))
     return "element", source(x)

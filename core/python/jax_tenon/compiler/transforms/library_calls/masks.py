@@ -1,4 +1,4 @@
-"""Recognises constants and causal masks, however a program spells them. No mask is ever built."""
+"""Recognises constants and causal masks by abstract interpretation, without materialising a mask."""
 
 from __future__ import annotations
 
@@ -10,18 +10,18 @@ import numpy as np
 
 from jax_tenon.compiler.graph.ops import Op
 from jax_tenon.compiler.graph.types import BOOL, DType
-from jax_tenon.compiler.transforms.library_calls.positions import (
-    Counter,
+from jax_tenon.compiler.transforms.library_calls.affine import (
+    Affine,
     Element,
-    Sum,
+    Index,
     digits,
     extent,
-    number,
-    weighted,
+    linear_combination,
+    linearise,
 )
 
 _MAX_VISITS = 200
-_EXACT: dict[Op, Callable[..., Any]] = {
+_EXACT_OPS: dict[Op, Callable[..., Any]] = {
     Op.AND: np.bitwise_and,
     Op.OR: np.bitwise_or,
     Op.XOR: np.bitwise_xor,
@@ -35,7 +35,7 @@ _EXACT: dict[Op, Callable[..., Any]] = {
     Op.SUB: np.subtract,
     Op.MUL: np.multiply,
 }
-_OF_FLOATS: dict[Op, Callable[..., Any]] = {
+_FLOAT_OPS: dict[Op, Callable[..., Any]] = {
     Op.NEG: np.negative,
     Op.DIV: np.divide,
     Op.SQRT: np.sqrt,
@@ -45,82 +45,92 @@ _OF_FLOATS: dict[Op, Callable[..., Any]] = {
 
 
 class Diagonal(NamedTuple):
-    """Where the key's number is at most the number that `queries` spell, plus `offset`."""
+    """The causal condition `key <= linearise(queries) + offset`."""
 
-    queries: tuple[Counter, ...]
+    queries: tuple[Index, ...]
     offset: int
 
     def equals(self, other: Diagonal) -> bool:
         return self.offset == other.offset and digits(self.queries) == digits(other.queries)
 
 
-class Sides(NamedTuple):
-    """An array that is `values[0]` up to a diagonal and `values[1]` beyond. With none, they are equal."""
+class Piecewise(NamedTuple):
+    """An array that is `values[0]` where `diagonal` holds, and `values[1]` elsewhere.
+
+    With no diagonal it is a constant, and the two values are equal.
+    """
 
     values: np.ndarray
     diagonal: Diagonal | None = None
 
 
-def sides(element: Element, keys: Sequence[Counter]) -> Sides | None:
+def as_piecewise(element: Element, keys: Sequence[Index]) -> Piecewise | None:
     with np.errstate(all="ignore"):
-        found = _Reader(keys).read(element)
-    return found if isinstance(found, Sides) else None
+        found = _Evaluator(keys).evaluate(element)
+    return found if isinstance(found, Piecewise) else None
 
 
-def uniform(element: Element) -> float | None:
-    """The number that the element is, wherever it is."""
-    found = sides(element, ())
+def as_constant(element: Element) -> float | None:
+    """The element's value, if it is the same at every index."""
+    found = as_piecewise(element, ())
     return None if found is None or found.diagonal else float(found.values[0])
 
 
-class _Reader:
-    def __init__(self, keys: Sequence[Counter]) -> None:
+class _Evaluator:
+    """Evaluates an element to a `Piecewise` constant or an `Affine` function of the indices."""
+
+    def __init__(self, keys: Sequence[Index]) -> None:
         self._keys, self._visits = keys, 0
 
-    def read(self, element: Element) -> Sides | Sum | None:
+    def evaluate(self, element: Element) -> Piecewise | Affine | None:
         value = element.value
         self._visits += 1
         if self._visits > _MAX_VISITS or not (value.dtype.bits >= 8 or value.dtype is BOOL):
             return None
-        if (moved := element.unmoved()) is not None:
-            return self.read(moved)
+        if (moved := element.through_view()) is not None:
+            return self.evaluate(moved)
         if value.dtype.is_complex:
             return None
         if value.op is Op.IOTA:
-            return _if_held(element.position[value.attribute], value.dtype)
+            return _if_representable(element.position[value.axis], value.dtype)
         if value.op is Op.CONSTANT:
             return self._literal(element)
-        if value.op is not Op.CONVERT and value.op not in _EXACT and value.op not in _OF_FLOATS:
+        if value.op is not Op.CONVERT and value.op not in _EXACT_OPS and value.op not in _FLOAT_OPS:
             return None
         operands = []
         for n in range(len(value.operands)):
-            if (operand := self.read(element.operand(n))) is None:
+            if (operand := self.evaluate(element.operand(n))) is None:
                 return None
             operands.append(operand)
-        flat = [x for x in operands if isinstance(x, Sides)]
+        flat = [x for x in operands if isinstance(x, Piecewise)]
         if len(flat) == len(operands):
-            return _on_each_side(value.op, flat, value.dtype)
-        sums = [x for x in map(_as_sum, operands) if x is not None]
-        return self._on_sums(value.op, sums, value.dtype) if len(sums) == len(operands) else None
+            return _on_piecewise(value.op, flat, value.dtype)
+        expressions = [x for x in map(_as_affine, operands) if x is not None]
+        if len(expressions) < len(operands):
+            return None
+        return self._on_affine(value.op, expressions, value.dtype)
 
-    def _on_sums(self, op: Op, sums: list[Sum], dtype: DType) -> Sides | Sum | None:
+    def _on_affine(self, op: Op, expressions: list[Affine], dtype: DType) -> Piecewise | Affine | None:
         if op is Op.CONVERT:
-            return _if_held(sums[0], dtype)
+            return _if_representable(expressions[0], dtype)
         if op in (Op.ADD, Op.SUB):
-            return _if_held(weighted(zip(sums, (1, 1 if op is Op.ADD else -1), strict=True)), dtype)
+            return _if_representable(
+                linear_combination(zip(expressions, (1, 1 if op is Op.ADD else -1), strict=True)), dtype
+            )
         if op in (Op.LE, Op.LT):
-            slack = weighted(zip(sums, (-1, 1), strict=True), -(op is Op.LT))  # it holds unless negative
-            for holds, margin in ((True, slack), (False, weighted([(slack, -1)], -1))):
-                last_key = weighted([(margin, 1), (number(self._keys), 1)])
+            # The comparison holds where the slack is not negative.
+            slack = linear_combination(zip(expressions, (-1, 1), strict=True), -(op is Op.LT))
+            for holds, margin in ((True, slack), (False, linear_combination([(slack, -1)], -1))):
+                last_key = linear_combination([(margin, 1), (linearise(self._keys), 1)])
                 queries = sorted(last_key.steps, key=last_key.steps.__getitem__, reverse=True)
-                if last_key.steps == number(queries).steps and not set(queries) & set(digits(self._keys)):
-                    return Sides(np.array([holds, not holds]), Diagonal(tuple(queries), last_key.offset))
+                if last_key.steps == linearise(queries).steps and not set(queries) & set(digits(self._keys)):
+                    return Piecewise(np.array([holds, not holds]), Diagonal(tuple(queries), last_key.offset))
         return None
 
-    def _literal(self, element: Element) -> Sides | Sum | None:
+    def _literal(self, element: Element) -> Piecewise | Affine | None:
         array, flat = element.value.literal.array, element.flat
         if array.ndim == 0:
-            return Sides(np.stack([array, array]))
+            return Piecewise(np.stack([array, array]))
         steps, keys = flat.steps, digits(self._keys)
         others = sorted((d for d in steps if d not in keys), key=steps.__getitem__, reverse=True)
         axes = [*others, *keys]
@@ -134,57 +144,58 @@ class _Reader:
                 del axes[n]
         table = bits.view(array.dtype)
         if not axes:
-            return Sides(np.stack([table, table]))
+            return Piecewise(np.stack([table, table]))
         if keys and axes[-len(keys) :] == keys and (found := _triangle(bits, axes[: -len(keys)])):
             return found._replace(values=found.values.view(array.dtype))
         if element.value.dtype.is_integer:  # such as NumPy's arange
             lowest = int(table.flat[0])
             if table.ravel().tolist() == list(range(lowest, lowest + table.size)):
-                return number(axes)._replace(offset=lowest)
+                return linearise(axes)._replace(offset=lowest)
         return None
 
 
-def _triangle(bits: np.ndarray, queries: list[Counter]) -> Sides | None:
+def _triangle(bits: np.ndarray, queries: list[Index]) -> Piecewise | None:
+    """Matches a constant [queries, keys] table that has one value up to a diagonal and another beyond."""
     rows = bits.reshape(extent(queries), -1)
     near, far = rows[0, 0], rows[0, -1]
     offset = int((rows[0] == near).sum()) - 1
     if all(
         (row[: n + 1] == near).all() and (row[n + 1 :] == far).all() for n, row in enumerate(rows, offset)
     ):
-        return Sides(np.array([near, far]), Diagonal(tuple(queries), offset))
+        return Piecewise(np.array([near, far]), Diagonal(tuple(queries), offset))
     return None
 
 
-def _if_held(total: Sum, dtype: DType) -> Sum | None:
-    """The sum, if the type holds every value of it exactly."""
+def _if_representable(expression: Affine, dtype: DType) -> Affine | None:
+    """The expression, if the type holds every value of it exactly."""
     if dtype.is_float:
         highest = 2 ** (ml_dtypes.finfo(dtype.numpy).nmant + 1) if dtype.bits >= 16 else -1
         lowest = -highest
     else:
         lowest, highest = dtype.limits
-    return total if lowest <= total.span[0] and total.span[1] <= highest else None
+    return expression if lowest <= expression.span[0] and expression.span[1] <= highest else None
 
 
-def _as_sum(x: Sides | Sum) -> Sum | None:
-    if isinstance(x, Sum):
+def _as_affine(x: Piecewise | Affine) -> Affine | None:
+    if isinstance(x, Affine):
         return x
     whole = x.diagonal is None and float(x.values[0]).is_integer()
-    return Sum((), int(x.values[0])) if whole else None
+    return Affine((), int(x.values[0])) if whole else None
 
 
-def _on_each_side(op: Op, operands: list[Sides], dtype: DType) -> Sides | None:
+def _on_piecewise(op: Op, operands: list[Piecewise], dtype: DType) -> Piecewise | None:
     diagonals = [x.diagonal for x in operands if x.diagonal]
     if not all(diagonal.equals(diagonals[0]) for diagonal in diagonals):
         return None
     values = [x.values for x in operands]
     if op is Op.CONVERT:
         if dtype.bits < 16 if dtype.is_float else dtype.is_integer and values[0].dtype.kind not in "biu":
-            return None  # NumPy has its own ways with what is out of range
+            return None  # NumPy converts out-of-range values differently
         result = values[0]
-    elif op in _EXACT and not (dtype is BOOL and op is Op.SUB):
-        result = _EXACT[op](*values)
+    elif op in _EXACT_OPS and not (dtype is BOOL and op is Op.SUB):
+        result = _EXACT_OPS[op](*values)
     elif dtype.is_float:
-        result = _OF_FLOATS[op](*values)
+        result = _FLOAT_OPS[op](*values)
     else:
         return None
-    return Sides(result.astype(dtype.numpy), diagonals[0] if diagonals else None)
+    return Piecewise(result.astype(dtype.numpy), diagonals[0] if diagonals else None)

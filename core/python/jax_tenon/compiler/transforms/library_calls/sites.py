@@ -1,4 +1,4 @@
-"""A place where a pattern was found, as a kernel that can be tuned and built apart from its program."""
+"""A matched pattern as a unit of tuning, which can be extracted from its program and compiled alone."""
 
 from __future__ import annotations
 
@@ -13,19 +13,23 @@ from jax_tenon.compiler.graph.builder import Builder
 from jax_tenon.compiler.graph.ir import Graph, Origin, Value
 from jax_tenon.compiler.graph.ops import Op
 from jax_tenon.compiler.graph.rewrite import copy_values
-from jax_tenon.compiler.transforms.library_calls.describing import Described, Uses
+from jax_tenon.compiler.transforms.library_calls.matching import Match, Uses
 
 _MOVES = Op.VIEW, Op.RESHAPE
 
 
 @dataclass(eq=False)
 class PatternSite:
-    """It spans the first form, which is the largest, so that whoever takes less pays for the rest."""
+    """The subgraph that one pattern matched, with the forms in which it can be offered.
 
-    forms: list[Described]
+    It spans the first form, which is the largest. A kernel for a smaller form is therefore timed
+    together with the ops that it leaves over.
+    """
+
+    forms: list[Match]
     value: Value
     uses: Uses
-    origins: set[Origin] = field(default_factory=set)  # of its work, at every site with this name
+    origins: set[Origin] = field(default_factory=set)  # of its ops, at every site with this name
 
     @property
     def pattern(self) -> Pattern:
@@ -42,7 +46,7 @@ class PatternSite:
 
     @property
     def bounds(self) -> Value | None:
-        """Of the groups, if it has any."""
+        """The group boundaries of a grouped matmul, or else None."""
         return self.value.operands[2] if isinstance(self.pattern, GroupedProduct) else None
 
     @property
@@ -55,7 +59,10 @@ class PatternSite:
         return self.value if replaces is None else replaces
 
     def own_origins(self) -> Iterable[Origin]:
-        """Without those of masks and constants, which other kernels may share."""
+        """The origins of the ops that depend on the inputs.
+
+        Masks and constants are left out, since other kernels may share them.
+        """
         dependent = set(self.inputs)
         for x in self._cut[1]:
             if not dependent.isdisjoint(x.operands):
@@ -73,7 +80,7 @@ class PatternSite:
     def _cut(self) -> tuple[list[Value], list[Value]]:
         """The inputs, and the values from there to the result."""
         position = self.uses.position
-        # What a describer builds is not in the graph, and so has no position.
+        # What a matcher builds is not in the graph, and so has no position.
         sources, waiting = {self.bounds}, list(self.forms[0].operands)
         while waiting:
             if (x := waiting.pop()) not in position or x.op in _MOVES:

@@ -1,6 +1,6 @@
-"""Rules that make a graph smaller or cheaper and change no result. They run in every graph pass."""
+"""The algebraic simplifier: constant folding and canonicalisation. Its rules run in every graph pass."""
 
 from jax_tenon.compiler.graph.rewrite import chain
-from jax_tenon.compiler.transforms.simplify import algebra, empty, reductions, views
+from jax_tenon.compiler.transforms.simplify import algebra, reductions, views, zero_sized
 
-SIMPLIFICATIONS = chain(empty.RULES, views.RULES, algebra.RULES, reductions.RULES)
+SIMPLIFICATIONS = chain(zero_sized.RULES, views.RULES, algebra.RULES, reductions.RULES)

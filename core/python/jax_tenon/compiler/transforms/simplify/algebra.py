@@ -1,4 +1,4 @@
-"""Elementwise identities. None changes a NaN, an infinity or the sign of a zero."""
+"""Algebraic identities of elementwise ops. None changes a NaN, an infinity or the sign of a zero."""
 
 from __future__ import annotations
 
@@ -34,7 +34,8 @@ _INTEGER_FOLDS: dict[Op, Callable[..., Any]] = {
 
 
 @RULES.on(*_INTEGER_FOLDS)
-def integer_constants(value: Value) -> Value | None:
+def fold_integer_constants(value: Value) -> Value | None:
+    """2 + 3  ->  5, for splat integer and boolean constants."""
     if value.operands[0].op is not Op.CONSTANT or value.operands[-1].op is not Op.CONSTANT:
         return None
     numbers = [x.splat for x in value.operands]
@@ -44,7 +45,12 @@ def integer_constants(value: Value) -> Value | None:
 
 
 @RULES.on(*MONOIDS)
-def neutral_operand(value: Value) -> Value | None:
+def remove_identity_operand(value: Value) -> Value | None:
+    """x + 0, x * 1, max(x, -inf), ...  ->  x
+
+    For floats the identity of addition is -0.0, and +0.0 does not match. For integers and booleans, x *
+    0 and x & 0 also fold to 0.
+    """
     for x, other in (value.operands, value.operands[::-1]):
         if other.op is not Op.CONSTANT or value.dtype.is_complex or (number := other.splat) is None:
             continue
@@ -57,20 +63,23 @@ def neutral_operand(value: Value) -> Value | None:
 
 
 @RULES.on(Op.SUB, Op.SHIFT_LEFT, Op.SHIFT_RIGHT_LOGICAL, Op.SHIFT_RIGHT_ARITHMETIC)
-def zero_on_the_right(value: Value) -> Value | None:
+def remove_zero_rhs(value: Value) -> Value | None:
+    """x - 0, x << 0, x >> 0  ->  x"""
     x, y = value.operands
     return x if not x.dtype.is_complex and y.splat == 0 and math.copysign(1, y.splat) > 0 else None
 
 
 @RULES.on(Op.DIV)
 def divide_by_power_of_two(value: Value) -> Value | None:
+    """x / 2^n  ->  x * 2^-n, which is exact."""
     x, y = value.operands
     exact = value.dtype in (F32, F64) and y.splat is not None and abs(math.frexp(y.splat)[0]) == 0.5
     return x * (1 / y.splat) if exact and 2**-100 < abs(y.splat) < 2**100 else None
 
 
 @RULES.on(Op.NEG, Op.NOT)
-def twice_inverted(value: Value) -> Value | None:
+def cancel_double_negation(value: Value) -> Value | None:
+    """-(-x), ~(~x)  ->  x, and ~constant is folded."""
     (x,) = value.operands
     if value.op is Op.NOT and x.splat is not None:
         return a.full(x.shape, not x.splat if x.dtype is BOOL else ~x.splat, x.dtype)
@@ -78,7 +87,8 @@ def twice_inverted(value: Value) -> Value | None:
 
 
 @RULES.on(Op.SELECT)
-def known_choice(value: Value) -> Value | None:
+def fold_select(value: Value) -> Value | None:
+    """select(true, x, y), select(p, x, x)  ->  x, and select(p, true, false)  ->  p"""
     condition, yes, no = value.operands
     if yes is no or condition.splat is not None:
         return yes if condition.splat else no
@@ -88,10 +98,11 @@ def known_choice(value: Value) -> Value | None:
 
 
 @RULES.on(Op.CONVERT)
-def convert_constant(value: Value) -> Value | None:
-    """Folds only conversions that lose nothing, so that rounding is defined in one place.
+def fold_convert(value: Value) -> Value | None:
+    """convert(constant)  ->  constant, and convert(x: T): T  ->  x
 
-    The exception is a Python float's to float32, which would otherwise need float64 on the device.
+    Only exact conversions are folded, so that rounding is defined in one place. The exception is f64 to
+    f32, since a Python float would otherwise need float64 on the device.
     """
     (x,) = value.operands
     if x.dtype is value.dtype:
@@ -108,8 +119,8 @@ def convert_constant(value: Value) -> Value | None:
 
 
 @RULES.on(Op.POW)
-def constant_exponent(value: Value) -> Value | None:
-    """Small whole and half powers are a few products and a square root, within 5 ULP."""
+def expand_constant_power(value: Value) -> Value | None:
+    """x ** 2.5  ->  sqrt(x) * x * x, for small whole and half exponents. The error is within 5 ULP."""
     x, exponent = value.operands[0], value.operands[1].splat
     if value.dtype not in (F32, F64) or exponent not in (0, 1, 2, 3, 4, -1, -2, 0.5, 1.5, 2.5, -0.5, -1.5):
         return None
@@ -129,15 +140,12 @@ def constant_exponent(value: Value) -> Value | None:
 
 
 @RULES.on(*ELEMENTWISE_PRIMITIVES)
-def before_broadcast(value: Value) -> Value | None:
-    """Work on equally broadcast operands is done once, before the broadcast."""
+def sink_broadcast(value: Value) -> Value | None:
+    """op(broadcast(x), broadcast(y))  ->  broadcast(op(x, y)), if the broadcasts are the same."""
     view = None
     for x in value.operands:
         if x.op is Op.VIEW and x.operands[0].size < x.size:
-            if view is not None and (x.attribute, x.operands[0].shape) != (
-                view.attribute,
-                view.operands[0].shape,
-            ):
+            if view is not None and (x.window, x.operands[0].shape) != (view.window, view.operands[0].shape):
                 return None
             view = x
         elif x.op is not Op.CONSTANT or x.splat is None:
@@ -151,4 +159,4 @@ def before_broadcast(value: Value) -> Value | None:
         x.operands[0] if x.op is Op.VIEW else emit(x.op, (), x.dtype, shape, x.attribute)
         for x in value.operands
     ]
-    return a.view(emit(value.op, small, value.dtype, shape, value.attribute), value.shape, view.attribute)
+    return a.view(emit(value.op, small, value.dtype, shape, value.attribute), value.shape, view.window)

@@ -1,4 +1,4 @@
-"""Rewrites reductions, scans and products into forms that vectorise and run in parallel."""
+"""Rewrites reductions, scans and matmuls into forms that vectorise and run in parallel."""
 
 from __future__ import annotations
 
@@ -10,17 +10,18 @@ from jax_tenon.compiler.graph.matmul import is_dense
 from jax_tenon.compiler.graph.ops import Op, identity
 from jax_tenon.compiler.graph.rewrite import RuleTable
 from jax_tenon.compiler.graph.rounding import BLOCK_TERMS, keeps_order
-from jax_tenon.compiler.transforms.operand_layout import MIN_INTERLEAVED, with_operand_laid_out
+from jax_tenon.compiler.transforms.operand_layout import MIN_INTERLEAVED, relayout_operand
 
 RULES = RuleTable()
 
-_SHORTEST_SEARCH = 32
+_MIN_SPLIT_ARGMAX = 32
 _MIN_SCAN_BLOCK, _MAX_SCAN_BLOCK = 1 << 10, 1 << 14
 _MAX_SERIAL_SCAN = 1 << 16
 
 
 @RULES.on(Op.REDUCE)
-def one_element(value: Value) -> Value | list[Value] | None:
+def reduce_of_one_element(value: Value) -> Value | list[Value] | None:
+    """reduce(x, initial, op)  ->  op(initial, reshape(x)), if every reduced axis has length 1."""
     op = a.monoid_of(value.regions[0])
     x, shape = value.operands[0], value.types[0].shape
     if op is None or x.size != math.prod(shape):
@@ -28,8 +29,8 @@ def one_element(value: Value) -> Value | list[Value] | None:
     return [a.elementwise(op, value.operands[1], a.reshape(x, shape))]
 
 
-def _extreme_sought(region: Graph) -> Op | None:
-    """MAX or MIN if the region keeps the first extreme value, or first NaN, and its position."""
+def _match_argmax(region: Graph) -> Op | None:
+    """MAX or MIN if the region is JAX's combiner for argmax or argmin: the first extreme or NaN wins."""
     if len(region.parameters) != 4 or any(result.op is not Op.SELECT for result in region.results):
         return None
     best, best_at, new, new_at = region.parameters
@@ -58,16 +59,24 @@ def _extreme_sought(region: Graph) -> Op | None:
 
 
 @RULES.on(Op.REDUCE)
-def position_of_extreme(value: Value) -> list[Value] | None:
-    """Finding the extreme and then its first position takes two reductions, but both vectorise."""
-    if len(value.operands) != 4 or len(value.attribute) != 1:
+def split_argmax(value: Value) -> list[Value] | None:
+    """argmax(x)  ->  min(where(x == max(x) or isnan(x), iota, INT_MAX)), and likewise argmin.
+
+    That is two reductions in place of one, but both vectorise.
+    """
+    if len(value.operands) != 4 or len(value.axes) != 1:
         return None
     x, positions, initial, initial_position = value.operands
-    (axis,), op = value.attribute, _extreme_sought(value.regions[0])
-    if op is None or x.shape[axis] < _SHORTEST_SEARCH or x.dtype.is_complex or not positions.dtype.is_integer:
+    (axis,), op = value.axes, _match_argmax(value.regions[0])
+    if (
+        op is None
+        or x.shape[axis] < _MIN_SPLIT_ARGMAX
+        or x.dtype.is_complex
+        or not positions.dtype.is_integer
+    ):
         return None
     counts_up = (
-        positions.op is Op.IOTA and positions.attribute == axis and x.shape[axis] <= positions.dtype.limits[1]
+        positions.op is Op.IOTA and positions.axis == axis and x.shape[axis] <= positions.dtype.limits[1]
     )
     if not counts_up or initial_position.splat != 0 or initial.splat != identity(op, x.dtype):
         return None
@@ -78,24 +87,30 @@ def position_of_extreme(value: Value) -> list[Value] | None:
 
 
 @RULES.on(Op.DOT)
-def few_columns(value: Value) -> Value | None:
-    """A tall matrix times a few columns is read along its rows, so the columns must lie that way too."""
-    (left, right), (batch, contracted) = value.operands, value.attribute
-    if batch or contracted != ((left.rank - 1, 0),) or right.rank != 2 or left.op is Op.VIEW:
+def transpose_skinny_rhs(value: Value) -> Value | None:
+    """lhs[M, K] @ rhs[K, N]  ->  the same with rhs stored as [N, K], if M is large and N is 2 to 4.
+
+    Such a skinny matmul is vectorised along K, so K must be contiguous in both operands.
+    """
+    (lhs, rhs), (batch, contracted) = value.operands, value.dot_axes
+    if batch or contracted != ((lhs.rank - 1, 0),) or rhs.rank != 2 or lhs.op is Op.VIEW:
         return None
-    is_tall = right.shape[0] >= 16 and 1 < right.shape[1] <= 4 and left.size >= 256 * right.shape[0]
-    return with_operand_laid_out(value, value.operands, 1, depth_last=True) if is_tall else None
+    is_tall = rhs.shape[0] >= 16 and 1 < rhs.shape[1] <= 4 and lhs.size >= 256 * rhs.shape[0]
+    return relayout_operand(value, value.operands, 1, k_last=True) if is_tall else None
 
 
 @RULES.on(Op.DOT)
-def batch_innermost(value: Value) -> Value | None:
-    """Packing one matrix at a time would use one element of each cache line, so all are moved at once."""
-    batch, contracted = value.attribute
+def deinterleave_batch(value: Value) -> Value | None:
+    """dot(x[M, K, batch], y)  ->  dot(copy(x)[batch, M, K], y), for either operand.
+
+    Packing one matrix at a time would use one element of each cache line, so one transpose moves all.
+    """
+    batch, contracted = value.dot_axes
     for side, x in enumerate(value.operands if batch and is_dense(value) else ()):
         axis = _innermost_axis(x)
         if axis in [pair[side] for pair in batch] and x.shape[axis] >= MIN_INTERLEAVED:
-            depth_last = max(pair[side] for pair in contracted) > max(a.free_axes(x, value.attribute, side))
-            return with_operand_laid_out(value, value.operands, side, depth_last)
+            k_last = max(pair[side] for pair in contracted) > max(a.free_axes(x, value.dot_axes, side))
+            return relayout_operand(value, value.operands, side, k_last)
     return None
 
 
@@ -110,9 +125,12 @@ def _innermost_axis(x: Value) -> int:
 
 
 @RULES.on(Op.SCAN)
-def long_scan(value: Value) -> Value | None:
-    """Scans blocks in parallel, and adds to each the total of those before it."""
-    (x,), (axis, reverse, op, _) = value.operands, value.attribute
+def block_long_scan(value: Value) -> Value | None:
+    """scan(x)  ->  op(exclusive_scan(block totals), scan(each block)), so that blocks run in parallel.
+
+    A scan of length 1 is its operand.
+    """
+    (x,), (axis, reverse, op, _) = value.operands, value.scan
     length = x.shape[axis]
     if length == 1:
         return x
@@ -128,8 +146,8 @@ def long_scan(value: Value) -> Value | None:
         sizes[:1] = groups, -(-sizes[0] // groups)
     neutral, innermost = identity(op, x.dtype), axis + len(sizes) - 1
     result = running = a.scan(op, a.in_blocks(x, neutral, axis, tuple(sizes)), innermost)
-    # Each level's offsets are summed one by one, and added from the inside. A block then starts from
-    # exactly what the one before it ended with, and a running total cannot fall between them.
+    # Each level's offsets are scanned sequentially, and added from the innermost level out. A block then
+    # starts from exactly where the previous one ended, so a cumsum of positive terms never decreases.
     for d in reversed(range(axis, innermost)):
         running = a.scan(op, a.along(running, d + 1, slice(-1, None)), d, sequential=True)
         result = a.elementwise(op, a.pad_along(running, neutral, d, 1, -1), result)

@@ -1,4 +1,4 @@
-"""Folds views, reshapes, pads and indexing into each other."""
+"""Folds views (slices, broadcasts, transposes), reshapes, pads, gathers and scatters into each other."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ from jax_tenon.compiler.graph.builder import emit
 from jax_tenon.compiler.graph.ir import Value
 from jax_tenon.compiler.graph.ops import Op, Pairs, Shape, Window
 from jax_tenon.compiler.graph.rewrite import RuleTable
-from jax_tenon.compiler.graph.scalars import is_elementwise, spread
+from jax_tenon.compiler.graph.scalars import is_elementwise, map_region
 
 RULES = RuleTable()
-_LARGEST_FOLDED = 256
+_MAX_FOLDED_SIZE = 256
 
 
-def _tidy(terms: list[tuple[int, int]] | Pairs, shape: Shape) -> Pairs:
+def _canonical_terms(terms: list[tuple[int, int]] | Pairs, shape: Shape) -> Pairs:
+    """Merges the terms of each axis, sorts them, and drops those that are always zero."""
     steps: dict[int, int] = {}
     for axis, step in terms:
         steps[axis] = steps.get(axis, 0) + step
@@ -30,6 +31,7 @@ def _is_identity(window: Window, shape: Shape, source: Shape) -> bool:
 
 
 def _span(window: Window, d: int, shape: Shape) -> tuple[int, int]:
+    """The lowest and highest index that the window reads along the source's axis `d`."""
     reach = [step * (shape[axis] - 1) for axis, step in window.terms[d]]
     return window.offsets[d] + sum(min(r, 0) for r in reach), window.offsets[d] + sum(
         max(r, 0) for r in reach
@@ -37,23 +39,27 @@ def _span(window: Window, d: int, shape: Shape) -> tuple[int, int]:
 
 
 @RULES.on(Op.VIEW, Op.RESHAPE, Op.GATHER)
-def of_splat(value: Value) -> Value | None:
+def view_of_splat(value: Value) -> Value | None:
+    """view(splat), reshape(splat), gather(splat, i)  ->  splat"""
     x = value.operands[0]
-    return None if x.splat is None else emit(Op.CONSTANT, (), x.dtype, value.shape, x.attribute)
+    return None if x.splat is None else emit(Op.CONSTANT, (), x.dtype, value.shape, x.literal)
 
 
 @RULES.on(Op.VIEW)
-def canonical_view(value: Value) -> Value | None:
-    """Looks through other views, and into the one part of a concatenation that the view lies in."""
+def fold_views(value: Value) -> Value | None:
+    """view(view(x))  ->  view(x), and an identity view(x)  ->  x
+
+    A view that lies within one operand of a concatenation becomes a view of that operand.
+    """
     (x,), shape = value.operands, value.shape
-    window = value.attribute._replace(terms=tuple(_tidy(t, shape) for t in value.window.terms))
+    window = value.window._replace(terms=tuple(_canonical_terms(t, shape) for t in value.window.terms))
     while not _is_identity(window, shape, x.shape):
         if x.op is Op.VIEW:
-            x, window = x.operands[0], _composed(window, x.attribute, shape)
+            x, window = x.operands[0], _composed(window, x.window, shape)
         elif x.op is Op.CONCATENATE and (found := _within_part(x, window, shape)):
             x, window = found
         else:
-            return None if x is value.operands[0] and window == value.attribute else a.view(x, shape, window)
+            return None if x is value.operands[0] and window == value.window else a.view(x, shape, window)
     return x
 
 
@@ -61,11 +67,11 @@ def _composed(outer: Window, inner: Window, shape: Shape) -> Window:
     pairs = zip(inner.offsets, inner.terms, strict=True)
     offsets = tuple(offset + sum(step * outer.offsets[d] for d, step in terms) for offset, terms in pairs)
     nested = ([(axis, step * s) for d, s in terms for axis, step in outer.terms[d]] for terms in inner.terms)
-    return Window(offsets, tuple(_tidy(terms, shape) for terms in nested))
+    return Window(offsets, tuple(_canonical_terms(terms, shape) for terms in nested))
 
 
 def _within_part(whole: Value, window: Window, shape: Shape) -> tuple[Value, Window] | None:
-    axis, start = whole.attribute, 0
+    axis, start = whole.axis, 0
     low, high = _span(window, axis, shape)
     for part in whole.operands:
         if start <= low and high < start + part.shape[axis]:
@@ -78,8 +84,9 @@ def _within_part(whole: Value, window: Window, shape: Shape) -> tuple[Value, Win
 
 @RULES.on(Op.VIEW)
 def view_of_constant(value: Value) -> Value | None:
-    (x,), window = value.operands, value.attribute
-    if x.op is Op.CONSTANT and (value.size <= min(x.size, _LARGEST_FOLDED) or not any(window.terms)):
+    """view(constant)  ->  constant, if the result is small or a splat."""
+    (x,), window = value.operands, value.window
+    if x.op is Op.CONSTANT and (value.size <= min(x.size, _MAX_FOLDED_SIZE) or not any(window.terms)):
         grid = np.indices(value.shape, sparse=True) if any(window.terms) else ()
         keys = tuple(
             o + sum(grid[d] * s for d, s in t) for o, t in zip(window.offsets, window.terms, strict=True)
@@ -91,7 +98,10 @@ def view_of_constant(value: Value) -> Value | None:
 
 @RULES.on(Op.RESHAPE)
 def reshape_as_view(value: Value) -> Value | None:
-    """A reshape that merges no axes is affine."""
+    """reshape(x)  ->  view(x), if it merges no axes and so is affine.
+
+    Also folds a reshape of a reshape or of a constant.
+    """
     (x,) = value.operands
     if value.attribute is not None:  # a barrier
         return None
@@ -113,11 +123,12 @@ def reshape_as_view(value: Value) -> Value | None:
 
 
 @RULES.on(Op.PAD)
-def pad_that_adds_nothing(value: Value) -> Value | None:
+def fold_pad(value: Value) -> Value | None:
+    """pad(x)  ->  slice(x) if it only crops, and pad(splat c, c)  ->  splat c"""
     x, filler = value.operands
-    if x.splat is not None and filler.splat is not None and x.attribute == filler.attribute:
+    if x.splat is not None and filler.splat is not None and x.literal == filler.literal:
         return a.broadcast_to(filler, value.shape)
-    config = list(zip(value.attribute, x.shape, strict=True))
+    config = list(zip(value.padding, x.shape, strict=True))
     if any(low > 0 or high > 0 or (gap and n > 1) for (low, high, gap), n in config):
         return None
     return a.at(x, *(slice(-low, n + high) for (low, high, _), n in config))
@@ -125,29 +136,38 @@ def pad_that_adds_nothing(value: Value) -> Value | None:
 
 @RULES.on(Op.CONCATENATE)
 def concatenate_constants(value: Value) -> Value | None:
-    if value.size > _LARGEST_FOLDED or any(part.op is not Op.CONSTANT for part in value.operands):
+    """concatenate(constants)  ->  constant, if the result is small."""
+    if value.size > _MAX_FOLDED_SIZE or any(part.op is not Op.CONSTANT for part in value.operands):
         return None
     parts = [np.broadcast_to(part.literal.array, part.shape) for part in value.operands]
-    return a.constant(np.concatenate(parts, value.attribute), value.dtype)
+    return a.constant(np.concatenate(parts, value.axis), value.dtype)
 
 
 @RULES.on(Op.CONCATENATE)
-def concatenate_both_ends_at_once(value: Value) -> Value | None:
-    """Padding by reflection adds one end and then the other, which would copy the middle twice."""
-    axis = value.attribute
-    nested = (x.operands if x.op is Op.CONCATENATE and x.attribute == axis else (x,) for x in value.operands)
+def flatten_concatenate(value: Value) -> Value | None:
+    """concatenate(concatenate(x, y), z)  ->  concatenate(x, y, z)
+
+    Reflection padding adds one end and then the other, which would copy the middle twice.
+    """
+    axis = value.axis
+    nested = (x.operands if x.op is Op.CONCATENATE and x.axis == axis else (x,) for x in value.operands)
     parts = [part for group in nested for part in group]
     return a.concatenate(parts, axis) if len(value.operands) < len(parts) == 3 else None
 
 
 @RULES.on(Op.IOTA)
-def single_iota(value: Value) -> Value | None:
-    return a.full(value.shape, 0, value.dtype) if value.shape[value.attribute] == 1 else None
+def iota_of_length_one(value: Value) -> Value | None:
+    """iota(1)  ->  0"""
+    return a.full(value.shape, 0, value.dtype) if value.shape[value.axis] == 1 else None
 
 
 @RULES.on(Op.GATHER, Op.SCATTER)
-def known_starts(value: Value) -> Value | None:
-    window: Window = value.attribute
+def fold_constant_indices(value: Value) -> Value | None:
+    """x[constant, i]  ->  x[offset, i], in gathers and scatters.
+
+    A constant index is clamped and moved into the window. A gather with no index left becomes a view.
+    """
+    window = value.window
     fixed = len(value.operands) - len(window.dynamic)
     offsets, dynamic, starts = list(window.offsets), [], []
     for (d, limit), start in zip(window.dynamic, value.operands[fixed:], strict=True):
@@ -165,18 +185,23 @@ def known_starts(value: Value) -> Value | None:
 
 
 @RULES.on(Op.SCATTER)
-def whole_update(value: Value) -> Value | None:
+def scatter_of_whole_array(value: Value) -> Value | None:
+    """x.at[:].set(updates)  ->  select(predicate, updates, x)"""
     x, updates, keep = value.operands[:3]
-    if value.regions or not _is_identity(value.attribute, updates.shape, x.shape):
+    if value.regions or not _is_identity(value.window, updates.shape, x.shape):
         return None
     return a.where(keep, updates, x)
 
 
 @RULES.on(Op.SCATTER)
-def one_update_for_each_row(value: Value) -> Value | None:
-    """Into a constant array, such as the gradient of picking one label a row. As a comparison it fuses."""
+def scatter_as_one_hot(value: Value) -> Value | None:
+    """splat.at[arange(n), i].set(v)  ->  select(iota == i[:, None], v[:, None], splat)
+
+    The select fuses, unlike the scatter. This is the gradient of picking one label in each row. An
+    elementwise combiner, as in `.add(v)`, is applied before the select.
+    """
     x, updates, keep, *starts = value.operands
-    window: Window = value.attribute
+    window = value.window
     if (
         x.splat is None
         or len(starts) != 1
@@ -185,7 +210,7 @@ def one_update_for_each_row(value: Value) -> Value | None:
     ):
         return None
     ((axis, limit),) = window.dynamic
-    terms = [_tidy(t, updates.shape) for t in window.terms]
+    terms = [_canonical_terms(t, updates.shape) for t in window.terms]
     rows = {t[0][0]: d for d, t in enumerate(terms) if len(t) == 1 and t[0][1] == 1 and d != axis}
     if terms[axis] or limit != x.shape[axis] - 1 or limit > starts[0].dtype.limits[1]:
         return None
@@ -197,7 +222,7 @@ def one_update_for_each_row(value: Value) -> Value | None:
     start = a.minimum(a.maximum(starts[0], 0), limit)
     new, kept, start = (a.view(v, x.shape, spreading) for v in (updates, keep, start))
     for region in value.regions:
-        new = spread(region, [x, new], x.shape)[region.results[0]]
+        new = map_region(region, [x, new], x.shape)[region.results[0]]
     return a.where(kept & a.iota(x.shape, axis, start.dtype).eq(start), new, x)
 
 

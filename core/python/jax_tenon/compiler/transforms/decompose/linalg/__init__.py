@@ -1,4 +1,4 @@
-"""Portable linear algebra, and tables that put it in the place of LAPACK calls."""
+"""Portable linear algebra, and the rule tables that replace LAPACK calls with it."""
 
 from jax_tenon.compiler.transforms.decompose.linalg.rules import SMALL_LAPACK, WITHOUT_LAPACK
 

@@ -11,17 +11,17 @@ from jax_tenon.compiler.graph.types import I32
 from jax_tenon.compiler.transforms.decompose.linalg.matrices import (
     MAX_STEPS_UNROLLED,
     Index,
+    abs1,
     column_numbers,
     columns,
     repeat,
-    rough_magnitude,
     row_numbers,
     rows,
 )
 
 
 def lu(a: Value) -> Sequence[Value]:
-    """Both factors in one matrix, the row that each step swapped in, and the order of all rows."""
+    """L and U packed in one matrix, the pivot row of each step, and the row permutation."""
     batch, steps = a.shape[:-2], min(a.shape[-2:])
     pivots, order = xp.full((*batch, steps, 1), 0, I32), xp.iota((*a.shape[:-1], 1), -2)
     a, pivots, order = repeat(steps, _eliminate, [a, pivots, order])
@@ -45,7 +45,7 @@ def _eliminate(j: Index, a: Value, pivots: Value, order: Value) -> list[Value]:
 
 def _pivot(column: Value, j: Index) -> Value:
     """The first row from j on with the largest magnitude, as a 1 x 1 matrix."""
-    size, height = rough_magnitude(column), column.shape[-2]
+    size, height = abs1(column), column.shape[-2]
     if isinstance(j, int) and height <= MAX_STEPS_UNROLLED:
         best = rows(size, j)
         chosen = xp.full(best.shape, j, I32)

@@ -12,7 +12,7 @@ from jax_tenon.compiler.graph.ir import Value
 from jax_tenon.compiler.graph.ops import Op, Shape, Window
 from jax_tenon.compiler.graph.types import I32, DType, unsigned
 
-# A position that is known while compiling, or only in a loop.
+# A compile-time index, or a loop's induction variable.
 Index: TypeAlias = int | Value
 
 MAX_STEPS_UNROLLED = 8
@@ -36,7 +36,7 @@ def _starts(a: Value, axis: int, start: Index) -> list[Index]:
     return [start if d == axis % a.rank else 0 for d in range(a.rank)]
 
 
-def _band(a: Value, axis: int, start: Index, count: int) -> Value:
+def _slice(a: Value, axis: int, start: Index, count: int) -> Value:
     if isinstance(start, int):
         return xp.along(a, axis % a.rank, slice(start, start + count))
     shape = [count if d == axis % a.rank else size for d, size in enumerate(a.shape)]
@@ -44,11 +44,11 @@ def _band(a: Value, axis: int, start: Index, count: int) -> Value:
 
 
 def rows(a: Value, start: Index, count: int = 1) -> Value:
-    return _band(a, -2, start, count)
+    return _slice(a, -2, start, count)
 
 
 def columns(a: Value, start: Index, count: int = 1) -> Value:
-    return _band(a, -1, start, count)
+    return _slice(a, -1, start, count)
 
 
 def with_rows(a: Value, start: Index, block: Value) -> Value:
@@ -97,8 +97,8 @@ def squared_magnitude(x: Value) -> Value:
     return xp.real(x) * xp.real(x) + xp.imag(x) * xp.imag(x) if x.dtype.is_complex else x * x
 
 
-def rough_magnitude(x: Value) -> Value:
-    """The measure by which LAPACK picks a pivot."""
+def abs1(x: Value) -> Value:
+    """|re| + |im|, LAPACK's CABS1, by which it picks a pivot."""
     return abs(xp.real(x)) + abs(xp.imag(x)) if x.dtype.is_complex else abs(x)
 
 

@@ -18,13 +18,13 @@ from jax_tenon.compiler.transforms.decompose.linalg.matrices import (
 
 
 def qr(a: Value) -> tuple[Value, Value]:
-    """R with the reflectors' vectors below it, and each reflector's weight tau."""
+    """R with the Householder vectors below its diagonal, and each reflector's scalar tau."""
     steps = min(a.shape[-2:])
-    a, taus = xp.for_loop(steps, _clear_column, [a, xp.full((*a.shape[:-2], 1, steps), 0, a.dtype)])
+    a, taus = xp.for_loop(steps, _householder_step, [a, xp.full((*a.shape[:-2], 1, steps), 0, a.dtype)])
     return a, xp.at(taus, 0, slice(None))
 
 
-def _clear_column(j: Value, a: Value, taus: Value) -> list[Value]:
+def _householder_step(j: Value, a: Value, taus: Value) -> list[Value]:
     column = columns(a, j)
     i = row_numbers(column)
     scale = xp.at(safe_scale(xp.where(i < j, 0, column), [-2]), None)
@@ -35,7 +35,7 @@ def _clear_column(j: Value, a: Value, taus: Value) -> list[Value]:
     image = xp.copy_sign(xp.sqrt(squared_magnitude(head) + tail), -xp.real(head))
     gap = head - xp.convert(image, a.dtype)
     tau = xp.where(clear, 0, divided(-gap, image))
-    vector = _vector(xp.where(clear, 0, x / gap), j)
+    vector = _householder_vector(xp.where(clear, 0, x / gap), j)
     on_diagonal = xp.where(clear, rows(column, j), xp.convert(image * scale, a.dtype))
     column = xp.where(i > j, vector, xp.where(i.eq(j), on_diagonal, column))
     k = column_numbers(a)
@@ -43,7 +43,7 @@ def _clear_column(j: Value, a: Value, taus: Value) -> list[Value]:
     return [xp.where(k.eq(j), column, reflected), xp.where(column_numbers(taus).eq(j), tau, taus)]
 
 
-def _vector(column: Value, j: Value) -> Value:
+def _householder_vector(column: Value, j: Value) -> Value:
     i = row_numbers(column)
     return xp.where(i > j, column, xp.convert(i.eq(j), column.dtype))
 
@@ -54,12 +54,12 @@ def _reflect(a: Value, vector: Value, tau: Value) -> Value:
 
 
 def form_q(packed: Value, taus: Value, width: int) -> Value:
-    """The first columns of the product of the reflectors."""
+    """The first `width` columns of Q, the product of the reflectors, as in LAPACK's orgqr."""
     count = taus.shape[-1]
 
     def apply(step: Value, q: Value, packed: Value, taus: Value) -> list[Value]:
         j = count - 1 - step
-        return [_reflect(q, _vector(columns(packed, j), j), columns(taus, j))]
+        return [_reflect(q, _householder_vector(columns(packed, j), j), columns(taus, j))]
 
     q = identity((*packed.shape[:-1], width), packed.dtype)
     return xp.for_loop(count, apply, [q], [packed, xp.at(taus, None, slice(None))])[0] if count else q

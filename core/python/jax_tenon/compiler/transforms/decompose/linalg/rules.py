@@ -1,4 +1,4 @@
-"""Puts the portable factorisations in the place of ops and custom calls."""
+"""Rules that replace linear algebra ops and custom calls with the portable factorisations."""
 
 from __future__ import annotations
 
@@ -42,23 +42,25 @@ def _nan_if(failed: Value, x: Value) -> Value:
 
 @decomposes(Op.CHOLESKY)
 def cholesky_op(value: Value) -> Value:
+    """cholesky(a)  ->  a blocked Cholesky loop, with NaN for a matrix that is not positive definite."""
     if not value.size:
         return value.operands[0]
-    factor = cholesky(_wide(value.operands[0]), value.attribute)
+    factor = cholesky(_wide(value.operands[0]), lower=bool(value.attribute))
     failed = first_failure(~(xp.real(diagonal(factor)) > 0)).ne(0)
     return xp.convert(_nan_if(failed, factor), value.dtype)
 
 
 @decomposes(Op.TRIANGULAR_SOLVE)
 def triangular_solve_op(value: Value) -> Value:
+    """triangular_solve(a, b)  ->  blocked forward substitution"""
     a, b = value.operands
-    return xp.convert(triangular_solve(_wide(a), _wide(b), value.attribute), value.dtype) if b.size else b
+    return xp.convert(triangular_solve(_wide(a), _wide(b), value.solve), value.dtype) if b.size else b
 
 
 def _replace(value: Value, routine: _Routine | None) -> Sequence[Value] | None:
     if routine is None:
         return None
-    call: Call = value.attribute
+    call = value.call
     if not value.operands[0].size:
         return _of_empty_matrix(value)
     operands = [
@@ -92,6 +94,7 @@ _XLA_ROUTINES: dict[str, _Routine] = {
 
 @decomposes(Op.CUSTOM_CALL)
 def xla_routine(value: Value) -> Sequence[Value] | None:
+    """custom_call(LuDecomposition, Qr, Eigh, ...)  ->  the portable factorisation"""
     return _replace(value, _XLA_ROUTINES.get(value.call.target))
 
 
@@ -146,12 +149,14 @@ def _routine_name(call: Call) -> str:
 
 @WITHOUT_LAPACK.on(Op.CUSTOM_CALL)
 def any_lapack_routine(value: Value) -> Sequence[Value] | None:
-    return _replace(value, _LAPACK_ROUTINES.get(_routine_name(value.attribute)))
+    """custom_call(lapack_*)  ->  the portable factorisation, for targets that have no LAPACK."""
+    return _replace(value, _LAPACK_ROUTINES.get(_routine_name(value.call)))
 
 
 @SMALL_LAPACK.on(Op.CUSTOM_CALL)
 def small_lapack_routine(value: Value) -> Sequence[Value] | None:
-    call: Call = value.attribute
+    """custom_call(lapack getrf, potrf, trsm)  ->  unrolled elementwise ops, for a small matrix."""
+    call = value.call
     routine = _UNROLLABLE_ROUTINES.get(_routine_name(call))
     if routine is None or max(call.operand_types[0].shape[-2:]) > MAX_STEPS_UNROLLED:
         return None

@@ -1,7 +1,7 @@
 """Cholesky factors and triangular solves.
 
 Both work down the rows. A large matrix is cut into panels, so that most of the work is the one
-matrix product that applies all the finished rows to the next panel.
+matmul that applies all the finished rows to the next panel.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def _padded(a: Value, extra_rows: int, extra_columns: int) -> Value:
 
 
 def _in_whole_panels(a: Value) -> Value:
-    """The upper or lower triangle continues as the identity."""
+    """Pads a square matrix with the identity, up to a multiple of the panel size."""
     size = a.shape[-1]
     a = _padded(a, -size % _PANEL, -size % _PANEL)
     return xp.where(row_numbers(a) < size, a, identity(a.shape, a.dtype))
@@ -71,7 +71,7 @@ def _factor_panel(panel: Value, start: Index) -> Value:
 
 
 def triangular_solve(a: Value, b: Value, form: Solve) -> Value:
-    """Turns every form into a lower triangle on the left."""
+    """Reduces every form to forward substitution with a lower triangle on the left."""
     flip = form.transpose == form.left_side
     a = xp.conjugate(a) if form.conjugate else a
     a, b = transposed(a) if flip else a, b if form.left_side else transposed(b)

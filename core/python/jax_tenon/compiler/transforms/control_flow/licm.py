@@ -1,4 +1,4 @@
-"""Moves what does not change out of a loop."""
+"""Loop-invariant code motion (LICM)."""
 
 from __future__ import annotations
 
@@ -11,19 +11,19 @@ from jax_tenon.compiler.graph.ir import Graph, Value
 from jax_tenon.compiler.graph.ops import Op, Trips
 from jax_tenon.compiler.graph.rewrite import copy_values, remake
 from jax_tenon.compiler.graph.types import BOOL
-from jax_tenon.compiler.transforms.control_flow.counting import is_invariant, overwritten
-from jax_tenon.compiler.transforms.control_flow.factors import OPAQUE, with_factors_laid_out
+from jax_tenon.compiler.transforms.control_flow.induction import is_invariant, overwritten_carries
+from jax_tenon.compiler.transforms.control_flow.matmul_operands import OPAQUE, relayout_invariant_operands
 from jax_tenon.compiler.transforms.operand_layout import LAID_OUT
 
-_SMALL = 4096
+_MAX_ALWAYS_HOISTED = 4096
 FREE = frozenset({Op.CONSTANT, Op.IOTA, Op.VIEW, Op.RESHAPE})
 
 
 def _worth_hoisting(value: Value) -> bool:
-    """Whether to keep an invariant in memory: not if it is larger than what it is made from."""
+    """Whether to keep an invariant in memory. A large one must be a dot, or no larger than an operand."""
     if value.op in FREE:
         return value.attribute is LAID_OUT
-    if value.size <= _SMALL or value.op is Op.RESULT:
+    if value.size <= _MAX_ALWAYS_HOISTED or value.op is Op.RESULT:
         return True
     sources = (
         x.operands[0] if x.op is Op.VIEW else x for x in value.operands if x.op not in (Op.CONSTANT, Op.IOTA)
@@ -31,12 +31,16 @@ def _worth_hoisting(value: Value) -> bool:
     return any(x.size * x.dtype.size >= value.size * value.dtype.size for x in sources) or value.op is Op.DOT
 
 
-def with_invariants_hoisted(loop: Value, count: int | None) -> list[Value]:
+def hoist_invariants(loop: Value, count: int | None) -> list[Value]:
+    """while(body: f(carry, g(x)))  ->  y = g(x); while(body: f(carry, y))
+
+    Carries that never change become invariant operands. The new loop records its `Trips`.
+    """
     condition, body = loop.regions
     if count is not None:
         condition = trace(lambda *_: a.full((), True, BOOL), [p.type for p in body.parameters])
     varying = [i for i in range(len(loop.types)) if not is_invariant(body, i)]
-    body = with_factors_laid_out(body)
+    body = relayout_invariant_operands(body)
     regions = [_Hoister(region, loop.operands, varying) for region in (condition, body)]
     wanted = condition.results, [body.results[i] for i in varying]
     invariants = list(
@@ -44,19 +48,19 @@ def with_invariants_hoisted(loop: Value, count: int | None) -> list[Value]:
     )
     graphs = tuple(r.rebuild(results, invariants) for r, results in zip(regions, wanted, strict=True))
     carries = [loop.operands[i] for i in varying]
-    trips = Trips(count, overwritten(graphs[1], carries, count))
+    trips = Trips(count, overwritten_carries(graphs[1], carries, count))
     finals = emit_tuple(Op.WHILE, (*carries, *invariants), [x.type for x in carries], trips, graphs)
     by_position = dict(zip(varying, finals, strict=True))
     return [by_position.get(i, loop.operands[i]) for i in range(len(loop.types))]
 
 
-def _is_remade_inside(outer: Value) -> bool:
-    """Constants and broadcasts cost less to make again than to read."""
+def _is_rematerialised(outer: Value) -> bool:
+    """Constants, iotas and broadcasts are cheaper to recompute in the loop than to load."""
     return outer.op in (Op.CONSTANT, Op.IOTA) or (outer.op is Op.VIEW and outer.size > outer.operands[0].size)
 
 
 class _Hoister:
-    """Splits a loop's region into what is computed once, in the open graph, and what is left."""
+    """Splits a loop's region into its invariant part, which is copied to the open graph, and the rest."""
 
     def __init__(self, region: Graph, operands: Sequence[Value], varying: list[int]) -> None:
         self._region = region
@@ -71,7 +75,7 @@ class _Hoister:
         self._passed: list[Value] = []
 
     def inputs(self, results: Sequence[Value]) -> list[Value]:
-        """The outer values that the rest of the region needs."""
+        """The values outside the loop that the rest of the region reads. Call it before `rebuild`."""
         needed = set(results)
         for value in reversed(self._region.values):
             if value in self._outer and (value not in needed or _worth_hoisting(value)):
@@ -82,15 +86,16 @@ class _Hoister:
         candidates = (*self._region.parameters, *self._region.values)
         self._passed = [x for x in candidates if x in needed and x in self._outer and x not in inner]
         outers = [self._outer[x] for x in self._passed]
-        return [x for outer in outers for x in (outer.operands if _is_remade_inside(outer) else [outer])]
+        return [x for outer in outers for x in (outer.operands if _is_rematerialised(outer) else [outer])]
 
     def rebuild(self, results: Sequence[Value], invariants: list[Value]) -> Graph:
+        """The rest of the region, as a graph that takes the carries and then `invariants`."""
         with Builder() as builder:
             copies: dict[Value, Any] = {carry: builder.parameter(carry.type) for carry in self._carries}
             passed = {outer: builder.parameter(outer.type) for outer in invariants}
             for value in self._passed:
                 outer = self._outer[value]
-                remade = _is_remade_inside(outer)
+                remade = _is_rematerialised(outer)
                 copies[value] = (
                     remake(outer, [passed[x] for x in outer.operands]) if remade else passed[outer]
                 )

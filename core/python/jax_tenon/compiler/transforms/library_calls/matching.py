@@ -1,4 +1,4 @@
-"""What a describer is given, and what it gives back."""
+"""The interface of a pattern matcher, and helpers that matchers share."""
 
 from __future__ import annotations
 
@@ -12,17 +12,19 @@ from jax_tenon.compiler.graph.ops import Op
 from jax_tenon.compiler.transforms.simplify import views
 
 
-class Described(NamedTuple):
+class Match(NamedTuple):
+    """A pattern found in the graph, with what it takes to replace it by a library call."""
+
     pattern: Pattern
     operands: tuple[Value, ...]  # with their elements in the pattern's order, under any shape
     flops: int
-    replaces: Value | None = None  # if it is not the value that the describer was given
+    replaces: Value | None = None  # the value to replace, if not the one that the matcher was given
     finish: Callable[[Value], Value] | None = None  # takes the result in the pattern's shape; else a reshape
-    covers: Collection[Value] = ()  # what the describer must not put into another pattern
+    covers: Collection[Value] = ()  # values that no other match may then include
 
 
 class Uses:
-    """Who needs each value of a graph, and which values are in a kernel already."""
+    """A graph's use lists, and the values that a library kernel already covers."""
 
     def __init__(self, graph: Graph) -> None:
         self.users = graph.users()
@@ -34,23 +36,24 @@ class Uses:
         return value not in self.results and all(user in group for user in self.users[value])
 
 
-# Gives the forms that a value can be offered in, the best first. The graph's views are folded and its
-# builder is open. What a describer builds is dropped unless a library claims it.
-Describer: TypeAlias = Callable[[Value, Uses], Iterable[Described]]
+# Yields the forms that a value can be offered in, the best first. The graph's views are folded and its
+# builder is open. What a matcher builds is dropped unless a library claims it.
+Matcher: TypeAlias = Callable[[Value, Uses], Iterable[Match]]
 
 
-def only_reshapes(x: Value) -> bool:
+def is_reshape(x: Value) -> bool:
+    """Whether `x` is a view or a reshape that keeps the row-major order, and is not a barrier."""
     return views.keeps_order(x) and (x.op is Op.VIEW or x.attribute is None)
 
 
 def source(x: Value) -> Value:
-    """Looks through what leaves the elements in their order, since a kernel sees only memory."""
-    while only_reshapes(x):
+    """Looks through reshapes, since a library kernel sees only the elements in memory."""
+    while is_reshape(x):
         x = x.operands[0]
     return x
 
 
-def repeats(x: Value, stride: int, count: int) -> bool:
+def is_broadcast_along(x: Value, stride: int, count: int) -> bool:
     """Whether `x`, reshaped to [-1, count, stride], is known not to vary along the middle axis."""
     x = source(x)
     if count == 1 or x.splat is not None:

@@ -1,4 +1,4 @@
-"""Works out how often a loop runs, and which of its carries it only fills."""
+"""Induction variable analysis: a loop's trip count, and the carries that it overwrites completely."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from jax_tenon.compiler.graph.types import I32, I64
 
 
 def trip_count(loop: Value) -> int | None:
+    """The trip count of `for (i = first; i < bound; i += step)` with constant operands, or else None."""
     condition, body = loop.regions
     test = condition.results[0]
     if condition.has_effect or test.op is not Op.LT or test.operands[0].op is not Op.PARAMETER:
@@ -18,9 +19,9 @@ def trip_count(loop: Value) -> int | None:
     def fixed(x: Value) -> Any:
         if x.op is not Op.PARAMETER:
             return x.splat
-        return loop.operands[x.attribute].splat if is_invariant(body, x.attribute) else None
+        return loop.operands[x.position].splat if is_invariant(body, x.position) else None
 
-    position = test.operands[0].attribute
+    position = test.operands[0].position
     if is_invariant(body, position) or not test.operands[0].dtype.is_integer:
         return None
     advanced = body.results[position]
@@ -34,14 +35,18 @@ def trip_count(loop: Value) -> int | None:
 
 
 def is_invariant(body: Graph, position: int) -> bool:
+    """Whether the body's parameter at `position` is loop-invariant."""
     return position >= len(body.results) or body.results[position] is body.parameters[position]
 
 
-def overwritten(body: Graph, carries: list[Value], count: int | None) -> tuple[int, ...]:
-    """The carries that the loop fills, one slice a trip, and never reads. Their first contents are unused."""
+def overwritten_carries(body: Graph, carries: list[Value], count: int | None) -> tuple[int, ...]:
+    """The carries whose initial values are dead: each iteration writes one slice, and none reads them.
+
+    The stacked outputs of `lax.scan` are the usual case.
+    """
     if count is None:
         return ()
-    users, progressions, found = body.users(), _progressions(body, carries), []
+    users, induction, found = body.users(), _induction_variables(body, carries), []
     for position, (old, new) in enumerate(zip(body.parameters, body.results)):
         is_unread = users[old] == [new] and not users[new] and old not in body.results
         if (
@@ -50,12 +55,12 @@ def overwritten(body: Graph, carries: list[Value], count: int | None) -> tuple[i
             and _writes_one_slice(new, count)
             and new.operands[0] is old
         ):
-            found += [position] * (progressions.get(new.operands[3]) in ((0, 1), (count - 1, -1)))
+            found += [position] * (induction.get(new.operands[3]) in ((0, 1), (count - 1, -1)))
     return tuple(found)
 
 
 def _writes_one_slice(value: Value, count: int) -> bool:
-    """Whether it overwrites one of the `count` slices along an axis, and the whole of that slice."""
+    """Whether the value is a scatter that overwrites one whole slice along an axis of length `count`."""
     if value.op is not Op.SCATTER or value.regions or len(value.operands) != 4:
         return False
     _, updates, keep, _ = value.operands
@@ -67,8 +72,8 @@ def _writes_one_slice(value: Value, count: int) -> bool:
     return is_whole and in_place and keep.splat is True and limit + 1 == count == value.shape[axis]
 
 
-def _progressions(body: Graph, carries: list[Value]) -> dict[Value, tuple[int, int]]:
-    """The first value and the step of each int32 or int64 whose elements all go up evenly with each trip."""
+def _induction_variables(body: Graph, carries: list[Value]) -> dict[Value, tuple[int, int]]:
+    """The (initial value, step) of each int32 or int64 value that is affine in the iteration number."""
     found: dict[Value, tuple[int, int]] = {}
     for x, first, after in zip(body.parameters, carries, body.results):
         steps = after.op is Op.ADD and after.operands[0] is x and after.operands[1].splat is not None

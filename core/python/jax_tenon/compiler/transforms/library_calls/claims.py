@@ -1,4 +1,4 @@
-"""Asks the libraries about what a describer finds, and puts their kernels into the graph."""
+"""Offers each match to the libraries, and replaces those that are claimed with calls of their kernels."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ from jax_tenon.compiler.graph.ops import Call, Op, Shape, TensorType
 from jax_tenon.compiler.graph.rewrite import chain, copy_values, remake
 from jax_tenon.compiler.graph.types import U8, unsigned
 from jax_tenon.compiler.loops import tunable
-from jax_tenon.compiler.transforms.library_calls.describing import Described, Describer, Uses, source
+from jax_tenon.compiler.transforms.library_calls.matching import Match, Matcher, Uses, source
 from jax_tenon.compiler.transforms.library_calls.shapes import operand_shapes, result_shape
 from jax_tenon.compiler.transforms.library_calls.sites import PatternSite
-from jax_tenon.compiler.transforms.simplify import empty, views
+from jax_tenon.compiler.transforms.simplify import views, zero_sized
 
 _GENERATED = "Tenon"  # as an option beside the libraries' names
 # A library may add all of K to one accumulator, so a longer sum is left to our blocked schedules.
@@ -36,17 +36,24 @@ _MAX_K, _MAX_NARROW_K = 1 << 14, 1 << 18
 
 
 def _reshape_of_source(value: Value) -> Value | None:
-    """Spares a copy of a kernel's result whose axes are split and merged again."""
+    """reshape(view(x))  ->  reshape(x), if the view keeps the row-major order.
+
+    This avoids a copy of a kernel's result whose axes are split and merged again.
+    """
     x = source(value.operands[0])
     return None if x is value.operands[0] or value.attribute is not None else a.reshape(x, value.shape)
 
 
 _RULES = chain(
-    empty.RULES, {op: views.RULES[op] for op in (Op.VIEW, Op.RESHAPE)}, {Op.RESHAPE: [_reshape_of_source]}
+    zero_sized.RULES,
+    {op: views.RULES[op] for op in (Op.VIEW, Op.RESHAPE)},
+    {Op.RESHAPE: [_reshape_of_source]},
 )
 
 
 class Verdict(NamedTuple):
+    """One library's answer about a pattern, as `explain` shows it."""
+
     library: str
     chosen: bool
     reason: str
@@ -62,13 +69,18 @@ class Offer(NamedTuple):
 
 
 class Claims:
+    """Asks the libraries about the matches in one program, and caches their answers."""
+
     def __init__(self, libraries: Sequence[KernelLibrary], offers: list[Offer]) -> None:
         self._libraries, self._offers = libraries, offers
         self._answers: dict[tuple[int, str, str], LibraryKernel | Declined | None] = {}
         self._sites: dict[str, PatternSite] = {}  # the first with each name
 
-    def rewrite(self, graph: Graph, op: Op, describer: Describer) -> Graph:
-        """Leaves out the regions of reductions and their kin, which run inside kernels."""
+    def rewrite(self, graph: Graph, op: Op, matcher: Matcher) -> Graph:
+        """Replaces the claimed matches rooted at `op`, in loops and branches too.
+
+        Other regions, such as a reduction's combiner, run inside kernels and cannot call a library.
+        """
         if not any(value.op is op for value in graph.walk()):
             return graph
         with Builder(_RULES) as builder:
@@ -76,7 +88,7 @@ class Claims:
             for value in graph.values:
                 if value.op in (Op.WHILE, Op.CASE):
                     builder.origin = value.origin
-                    regions = tuple(self.rewrite(region, op, describer) for region in value.regions)
+                    regions = tuple(self.rewrite(region, op, matcher) for region in value.regions)
                     copies[value] = remake(value, [copies[x] for x in value.operands], regions)
                 else:
                     copy_values([value], copies)
@@ -85,14 +97,14 @@ class Claims:
             for value in graph.values:
                 if value.op is op and all(x.size for x in value.operands):
                     builder.origin = value.origin
-                    if forms := list(describer(value, uses)):
+                    if forms := list(matcher(value, uses)):
                         replacements.update(self._decide(PatternSite(forms, value, uses)))
         return _replaced(graph, replacements) if replacements else graph
 
     def _decide(self, site: PatternSite) -> dict[Value, Value]:
-        """Tuning may have another library asked first, or none at all."""
+        """The replacements for one site. A tuning record may put another library first, or skip them all."""
         names = [library.name for library in self._libraries]
-        if _sums_too_many_terms(site):
+        if _exceeds_max_k(site):
             self._withhold(site, "its sums are too long for one accumulator")
             return {}
         with choosing(chooser := self._chooser(site)):
@@ -103,7 +115,7 @@ class Claims:
             else:
                 order = sorted(range(len(names)), key=lambda number: names[number] != first)
                 replacement = self._offer(order, site.forms, site.value, site.uses)
-        # What every library declines leaves nothing to choose.
+        # If every library declined, there is nothing to tune.
         if chooser is not None and (replacement or chooser.choices.applied):
             self._sites[site.name].origins.update(site.own_origins())
         return replacement
@@ -118,9 +130,7 @@ class Claims:
             return None
         return tuning.chooser(site.name, self._sites.setdefault(site.name, site))
 
-    def _offer(
-        self, order: list[int], forms: list[Described], value: Value, uses: Uses
-    ) -> dict[Value, Value]:
+    def _offer(self, order: list[int], forms: list[Match], value: Value, uses: Uses) -> dict[Value, Value]:
         """A library is asked about every form before the next library is asked at all."""
         asked: list[tuple[Pattern, Verdict]] = []
         replacement, shown, temporary = {}, forms[-1].pattern, False
@@ -156,8 +166,11 @@ class Claims:
         return self._answers[key]
 
 
-def _sums_too_many_terms(site: PatternSite) -> bool:
-    """Attention is offered at any length, since nothing else spares its memory."""
+def _exceeds_max_k(site: PatternSite) -> bool:
+    """Whether K is too long for one accumulator.
+
+    Attention is offered at any length, since only a library avoids materialising its scores.
+    """
     form, value = site.forms[-1], site.value
     if isinstance(form.pattern, Attention) or not value.dtype.is_float:
         return False
@@ -166,7 +179,7 @@ def _sums_too_many_terms(site: PatternSite) -> bool:
 
 
 def _verdicts(asked: list[tuple[Pattern, Verdict]], shown: Pattern) -> tuple[Verdict, ...]:
-    """One for each thing that a library said. What it said only of another form names that form."""
+    """The distinct verdicts. One that is only about a form other than `shown` names that form."""
     about_shown = [verdict for pattern, verdict in asked if pattern == shown]
     said = (
         verdict if verdict in about_shown else verdict._replace(reason=f"{verdict.reason} (for {pattern})")
@@ -175,22 +188,22 @@ def _verdicts(asked: list[tuple[Pattern, Verdict]], shown: Pattern) -> tuple[Ver
     return tuple(dict.fromkeys(said))
 
 
-def _launch(call: Call, described: Described, result: TensorType) -> Value:
-    kernel, operands = call.kernel, list(described.operands)
+def _launch(call: Call, match: Match, result: TensorType) -> Value:
+    kernel, operands = call.kernel, list(match.operands)
     assert kernel is not None
     if len(kernel.arrangements) > len(operands):
-        raise TenonError(f"{call.target} gave more arrangements than {described.pattern} has operands")
+        raise TenonError(f"{call.target} gave more arrangements than {match.pattern} has operands")
     for n, wanted in enumerate(kernel.arrangements):
         if wanted is not None:
-            shape = operand_shapes(described.pattern)[n]
+            shape = operand_shapes(match.pattern)[n]
             if not _fits(wanted, shape):
                 raise TenonError(f"{call.target} gave {wanted} for operand {n}, whose shape is {shape}")
             operands[n] = _arranged(a.reshape(operands[n], shape), wanted)
-    if described.finish is not None:
-        result = TensorType(result.dtype, result_shape(described.pattern))
+    if match.finish is not None:
+        result = TensorType(result.dtype, result_shape(match.pattern))
     scratch = [TensorType(U8, (kernel.scratch_bytes,))] if kernel.scratch_bytes else []
     computed = emit_tuple(Op.CUSTOM_CALL, operands, [result, *scratch], call)[0]
-    return computed if described.finish is None else described.finish(computed)
+    return computed if match.finish is None else match.finish(computed)
 
 
 def _fits(wanted: Arrangement, shape: Shape) -> bool:
@@ -204,6 +217,7 @@ def _fits(wanted: Arrangement, shape: Shape) -> bool:
 
 
 def _arranged(x: Value, wanted: Arrangement) -> Value:
+    """Pads, tiles and transposes an operand into the layout that the kernel asked for."""
     if wanted.padded != x.shape:
         if x.dtype.name == "float8_e8m0fnu":  # which has no zero
             x = a.bitcast(x, unsigned(8))
@@ -212,7 +226,7 @@ def _arranged(x: Value, wanted: Arrangement) -> Value:
 
 
 def _replaced(graph: Graph, replacements: dict[Value, Value]) -> Graph:
-    """A replacement is a few new values, which stand on those that the replaced one stood on."""
+    """The graph with the replacements applied. Their new values are copied on demand, operands first."""
     with Builder(_RULES) as builder:
         copies: dict[Value, Any] = {p: builder.parameter(p.type) for p in graph.parameters}
 

@@ -1,0 +1,51 @@
+"""Transposes the loop-invariant operands of a loop's matmuls, such as an RNN's weights."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jax_tenon.compiler.graph import array as a
+from jax_tenon.compiler.graph.builder import Builder
+from jax_tenon.compiler.graph.ir import Graph, Value
+from jax_tenon.compiler.graph.ops import Op
+from jax_tenon.compiler.graph.rewrite import copy_values
+from jax_tenon.compiler.transforms.control_flow.induction import is_invariant
+from jax_tenon.compiler.transforms.operand_layout import relayout_operand
+
+_MAX_TRANSPOSED_BYTES = 1 << 20
+OPAQUE = frozenset({Op.WHILE, Op.CASE, Op.CUSTOM_CALL})
+
+
+def relayout_invariant_operands(body: Graph) -> Graph:
+    """dot(x, w[N, K])  ->  dot(x, copy(w)[K, N]), if w is loop-invariant and small.
+
+    The matmul's vector loads along N become contiguous, and `licm.py` hoists the copy out of the loop.
+    """
+    if not any(value.op is Op.DOT for value in body.values):
+        return body
+    invariant = {p for i, p in enumerate(body.parameters) if is_invariant(body, i)}
+    with Builder() as builder:
+        copies: dict[Value, Any] = {p: builder.parameter(p.type) for p in body.parameters}
+        for value in body.values:
+            if value.op not in OPAQUE and invariant.issuperset(value.operands):
+                invariant.add(value)
+            elif (
+                value.op is Op.DOT
+                and (side := _vectorised_side(value)) is not None
+                and value.operands[side] in invariant
+            ):
+                builder.origin = value.origin
+                copies[value] = relayout_operand(value, [copies[x] for x in value.operands], side, False)
+                continue
+            copy_values([value], copies)
+        return builder.finish(copies[x] for x in body.results)
+
+
+def _vectorised_side(dot: Value) -> int | None:
+    """The side of the operand that has the result's last axis, if that is long and the operand small."""
+    for side in (1, 0):
+        x = dot.operands[side]
+        if sizes := [x.shape[d] for d in a.free_axes(x, dot.dot_axes, side) if x.shape[d] > 1]:
+            is_small = x.size * x.dtype.size <= _MAX_TRANSPOSED_BYTES and x.op is not Op.CONVERT
+            return side if sizes[-1] >= 8 and is_small else None
+    return None
