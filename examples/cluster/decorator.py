@@ -27,7 +27,7 @@ Arguments = ParamSpec("Arguments")
 
 
 class WorkerError(Exception):
-    """The worker's traceback: the cause of the error raised, or its stand-in if it cannot travel."""
+    """The worker's traceback: the raised error's cause, or its replacement if it cannot be pickled."""
 
 
 def on_cluster(

@@ -1,4 +1,4 @@
-"""Subjects whose times are made up, so that a search over them does the same on any machine."""
+"""Subjects whose times are synthetic, so that a search over them does the same on any machine."""
 
 import ctypes
 import dataclasses

@@ -202,7 +202,7 @@ def test_an_interpreted_candidate_cannot_enter_a_devices_search():
         fault(copy, jnp.abs, {"interpret": True}, {"interpret": [False, True]})
 
 
-def test_a_stand_in_has_a_name_of_its_own(monkeypatch):
+def test_an_emulator_has_a_name_of_its_own(monkeypatch):
     device = jax.devices("tenon_cpu")[0]
     real = place_of(device)
     monkeypatch.setenv("STANDIN_BACKEND", "cpu")

@@ -13,7 +13,7 @@ import pytest
 from jax_tenon import TenonError
 from jax_tenon.choices import records
 from jax_tenon.support.worker import Worker
-from jax_tenon.tools.autotune import contest
+from jax_tenon.tools.autotune import measurement
 from jax_tenon.tools.autotune.exchange import export_records, import_records
 from jax_tenon.tools.autotune.kernels.chat import briefed
 from jax_tenon.tuning import ChatProposer, Trial, tune_kernel
@@ -108,7 +108,7 @@ def test_planted_rewrites_fail_and_the_good_one_wins(server, monkeypatch, tmp_pa
     call = Worker.call
 
     def impatient_with_the_sleeper(worker, function, *arguments):
-        if function is contest.attempt and "sleep" in arguments[1].get("source", ""):
+        if function is measurement.attempt and "sleep" in arguments[1].get("source", ""):
             worker.patience = 0.2
         return call(worker, function, *arguments)
 

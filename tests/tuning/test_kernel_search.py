@@ -1,4 +1,4 @@
-"""tune_kernel from end to end. A planted clock makes every race come out the same."""
+"""tune_kernel from end to end. A planted clock makes every timing come out the same."""
 
 import json
 import os

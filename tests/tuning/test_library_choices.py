@@ -1,4 +1,4 @@
-"""`tenon tune` races a library's kernel against the generated one, on the template's device."""
+"""`tenon tune` times a library's kernel against the generated one, on the template's device."""
 
 import json
 
@@ -13,13 +13,13 @@ product = jax.jit(lambda a, b: a @ b).lower(a, a).compile()
 assert np.array_equal(product(a, a), a @ a)
 print("product_1_48_48_48" in product.as_text())
 """
-# The races are decided here, since a busy machine could upset any real one. The library gains a choice,
+# The timings are decided here, since a busy machine could upset any real one. The library gains a choice,
 # of which one option is wrong.
 CUSTOMIZE = """
 import dataclasses
 from jax_tenon.tuning import choose
-from jax_tenon.tools.autotune.programs import alone
-from jax_tenon.tools.autotune.programs import rehearsal
+from jax_tenon.tools.autotune.programs import isolated_kernel
+from jax_tenon.tools.autotune.programs import end_to_end
 from jax_tenon_template import compiler
 
 def kernel(p, own=compiler._product_kernel):
@@ -29,9 +29,9 @@ def kernel(p, own=compiler._product_kernel):
     return dataclasses.replace(own(p), code=compiler.LIBRARY_CC(source))
 
 compiler._product_kernel = kernel
-alone._Built.time = lambda self, runs: runs * (0.2 - 0.1 * bool(self._choices.applied))
-run = rehearsal._Stage.run
-rehearsal._Stage.run = lambda self, side: dict.fromkeys(run(self, side), 200 - 100 * side)
+isolated_kernel._Built.time = lambda self, runs: runs * (0.2 - 0.1 * bool(self._choices.applied))
+run = end_to_end._ProgramPair.run
+end_to_end._ProgramPair.run = lambda self, side: dict.fromkeys(run(self, side), 200 - 100 * side)
 """
 
 

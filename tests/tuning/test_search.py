@@ -1,4 +1,4 @@
-"""The search loop, on subjects with planted faults and made-up times."""
+"""The search loop, on subjects with planted faults and synthetic times."""
 
 import random
 import signal
@@ -11,10 +11,10 @@ from landscapes import FLOOR, SPACE, Landscape, bowl, flat
 
 from jax_tenon import TenonError
 from jax_tenon.support.worker import Worker
-from jax_tenon.tools.autotune import contest
+from jax_tenon.tools.autotune import measurement
 from jax_tenon.tools.autotune.agreement import disagreement
 from jax_tenon.tools.autotune.evolution import Evolution
-from jax_tenon.tools.autotune.race import PROOF, race
+from jax_tenon.tools.autotune.paired_timing import FINAL, time_pair
 from jax_tenon.tuning import Record, Trial, search
 
 RECORD = Record("landscape", {}, "Card", "")
@@ -84,7 +84,7 @@ def test_ctrl_c_in_the_last_race_keeps_the_winner(monkeypatch):
     call = Worker.call
 
     def interrupted_once(worker, function, *arguments):
-        if function is contest.rematch and arguments[-1] == PROOF:
+        if function is measurement.remeasure and arguments[-1] == FINAL:
             monkeypatch.setattr(Worker, "call", call)
             worker.stop()
             raise KeyboardInterrupt
@@ -125,10 +125,10 @@ def test_a_real_gain_is_found_through_noise():
 
 def test_a_race_cancels_a_change_of_pace():
     pace = iter(np.linspace(1, 3, 500))
-    timed = race(lambda runs: runs * next(pace), lambda runs: 0.9 * runs * next(pace), PROOF)
+    timed = time_pair(lambda runs: runs * next(pace), lambda runs: 0.9 * runs * next(pace), FINAL)
     assert timed.ratio == pytest.approx(0.9, abs=0.005)
-    assert timed.is_won(0.05, 0.01)
-    assert not timed.is_won(0.15, 0.01)
+    assert timed.is_faster(0.05, 0.01)
+    assert not timed.is_faster(0.15, 0.01)
 
 
 def explore(propose, height, count):

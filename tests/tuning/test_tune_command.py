@@ -28,12 +28,12 @@ with inspection.record_runs() as runs:
     assert np.array_equal(product(a), a @ a.T)
 print(hash(tuple(runs[-1].encoded_program)))
 """
-INTERRUPT_THE_REHEARSAL = """
+INTERRUPT_THE_END_TO_END_CHECK = """
 from jax_tenon.support.worker import Worker
 call = Worker.call
 
 def interrupted_once(worker, function, *arguments):
-    if function.__name__ == "rehearse":
+    if function.__name__ == "check_end_to_end":
         Worker.call = call
         worker.stop()
         raise KeyboardInterrupt
@@ -125,21 +125,22 @@ def plant_a_loser(folder):
         "columns": 8,
     }
     plant(folder, poor)
-    # The races are decided here, since a busy machine could upset any real one.
+    # The timings are decided here, since a busy machine could upset any real one.
     (folder / "sitecustomize.py").write_text(
         "from jax_tenon.tools.autotune import evolution\n"
-        "from jax_tenon.tools.autotune.programs import alone, rehearsal\n"
+        "from jax_tenon.tools.autotune.programs import isolated_kernel, end_to_end\n"
         "evolution.Evolution.propose = lambda *_: None\n"
-        "alone._Built.time = lambda self, runs: runs * (1e-3 + 1e-3 * len(self._choices.applied))\n"
-        "run = rehearsal._Stage.run\n"
-        "rehearsal._Stage.run = lambda self, side: dict.fromkeys(run(self, side), 2 - side)\n"
+        "isolated_kernel._Built.time = lambda self, runs: runs * (1e-3 + 1e-3 * len(self._choices.applied))\n"
+        "run = end_to_end._ProgramPair.run\n"
+        "end_to_end._ProgramPair.run = lambda self, side: dict.fromkeys(run(self, side), 2 - side)\n"
     )
 
 
-def test_tune_replaces_a_poor_winner_in_its_own_process_despite_ctrl_c_in_the_rehearsal(folder):
+def test_tune_replaces_a_poor_winner_in_process_despite_ctrl_c_in_the_end_to_end_check(folder):
     plant_a_loser(folder)
     tuning = (
-        INTERRUPT_THE_REHEARSAL + "from jax_tenon.tuning import tune\nprint(tune(product, a, budget=3600))\n"
+        INTERRUPT_THE_END_TO_END_CHECK
+        + "from jax_tenon.tuning import tune\nprint(tune(product, a, budget=3600))\n"
     )
     done = python(folder, "-c", SCRIPT + LOOK + tuning + LOOK, PYTHONPATH=str(folder))
     _, before, _, row, summary, after = done.stdout.splitlines()
@@ -148,10 +149,10 @@ def test_tune_replaces_a_poor_winner_in_its_own_process_despite_ctrl_c_in_the_re
     assert before != after == code_of(folder, TENON_TUNING="off")
 
 
-def test_a_rehearsal_that_fails_drops_its_winners_and_says_why(folder):
+def test_an_end_to_end_check_that_fails_drops_its_winners_and_says_why(folder):
     plant_a_loser(folder)
     with (folder / "sitecustomize.py").open("a") as file:
-        file.write("rehearsal._Stage.run = lambda *_: 1 / 0\n")
+        file.write("end_to_end._ProgramPair.run = lambda *_: 1 / 0\n")
     printed = tenon(folder, "tune", "--budget", 3600, "script.py", PYTHONPATH=str(folder)).stdout
     assert "but its program then fails: ZeroDivisionError" in printed and "0 of 1 kernels" in printed
 

@@ -21,7 +21,8 @@ _ATTEMPTS = 200
 
 
 class Evolution(Proposer):
-    """A population lasts until it stalls. The next has random founders, and may cross with any champion."""
+    """A genetic search with restarts: a stalled population gives way to random founders, which may cross
+    with the best of any earlier one."""
 
     def __init__(self, seed: int = 0) -> None:
         self._random = random.Random(seed)
@@ -60,7 +61,7 @@ class Evolution(Proposer):
             self._fastest = float("inf")
 
     def _founder(self, space: Space, keeps_defaults: bool) -> Candidate:
-        """Among many names a wholly random candidate is hopeless, so some keep their defaults."""
+        """A random candidate. With many options, some keep their defaults, or nearly all would be slow."""
         share = self._random.uniform(0.3, 1) if keeps_defaults else 1
         return {
             name: self._random.choice(options)

@@ -14,7 +14,7 @@ from jax_tenon.api.kernel_library import MatrixProduct, Pattern
 
 # Whole numbers this small are exact in bfloat16, and their products sum exactly in float32, in any
 # order. The sums still outgrow what a 16-bit total could hold.
-_LARGEST_INPUT = 15
+_MAX_INPUT = 15
 _FLOATS = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, "float32": np.float32}
 
 
@@ -35,7 +35,7 @@ def exact_case(pattern: Pattern) -> Case:
 
     def matrices(*shape: int) -> NDArray[np.float32]:
         size = (pattern.batch, *shape)
-        return random.integers(-_LARGEST_INPUT, _LARGEST_INPUT + 1, size, np.int8).astype(np.float32)
+        return random.integers(-_MAX_INPUT, _MAX_INPUT + 1, size, np.int8).astype(np.float32)
 
     def stored(values: NDArray[Any], type_name: str, transposed: bool = False) -> NDArray[Any]:
         with np.errstate(over="ignore"):

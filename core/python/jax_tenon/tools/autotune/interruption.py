@@ -14,7 +14,7 @@ class Interruption:
     has_come: bool = False
 
     def finish(self, step: Callable[[], T]) -> T:
-        """For a step on which winners depend: the first Ctrl-C starts it again."""
+        """Runs a step that the winners depend on, and runs it again if the first Ctrl-C interrupts it."""
         try:
             return step()
         except KeyboardInterrupt:

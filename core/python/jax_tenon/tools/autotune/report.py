@@ -15,8 +15,8 @@ class KernelReport:
     share: float  # of the time that all programs took
     trials: int = 0
     failures: int = 0
-    seconds_before: float | None = None  # of one run of the kernel alone
-    speed_up: float = 1.0  # inside its program, if that was rehearsed
+    seconds_before: float | None = None  # of one run of the isolated kernel
+    speed_up: float = 1.0  # inside its program, if that was timed end to end
     winner: Candidate | None = None  # None if what it had stays
     remark: str = ""
 

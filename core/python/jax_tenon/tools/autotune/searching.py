@@ -13,22 +13,22 @@ from jax_tenon.choices.options import Candidate, Setting
 from jax_tenon.choices.records import Record
 from jax_tenon.choices.trial import Proposer, Space, Trial, key_of, shortened
 from jax_tenon.support.worker import Worker, WorkerError
-from jax_tenon.tools.autotune import contest
+from jax_tenon.tools.autotune import measurement
 from jax_tenon.tools.autotune.evolution import Evolution
 from jax_tenon.tools.autotune.interruption import Interruption
-from jax_tenon.tools.autotune.race import CHECK, PROOF, Rigour
+from jax_tenon.tools.autotune.paired_timing import CONFIRMATION, FINAL, Sampling
 from jax_tenon.tools.autotune.subject import Subject
 
-# A challenger takes the title by a small gain. The last holder must then beat the first by more, afresh.
-_STEP_MARGIN, _STEP_DOUBT = 0.01, 0.06
-_FINAL_MARGIN, _FINAL_DOUBT = 0.02, 0.01
+# A small gain replaces the incumbent. The last incumbent must then beat the start by more, in new timings.
+_STEP_MARGIN, _STEP_P_VALUE = 0.01, 0.06
+_FINAL_MARGIN, _FINAL_P_VALUE = 0.02, 0.01
 SET_UP_SECONDS = 600.0
 _MIN_TIMEOUT_SECONDS = 10.0
 _TIMEOUT_FACTOR = 30  # times what the first good candidate took to compile, check and time
 _RECALLED = 2
 _MAX_REPEATS = 50
 _MAX_FAILURES_OVERTIME = 6  # a search with nothing to show may overrun its time by these
-_LONGEST_DETAIL = 4000
+_MAX_DETAIL = 4000
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Search:
         self._earlier = {key_of(trial.candidate): trial for trial in self._history}
         self._tried: dict[str, Trial] = {}
         self._start: Trial | None = None
-        self._holder: Trial | None = None
+        self._incumbent: Trial | None = None
         self._measured = 0.0  # the start's seconds, in this search
         self._has_begun = False
 
@@ -100,7 +100,7 @@ class Search:
         try:
             for candidate in itertools.islice(self._candidates(first, proposer), limit):
                 self._try(candidate)
-                has_tried_enough = self._holder is not None or len(self._tried) >= _MAX_FAILURES_OVERTIME
+                has_tried_enough = self._incumbent is not None or len(self._tried) >= _MAX_FAILURES_OVERTIME
                 if has_tried_enough and time.monotonic() >= deadline:
                     break
         except KeyboardInterrupt:
@@ -128,51 +128,51 @@ class Search:
                 yield dict(proposed)
 
     def _try(self, candidate: Candidate) -> None:
-        holder = self._holder
+        incumbent = self._incumbent
         self._begin()
         started = time.monotonic()
-        attempt = self._ask(contest.attempt, holder and holder.candidate, candidate)
+        attempt = self._ask(measurement.attempt, incumbent and incumbent.candidate, candidate)
         self._space = {**attempt.space, **self._space}
         trial = Trial(candidate, None, attempt.failure, attempt.detail, attempt.defaults)
         if attempt.twin is not None:
             twin = self._tried[key_of(attempt.twin)]
             trial = replace(twin, candidate=candidate, defaults=attempt.defaults)
-        elif attempt.race is not None and holder is None:
+        elif attempt.timing is not None and incumbent is None:
             # Keeping an earlier search's time puts its trials and the new ones on one scale.
             earlier = self._earlier.get(key_of(candidate))
-            trial = replace(trial, seconds=(earlier and earlier.seconds) or attempt.race.holder_seconds)
-            self._start = self._holder = trial
-            self._measured = attempt.race.holder_seconds
+            trial = replace(trial, seconds=(earlier and earlier.seconds) or attempt.timing.incumbent_seconds)
+            self._start = self._incumbent = trial
+            self._measured = attempt.timing.incumbent_seconds
             took = time.monotonic() - started
             self._timeout = self._timeout or max(_MIN_TIMEOUT_SECONDS, _TIMEOUT_FACTOR * took)
-        elif attempt.race is not None and holder is not None:
-            trial = self._challenge(holder, trial, attempt.race.ratio)
+        elif attempt.timing is not None and incumbent is not None:
+            trial = self._challenge(incumbent, trial, attempt.timing.ratio)
         self._note(trial)
 
-    def _challenge(self, holder: Trial, trial: Trial, ratio: float) -> Trial:
-        """The luckiest of many glances flatters, so only a fresh race counts."""
-        assert holder.seconds is not None
+    def _challenge(self, incumbent: Trial, trial: Trial, ratio: float) -> Trial:
+        """Times a promising candidate again, since the best of many short timings is biased."""
+        assert incumbent.seconds is not None
         if ratio > 1 - _STEP_MARGIN:
-            return replace(trial, seconds=holder.seconds * ratio)
-        again = self._rematch(holder, trial, CHECK)
-        if again.race is None:
+            return replace(trial, seconds=incumbent.seconds * ratio)
+        again = self._remeasure(incumbent, trial, CONFIRMATION)
+        if again.timing is None:
             return replace(trial, failure=again.failure, detail=again.detail)
-        trial = replace(trial, seconds=holder.seconds * again.race.ratio)
-        if again.race.is_won(_STEP_MARGIN, _STEP_DOUBT):
-            self._holder = trial
+        trial = replace(trial, seconds=incumbent.seconds * again.timing.ratio)
+        if again.timing.is_faster(_STEP_MARGIN, _STEP_P_VALUE):
+            self._incumbent = trial
         return trial
 
     def _conclude(self) -> Outcome:
-        start, holder = self._start, self._holder
-        if start is None or holder is None:
+        start, incumbent = self._start, self._incumbent
+        if start is None or incumbent is None:
             return Outcome(None, None, None, tuple(self._tried.values()))
         best, before, ratio = start.candidate, self._measured, 1.0
-        if holder is not start:
-            proof = self._rematch(start, holder, PROOF)
-            if proof.race is None:
-                self._note(replace(holder, seconds=None, failure=proof.failure, detail=proof.detail))
-            elif proof.race.is_won(_FINAL_MARGIN, _FINAL_DOUBT):
-                best, before, ratio = holder.candidate, proof.race.holder_seconds, proof.race.ratio
+        if incumbent is not start:
+            proof = self._remeasure(start, incumbent, FINAL)
+            if proof.timing is None:
+                self._note(replace(incumbent, seconds=None, failure=proof.failure, detail=proof.detail))
+            elif proof.timing.is_faster(_FINAL_MARGIN, _FINAL_P_VALUE):
+                best, before, ratio = incumbent.candidate, proof.timing.incumbent_seconds, proof.timing.ratio
         return Outcome(best, before * ratio, before, tuple(self._tried.values()))
 
     def _note(self, trial: Trial) -> None:
@@ -186,23 +186,27 @@ class Search:
     def _begin(self) -> None:
         if not (self._has_begun and self._worker.is_running):
             self._worker.patience = SET_UP_SECONDS
-            self._worker.call(contest.begin, self._subject, self._holder and self._holder.candidate)
+            self._worker.call(measurement.begin, self._subject, self._incumbent and self._incumbent.candidate)
             self._has_begun = True
 
-    def _rematch(self, holder: Trial, challenger: Trial, rigour: Rigour) -> contest.Attempt:
+    def _remeasure(self, incumbent: Trial, challenger: Trial, sampling: Sampling) -> measurement.Attempt:
         self._begin()
         return self._ask(
-            contest.rematch, holder.candidate, challenger.candidate, rigour, length=rigour.least_rounds / 4
+            measurement.remeasure,
+            incumbent.candidate,
+            challenger.candidate,
+            sampling,
+            length=sampling.min_rounds / 4,
         )
 
     def _ask(
-        self, function: Callable[..., contest.Attempt], *arguments: Any, length: float = 1
-    ) -> contest.Attempt:
+        self, function: Callable[..., measurement.Attempt], *arguments: Any, length: float = 1
+    ) -> measurement.Attempt:
         self._worker.patience = length * (self._timeout or SET_UP_SECONDS)
         try:
             attempt = self._worker.call(function, *arguments)
         except WorkerError as error:
-            attempt = contest.Attempt(failure=error.kind.replace("raised", "error"), detail=str(error))
+            attempt = measurement.Attempt(failure=error.kind.replace("raised", "error"), detail=str(error))
         if attempt.failure not in (None, "build"):
             self._worker.stop()  # a bad kernel may have lost the device, or damaged its memory
-        return replace(attempt, detail=shortened(attempt.detail, _LONGEST_DETAIL))
+        return replace(attempt, detail=shortened(attempt.detail, _MAX_DETAIL))

@@ -36,7 +36,7 @@ class Contender(abc.ABC):
 
 
 class Subject(abc.ABC):
-    """It is pickled, and each child process keeps one copy. So set up what is dear at first use."""
+    """What is searched. Each child process unpickles one copy, so do costly set-up at first use."""
 
     @abc.abstractmethod
     def build(self, candidate: Candidate) -> Contender:

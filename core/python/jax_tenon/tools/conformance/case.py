@@ -169,6 +169,6 @@ def covers(ops: str, kinds: str = "biufc") -> Callable[[Maker], Maker]:
 AWKWARD_SHAPES: tuple[Shape, ...] = ((), (0,), (3, 0, 2), (1,), (67,), (7, 13), (2, 1, 3, 1, 2, 2, 1, 3, 2))
 
 
-def awkward_shape(x: Operands, least_rank: int = 0) -> Shape:
-    shapes = [shape for shape in AWKWARD_SHAPES if len(shape) >= least_rank]
+def awkward_shape(x: Operands, min_rank: int = 0) -> Shape:
+    shapes = [shape for shape in AWKWARD_SHAPES if len(shape) >= min_rank]
     return shapes[x.random.integers(len(shapes))]

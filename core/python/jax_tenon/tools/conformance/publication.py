@@ -131,7 +131,7 @@ def _markdown(facts: dict[str, Any], session: Session) -> list[str]:
     ]
     about = {
         "Device": device["kind"],
-        "Hardware": "None: a simulator or a stand-in" if facts["simulated"] else "Not known to be simulated",
+        "Hardware": "None: a simulator or an emulator" if facts["simulated"] else "Not known to be simulated",
         "Target": device["target"] and f"`{device['target']}`",
         "What ran": _what_ran(session),
         "Versions": ", ".join(f"{package} {version}" for package, version in facts["versions"].items()),

@@ -38,7 +38,7 @@ _FAILURES = {
 _CODE = re.compile(r"^[ \t]*```(\w*)[ \t\r]*\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE)
 _RECENT = 4  # rewrites that the model sees again, besides the fastest
 _TRIES = 3
-_LONGEST_DETAIL = 2000
+_MAX_DETAIL = 2000
 
 
 class ChatProposer(Proposer):
@@ -87,7 +87,7 @@ class ChatProposer(Proposer):
             answer, is_cut_off = self._endpoint.complete({**self._request, "messages": messages})
             if is_cut_off:
                 # A whole block in it may be only a draft, and all of it may fill the model's context.
-                answer = shortened(answer, _LONGEST_DETAIL)
+                answer = shortened(answer, _MAX_DETAIL)
                 fault, reply = "was cut off at the limit on tokens", " Be briefer."
             elif (source := _source_in(answer)) is None:
                 fault, reply = "held no whole ```python block", ""
@@ -99,7 +99,7 @@ class ChatProposer(Proposer):
         raise TenonError(f"{self._endpoint.name} gave no new code in {_TRIES} answers. The last {fault}.")
 
     def _conversation(self, trials: Sequence[Trial]) -> list[dict[str, str]]:
-        """Made anew from the trials, so that it stays short, and goes on from an earlier search."""
+        """The messages, rebuilt from the trials so that they stay short and resume an earlier search."""
         own = sorted((x for x in trials if SOURCE not in x.candidate), key=_seconds)
         rewrites = [x for x in trials if SOURCE in x.candidate]
         fastest = min(rewrites, key=_seconds, default=None)
@@ -114,7 +114,7 @@ class ChatProposer(Proposer):
 
 
 def briefed(proposer: ChatProposer, task: str) -> ChatProposer:
-    """A copy, so that the user's may serve several kernels."""
+    """A copy of the proposer with its task set, so that the user's own may serve several kernels."""
     proposer = copy.copy(proposer)
     proposer._task = task
     return proposer
@@ -134,7 +134,7 @@ def _source_in(answer: str) -> str | None:
 def _verdict(trial: Trial) -> str:
     if trial.failure is None:
         return f"It is right, and takes {duration(trial.seconds)}."
-    return f"It {_FAILURES.get(trial.failure, 'failed')}: {shortened(trial.detail, _LONGEST_DETAIL)}"
+    return f"It {_FAILURES.get(trial.failure, 'failed')}: {shortened(trial.detail, _MAX_DETAIL)}"
 
 
 def _exchange(answer: str, reply: str) -> list[dict[str, str]]:

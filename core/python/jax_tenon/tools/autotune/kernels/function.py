@@ -37,7 +37,7 @@ from jax_tenon.tools.autotune.kernels.tuned import TunedKernel, at_first_call
 from jax_tenon.tools.autotune.progress import Progress
 from jax_tenon.tools.autotune.searching import SET_UP_SECONDS, Outcome, Search, check_budget
 
-_LONGEST_TIMEOUT = 86400
+_MAX_TIMEOUT = 86400
 
 
 def tune_kernel(
@@ -186,7 +186,7 @@ def _check_limits(budget: float, trials: object, timeout: object, tolerance: obj
     check_budget(budget)
     if trials is not None and not (type(trials) is int and trials > 0):
         raise TenonError(f"The trials must be a whole number from 1 up, not {trials!r}.")
-    if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout <= _LONGEST_TIMEOUT):
+    if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout <= _MAX_TIMEOUT):
         raise TenonError(f"The timeout must be a number of seconds above 0, up to a day, not {timeout!r}.")
     if tolerance is not None and not (isinstance(tolerance, int | float) and 0 <= tolerance < 1):
         raise TenonError(f"The tolerance must be a fraction from 0 up to but below 1, not {tolerance!r}.")

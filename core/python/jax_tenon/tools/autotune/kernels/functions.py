@@ -39,7 +39,7 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 
 
 def globals_of(function: FunctionType) -> dict[str, Any]:
-    """Those that it reads. A notebook has many more, which may be large or unfit to pickle."""
+    """The globals that it reads. A notebook has many more, which may be large."""
     names = {
         instruction.argval
         for code in nested_code(function.__code__)

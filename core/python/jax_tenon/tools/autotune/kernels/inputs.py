@@ -17,7 +17,7 @@ Arrays: TypeAlias = Sequence[NDArray[Any]]
 
 
 def on_host(inputs: Any) -> list[NDArray[Any]]:
-    """Copies, in the types that JAX would give them."""
+    """NumPy copies of the inputs, in the dtypes that JAX would give them."""
     if not isinstance(inputs, list | tuple) or not inputs:
         raise TenonError(f"The inputs must be a list or tuple of arrays, not {_brief(inputs)}.")
     for number, value in enumerate(inputs):

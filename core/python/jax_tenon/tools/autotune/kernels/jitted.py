@@ -41,7 +41,7 @@ class Jitted(Runner):
 
 
 def on_device(arrays: Arrays) -> list[jax.Array]:
-    """Of copies, since a CPU's array may share the host's memory."""
+    """Puts copies on the device, since a CPU device's array may alias the host's memory."""
     placed: list[jax.Array] = jax.block_until_ready([jax.device_put(x.copy()) for x in arrays])
     return placed
 

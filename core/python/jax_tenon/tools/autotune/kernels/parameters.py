@@ -47,7 +47,7 @@ class Parameters:
         return cls(options, defaults, allows_source)
 
     def objection(self, candidate: Candidate) -> str | None:
-        """A record may come from anywhere, so only what this call offers is taken."""
+        """Why a candidate is refused, if it is. Records may be imported, so each must fit this call."""
         for name, value in candidate.items():
             if name == SOURCE:
                 if not self.allows_source or not isinstance(value, str):
@@ -59,12 +59,12 @@ class Parameters:
         return None
 
     def values(self, candidate: Candidate) -> dict[str, Setting]:
-        """A rewrite has defaults of its own."""
+        """The candidate's settings over the kernel's defaults. A rewrite keeps its own defaults instead."""
         named = {name: value for name, value in candidate.items() if name != SOURCE}
         return named if SOURCE in candidate else self.defaults | named
 
     def bind(self, kernel: Callable[..., Any], candidate: Candidate) -> Callable[..., Any]:
-        """The only way by which source is ever run."""
+        """The function for a candidate. This is the only place where a rewrite's source is executed."""
         if objection := self.objection(candidate):
             raise TenonError(objection)
         if SOURCE in candidate:

@@ -1,4 +1,4 @@
-"""Where a kernel runs, named so that no interpreter's or stand-in's times pass for a device's."""
+"""Names where a kernel runs, so that an interpreter's or emulator's times never count for a device."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from jax.extend.backend import backends
 from jax_tenon.api.errors import TenonError
 from jax_tenon.runtime.registry import BACKENDS
 
+_EMULATOR_MARK = "stand-in"  # in an emulated device's name, which is part of a stored record's key
+
 
 class Place(NamedTuple):
     platform: str  # the name under which JAX knows the backend
@@ -28,7 +30,7 @@ class Place(NamedTuple):
 
     @property
     def is_hardware(self) -> bool:
-        return self.interpreter is None and "stand-in" not in self.device
+        return self.interpreter is None and _EMULATOR_MARK not in self.device
 
     def open(self) -> Any:
         """JAX's device, in a process other than the one that named it."""
@@ -45,7 +47,7 @@ class Place(NamedTuple):
 
 
 def place_of(device: Any = None) -> Place:
-    """Of JAX's default device, if none is given."""
+    """Where `device` is, or JAX's default device if none is given."""
     device = device or jax.config.values["jax_default_device"]
     if device is None or isinstance(device, str):
         device = jax.local_devices(backend=device)[0]
@@ -55,13 +57,13 @@ def place_of(device: Any = None) -> Place:
     name = _processor() if device.device_kind == "cpu" else device.device_kind
     own = next((x for x in BACKENDS.values() if x.platform == known_as), None)
     is_simulated = own is not None and (own.simulated or os.environ.get("STANDIN_BACKEND") == own.name)
-    if is_simulated and "stand-in" not in name:
-        name = f"the stand-in for {known_as} ({name})"
+    if is_simulated and _EMULATOR_MARK not in name:
+        name = f"the {_EMULATOR_MARK} for {known_as} ({name})"
     return Place(known_as, device.client.local_devices().index(device), name)
 
 
 def _processor() -> str:
-    """JAX calls every one "cpu"."""
+    """The CPU's model and core count, since JAX calls every CPU "cpu"."""
     model = None
     with contextlib.suppress(OSError):
         model = re.search(r"^(?:model name|CPU part)\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M)

@@ -36,12 +36,12 @@ def record_of(task: Task, kernel: str, reference: str) -> Record:
 
 
 def with_rewrites(record: Record) -> Record:
-    """They are kept apart, so that a call which has not opted in never even reads one."""
+    """The separate record that holds rewrites, so that a call which has not opted in never reads one."""
     return replace(record, problem={**record.problem, "rewrites": True})
 
 
 def numeric_settings() -> dict[str, str]:
-    """Those of JAX that change what a kernel computes, as environment variables."""
+    """JAX's settings that change what a kernel computes, as environment variables."""
     values = {name: getattr(jax.config, name) for name in ("jax_enable_x64", "jax_default_matmul_precision")}
     return {name.upper(): str(value) for name, value in values.items() if value is not None}
 
@@ -60,7 +60,7 @@ def recall(record: Record, task: Task, worker: Worker, timeout: float | None) ->
 
 
 def confirm(outcome: Outcome, record: Record, task: Task, worker: Worker, timeout: float | None) -> Outcome:
-    """Another rewrite may have changed the process in which this one won, so it is checked in a new one."""
+    """Checks a winning rewrite again in a new process, since another rewrite may have altered the old one."""
     best = outcome.best or {}
     if SOURCE not in best or (failure := _failure_alone(best, task, worker, timeout)) is None:
         return outcome

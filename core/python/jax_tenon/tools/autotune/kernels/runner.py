@@ -12,11 +12,11 @@ class Runner(abc.ABC):
 
     @abc.abstractmethod
     def run(self, inputs: Arrays) -> tuple[Arrays, str | None]:
-        """Its results, and any harm that it did to other memory."""
+        """Gives the results, and a description of any write outside them."""
 
     @abc.abstractmethod
     def time(self, runs: int) -> float:
-        """On the inputs that it was built with."""
+        """The seconds for `runs` runs, on the inputs that it was built with."""
 
     def close(self) -> None:  # noqa: B027 (JAX frees its own)
         pass

@@ -49,7 +49,7 @@ def report_of(name: str, task: Task, outcome: Outcome, is_cut_short: bool) -> Re
 
 
 def complaint(name: str, task: Task, trials: Sequence[Trial], stop: str | None) -> str:
-    """For a search in which nothing worked."""
+    """The error message for a search in which no candidate worked."""
     failed = [x for x in trials if x.failure is not None]
     lines = [f"No candidate for {name} works on {task.place.name}."]
     for x in failed[:_SHOWN_FAILURES]:

@@ -144,7 +144,7 @@ class _Entry(Contender):
 
 
 def interpreter_of(kernel: Callable[..., Any], parameters: Parameters, inputs: Arrays) -> str | None:
-    """The one that runs the kernel at its defaults, or else at the first parameters that can be traced."""
+    """The interpreter, if any, that runs the kernel at its defaults or at the first traceable parameters."""
     if takes_results(parameters.bind(kernel, {}), len(inputs)):
         return _triton_interpreter()
     generator = random.Random(0)
@@ -171,7 +171,7 @@ def _triton_interpreter() -> str | None:
 
 
 def _forgiven(found: NDArray[Any], wanted: NDArray[Any], tolerance: float) -> NDArray[Any]:
-    """With the right value wherever it is near enough."""
+    """The result, with each element that is within the tolerance replaced by the expected one."""
     if precision(wanted.dtype) is None:
         return found
     wide = wanted.astype(np.complex128 if wanted.dtype.kind == "c" else np.float64)

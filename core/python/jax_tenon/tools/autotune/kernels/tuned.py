@@ -35,7 +35,7 @@ class TunedKernel:
 
 
 def at_first_call(make: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
-    """So that a rewrite can be read before it runs in this process."""
+    """Builds the function lazily, so that the user can read a rewrite before it runs in this process."""
     made = functools.cache(make)
 
     def kernel(*arrays: Any) -> Any:

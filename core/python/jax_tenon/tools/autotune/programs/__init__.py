@@ -1,1 +1,1 @@
-"""Tunes the kernels of whole programs: finds the hottest, searches each alone, and rehearses the winners."""
+"""Tunes whole programs: finds the hottest kernels, searches each in isolation, and checks end to end."""

@@ -14,8 +14,8 @@ from jax_tenon.choices.options import Candidate
 from jax_tenon.choices.records import Record, check_writable
 from jax_tenon.choices.winners import kernel_record
 from jax_tenon.support.worker import Worker, WorkerError
-from jax_tenon.tools.autotune.programs.alone import KernelAlone
-from jax_tenon.tools.autotune.programs.rehearsal import rehearse
+from jax_tenon.tools.autotune.programs.end_to_end import check_end_to_end
+from jax_tenon.tools.autotune.programs.isolated_kernel import IsolatedKernel
 from jax_tenon.tools.autotune.programs.searches import MIN_SHARE, Searches, remarked
 from jax_tenon.tools.autotune.programs.survey import Job, survey
 from jax_tenon.tools.autotune.programs.watching import Watched
@@ -24,11 +24,11 @@ from jax_tenon.tools.autotune.report import KernelReport, Report
 from jax_tenon.tools.autotune.searching import SET_UP_SECONDS, check_budget
 
 _MIN_SEARCH_SECONDS = 2.0
-_REHEARSAL_SHARE = 0.08  # of the budget
-_RUNS_IN_A_REHEARSAL = 28
-_MAX_REHEARSAL_SHARE = 0.35  # a program whose runs would take more is not rehearsed
-_LONGEST_BUDGET = 1e6  # it is shared out, so an endless one will not do
-_BORROWED = 3  # winners of other kernels that a search tries first
+_END_TO_END_SHARE = 0.08  # of the budget
+_END_TO_END_RUNS = 28
+_MAX_END_TO_END_SHARE = 0.35  # a program whose runs would take more gets no end-to-end check
+_MAX_BUDGET = 1e6  # it is shared out, so an endless one will not do
+_WARM_STARTS = 3  # winners of other kernels that a search tries first
 
 
 @dataclass(eq=False)
@@ -37,9 +37,9 @@ class _Program:
     watched: Watched
     compile_seconds: float
 
-    def rehearsal_seconds(self, budget: float) -> float | None:
-        runs = _RUNS_IN_A_REHEARSAL * self.watched.seconds / self.watched.runs
-        return runs + 2 * self.compile_seconds if runs <= _MAX_REHEARSAL_SHARE * budget else None
+    def end_to_end_seconds(self, budget: float) -> float | None:
+        runs = _END_TO_END_RUNS * self.watched.seconds / self.watched.runs
+        return runs + 2 * self.compile_seconds if runs <= _MAX_END_TO_END_SHARE * budget else None
 
 
 @dataclass(eq=False)
@@ -62,7 +62,7 @@ def tune_watched(watched: Sequence[Watched], budget: float, shows_progress: bool
     with tempfile.TemporaryDirectory() as folder, Worker() as worker:
         progress = Progress(shows_progress)
         try:
-            return _Campaign(Path(folder), worker, progress, min(budget, _LONGEST_BUDGET)).run(watched)
+            return _Campaign(Path(folder), worker, progress, min(budget, _MAX_BUDGET)).run(watched)
         finally:
             progress.end()
 
@@ -126,13 +126,13 @@ class _Campaign:
         return chosen
 
     def _reserve(self, programs: list[_Program]) -> float:
-        needs = sum(program.rehearsal_seconds(self._budget) or 0 for program in programs)
-        return min(max(needs, _REHEARSAL_SHARE * self._budget), self._budget / 2)
+        needs = sum(program.end_to_end_seconds(self._budget) or 0 for program in programs)
+        return min(max(needs, _END_TO_END_SHARE * self._budget), self._budget / 2)
 
     def _search(self, kernel: _Kernel, seconds: float, earlier: list[_Kernel]) -> None:
-        subject = KernelAlone(kernel.program.job, kernel.name)
+        subject = IsolatedKernel(kernel.program.job, kernel.name)
         winners = sorted((x.report for x in earlier), key=lambda report: -report.speed_up)
-        first: list[Candidate] = [{}, *[x.winner for x in winners if x.winner][:_BORROWED]]
+        first: list[Candidate] = [{}, *[x.winner for x in winners if x.winner][:_WARM_STARTS]]
         kernel.report = self._searches.search(
             subject, subject.applied, kernel.record, kernel.report, seconds, first
         )
@@ -142,7 +142,7 @@ class _Campaign:
             return
         try:
             gains, remark = (
-                self._searches.interruption.finish(lambda: self._rehearsed(kernels)),
+                self._searches.interruption.finish(lambda: self._check_end_to_end(kernels)),
                 "not in place",
             )
         except WorkerError as error:
@@ -151,28 +151,28 @@ class _Campaign:
             report = kernel.report
             if kernel.name not in gains:
                 kernel.report = remarked(
-                    replace(report, winner=None, speed_up=1), f"faster alone, but {remark}"
+                    replace(report, winner=None, speed_up=1), f"faster in isolation, but {remark}"
                 )
                 continue
             kernel.report = replace(report, speed_up=gains[kernel.name])
             assert report.winner is not None and report.seconds_before is not None
             kernel.record.write(report.winner, report.seconds_before / report.speed_up)
 
-    def _rehearsed(self, kernels: list[_Kernel]) -> dict[str, float]:
-        """The speed-ups that hold. Where a rehearsal cannot tell, those of the kernels alone stand."""
-        program, alone = kernels[0].program, {x.name: x.report.speed_up for x in kernels}
-        if (needed := program.rehearsal_seconds(self._budget)) is None:
-            return alone
+    def _check_end_to_end(self, kernels: list[_Kernel]) -> dict[str, float]:
+        """The speed-ups that hold in the program, or the isolated ones if it is too slow to run or hangs."""
+        program, isolated = kernels[0].program, {x.name: x.report.speed_up for x in kernels}
+        if (needed := program.end_to_end_seconds(self._budget)) is None:
+            return isolated
         self._progress.begin("Timing the winners inside their program")
-        seconds = _REHEARSAL_SHARE * self._budget * sum(x.report.share for x in kernels)
+        seconds = _END_TO_END_SHARE * self._budget * sum(x.report.share for x in kernels)
         self._worker.patience = 30 + 10 * (needed + seconds)
         try:
             winners = {x.name: x.report.winner for x in kernels}
             times = self._worker.call(
-                rehearse, program.job, winners, 0 if self._searches.interruption.has_come else seconds
+                check_end_to_end, program.job, winners, 0 if self._searches.interruption.has_come else seconds
             )
         except WorkerError as error:
-            if error.kind == "hung":  # on made-up inputs, a loop may never end
-                return alone
+            if error.kind == "hung":  # on synthetic inputs, a loop may never end
+                return isolated
             raise
-        return {name: before / after if after else alone[name] for name, (before, after) in times.items()}
+        return {name: before / after if after else isolated[name] for name, (before, after) in times.items()}

@@ -23,11 +23,11 @@ class Operand(NamedTuple):
 class Excerpt(abc.ABC):
     @abc.abstractmethod
     def operands(self, kind: int) -> list[Operand]:
-        """Filled with made-up values of one of `KINDS`."""
+        """The kernel's operands, filled with synthetic values of one of `KINDS`."""
 
     @abc.abstractmethod
     def program(self, generator: CodeGenerator, chooser: Chooser) -> tuple[Program, list[int]]:
-        """And the slot of each operand."""
+        """A program that runs only this kernel, and the slot of each operand."""
 
     def code(self, program: Program) -> Hashable:
         return repr(program.steps)  # a generated kernel's name stands for its code

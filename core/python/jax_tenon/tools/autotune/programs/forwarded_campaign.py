@@ -18,10 +18,10 @@ from jax_tenon.choices.trial import Space
 from jax_tenon.choices.winners import kernel_record
 from jax_tenon.runtime.forwarded_kernels import Forwarded, Kernel
 from jax_tenon.support.worker import Worker, WorkerError
-from jax_tenon.tools.autotune import contest
+from jax_tenon.tools.autotune import measurement
+from jax_tenon.tools.autotune.paired_timing import SCREENING, time_pair
 from jax_tenon.tools.autotune.programs.searches import MIN_SHARE, Searches, remarked
 from jax_tenon.tools.autotune.progress import Progress
-from jax_tenon.tools.autotune.race import GLANCE, race
 from jax_tenon.tools.autotune.report import KernelReport, Report
 from jax_tenon.tools.autotune.searching import SET_UP_SECONDS
 from jax_tenon.tools.autotune.subject import Contender, Subject
@@ -77,10 +77,10 @@ class _Choosing(Subject):
 
     def untuned_seconds(self) -> float:
         with closing(self), closing(self.build({})) as built:
-            return race(built.time, built.time, GLANCE).holder_seconds
+            return time_pair(built.time, built.time, SCREENING).incumbent_seconds
 
     def applied(self, candidate: Candidate) -> Candidate:
-        contest.end()  # the device may have no room for the operands twice
+        measurement.end()  # the device may have no room for the operands twice
         with closing(self), closing(self.build(candidate)) as built:
             return built.made.applied
 
@@ -108,7 +108,7 @@ def tune_forwarded(forwarded: Forwarded, budget: float, shows_progress: bool) ->
 def _rank(
     forwarded: Forwarded, searches: Searches
 ) -> tuple[list[tuple[Kernel, KernelReport]], list[KernelReport]]:
-    """By each one's time alone, for each place that it has. Also gives those that could not be timed."""
+    """Ranks kernels by isolated time times call sites. Also gives those that could not be timed."""
     seconds: dict[Kernel, float] = {}
     failed = []
     for number, (kernel, count) in enumerate(forwarded.places.items()):

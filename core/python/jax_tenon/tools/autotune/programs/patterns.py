@@ -1,4 +1,4 @@
-"""A pattern's part of the graph, compiled alone by whichever library the choices name."""
+"""A pattern's part of the graph, compiled in isolation by whichever library the choices name."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ from jax_tenon.compiler.transforms.library_calls.sites import PatternSite
 from jax_tenon.executable.program import Program, Spread
 from jax_tenon.tools.autotune.agreement import disagreement, precision
 from jax_tenon.tools.autotune.programs.excerpt import Excerpt, Operand
-from jax_tenon.tools.autotune.programs.made_up import Use, made_up
+from jax_tenon.tools.autotune.programs.synthetic_inputs import Use, synthetic_array
 
-_MEAN_SQUARE = 0.375  # of the first kind of made-up floats
+_MEAN_SQUARE = 0.375  # of the first kind of synthetic floats
 _ROUNDINGS = 2
-_SHORTEST_ROW = 16
+_MIN_ROW = 16
 
 
 @dataclass
@@ -52,7 +52,10 @@ class PatternExcerpt(Excerpt):
             Operand(self._contents(x, kind, seed), is_argument=x.op is Op.PARAMETER)
             for seed, x in enumerate(self._site.inputs)
         )
-        return [*inputs, Operand(made_up(result.dtype, result.size, None, kind, 1 << 16), is_result=True)]
+        return [
+            *inputs,
+            Operand(synthetic_array(result.dtype, result.size, None, kind, 1 << 16), is_result=True),
+        ]
 
     def _contents(self, x: Value, kind: int, seed: int) -> NDArray[Any]:
         pattern = self._site.pattern
@@ -60,7 +63,7 @@ class PatternExcerpt(Excerpt):
             return np.asarray(2.0 ** np.random.default_rng(seed).integers(-2, 2, x.size), x.dtype.numpy)
         is_bounds = isinstance(pattern, GroupedProduct) and x is self._site.bounds
         use = Use(self._site.value.shape[0], is_sorted=True) if is_bounds else None
-        contents = made_up(x.dtype, x.size, use, kind, seed)
+        contents = synthetic_array(x.dtype, x.size, use, kind, seed)
         if isinstance(pattern, Attention) and x.dtype.is_float:
             # Scores spread by about 1: less would hide a wrong key, and more would magnify their rounding.
             spread = _MEAN_SQUARE * pattern.scale * math.sqrt(pattern.width)
@@ -98,7 +101,7 @@ class PatternExcerpt(Excerpt):
         if not rounds_inside or not halves:
             return disagreement(actual, expected)
         (found,), (wanted,) = actual, expected
-        width = shape[-1] if shape and shape[-1] >= _SHORTEST_ROW else wanted.size
+        width = shape[-1] if shape and shape[-1] >= _MIN_ROW else wanted.size
         rows = np.nan_to_num(wanted.astype(np.float64), posinf=0, neginf=0).reshape(-1, width)
         sizes = np.abs(rows) + np.sqrt(np.mean(rows**2, axis=1, keepdims=True))
         slack = _ROUNDINGS * max(precision(dtype.numpy) or 0 for dtype in halves) * sizes.ravel()

@@ -18,7 +18,7 @@ from jax_tenon.runtime.installed import load_backend
 
 _Action: TypeAlias = Callable[[], None]
 
-_MAX_OPEN_TRIPS = 1000  # made-up inputs may never meet a loop's condition
+_MAX_OPEN_TRIPS = 1000  # synthetic inputs may never meet a loop's condition
 
 
 @functools.cache
@@ -39,7 +39,7 @@ class Module:
 
 
 class Replay:
-    """`addresses` has one for each slot. If it `times_launches`, `seconds` has their sums, by identity."""
+    """Takes an address for each slot. With `times_launches`, `seconds` sums each launch step's time."""
 
     def __init__(
         self,

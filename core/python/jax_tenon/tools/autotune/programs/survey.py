@@ -21,8 +21,8 @@ from jax_tenon.executable.program import walk
 from jax_tenon.runtime.inspection import Recipe
 from jax_tenon.runtime.installed import load_backend
 from jax_tenon.runtime.winners import winners_for
-from jax_tenon.tools.autotune.programs.made_up import Use, index_uses
 from jax_tenon.tools.autotune.programs.replay import open_device
+from jax_tenon.tools.autotune.programs.synthetic_inputs import Use, index_uses
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def _recipe(file: Path) -> Recipe:
 
 
 class Compilation:
-    """With the stored winners, but for `changes`."""
+    """A program compiled with the stored winners, which `changes` overrides."""
 
     def __init__(self, job: Job, changes: Mapping[str, Candidate]) -> None:
         recipe, decisions = job.recipe, compiler.Decisions()
@@ -58,7 +58,7 @@ class Compilation:
         sites = (x for x in self.builders.values() if isinstance(x, PatternSite))
         self._patterns = {origin: site.name for site in sites for origin in site.origins}
         stages = [stage for item in self.launched.values() for x in _parts(item) for stage in x.stages]
-        # Building a kernel alone gives its arrays other buffers, so what these tell is noted now.
+        # Building an isolated kernel gives its arrays other buffers, so what these tell is noted now.
         numbers = {buffer: number for number, buffer in enumerate(decisions.arguments)}
         self.arguments: dict[Array, int] = {
             x: numbers[x.buffer.final]

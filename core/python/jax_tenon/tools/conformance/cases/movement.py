@@ -23,8 +23,8 @@ from jax_tenon.tools.conformance.case import (
 from jax_tenon.tools.conformance.elements import I32, I64, Array, Operands, Shape, edges, widened
 
 
-def _operands(x: Operands, least_rank: int = 0) -> tuple[Array, Array]:
-    return x.mixed(3, 5, 11), x.mixed(*awkward_shape(x, least_rank))
+def _operands(x: Operands, min_rank: int = 0) -> tuple[Array, Array]:
+    return x.mixed(3, 5, 11), x.mixed(*awkward_shape(x, min_rank))
 
 
 @covers("constant")

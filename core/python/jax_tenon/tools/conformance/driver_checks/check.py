@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-if TYPE_CHECKING:
-    from jax_tenon.tools.conformance.driver_checks.rig import Rig
+from jax_tenon.tools.conformance.driver_checks.errors import BrokenPromiseError
+from jax_tenon.tools.conformance.driver_checks.rig import Rig
 
-Body: TypeAlias = "Callable[[Rig], None]"
+Body: TypeAlias = Callable[[Rig], None]
 
 
 class Check(NamedTuple):
@@ -29,14 +29,6 @@ def check(name: str, promise: str, *, needs: str = "") -> Callable[[Body], Body]
         return body
 
     return register
-
-
-class BrokenPromiseError(Exception):
-    """The text says what the driver did."""
-
-
-class NotApplicableError(Exception):
-    """The text says why the promise cannot be tried here."""
 
 
 def require(condition: object, otherwise: str) -> None:

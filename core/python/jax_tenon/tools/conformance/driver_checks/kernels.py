@@ -13,13 +13,8 @@ from numpy.typing import NDArray
 from jax_tenon.api.backend import Backend
 from jax_tenon.executable.program import Launch, Program
 from jax_tenon.runtime.driver import HOST_MEMORY, ON_DEVICE, Bytes, Handle, LaunchRequest, launch_request
-from jax_tenon.tools.conformance.driver_checks.check import (
-    BrokenPromiseError,
-    NotApplicableError,
-    check,
-    require,
-    require_equal,
-)
+from jax_tenon.tools.conformance.driver_checks.check import check, require, require_equal
+from jax_tenon.tools.conformance.driver_checks.errors import BrokenPromiseError, NotApplicableError
 from jax_tenon.tools.conformance.driver_checks.rig import PAGE, Rig, on_threads, refusal
 
 Numbers: TypeAlias = NDArray[np.int32]

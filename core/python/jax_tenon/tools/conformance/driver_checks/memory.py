@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from jax_tenon.runtime.driver import HOST_MEMORY, Device, DriverError, Handle, Status
-from jax_tenon.tools.conformance.driver_checks.check import NotApplicableError, check, require, require_equal
+from jax_tenon.tools.conformance.driver_checks.check import check, require, require_equal
+from jax_tenon.tools.conformance.driver_checks.errors import NotApplicableError
 from jax_tenon.tools.conformance.driver_checks.rig import PAGE, Rig, refusal
 
 _SIZES = (1, 3, 8, 63, 64, 65, 1000, 4097, 70_001, (1 << 20) + 1)

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from jax_tenon.runtime.driver import ON_DEVICE, SYNCHRONOUS, TO_DEVICE, TO_HOST, Handle
-from jax_tenon.tools.conformance.driver_checks.check import NotApplicableError, check, require, require_equal
+from jax_tenon.tools.conformance.driver_checks.check import check, require, require_equal
+from jax_tenon.tools.conformance.driver_checks.errors import NotApplicableError
 from jax_tenon.tools.conformance.driver_checks.rig import PAGE, THREADS, Data, Rig, on_threads
 
 _SIZES = (8, PAGE, 64 * PAGE)  # a driver may send small copies by another road

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from jax_tenon.api.backend import Backend
 from jax_tenon.runtime.driver import ON_DEVICE, SYNCHRONOUS, TO_DEVICE, Device, Driver, DriverError, Handle
-from jax_tenon.tools.conformance.driver_checks.check import BrokenPromiseError, NotApplicableError
+from jax_tenon.tools.conformance.driver_checks.errors import BrokenPromiseError, NotApplicableError
 
 Data: TypeAlias = NDArray[np.uint8]
 

@@ -17,7 +17,7 @@ from jax_tenon.runtime.driver import DriverError, Status
 from jax_tenon.runtime.installed import NoDriverError, load_backend
 from jax_tenon.support.worker import Worker, WorkerError
 from jax_tenon.tools.conformance.driver_checks import CHECKS
-from jax_tenon.tools.conformance.driver_checks.check import BrokenPromiseError, NotApplicableError
+from jax_tenon.tools.conformance.driver_checks.errors import BrokenPromiseError, NotApplicableError
 from jax_tenon.tools.conformance.driver_checks.rig import TRACE_BYTES, Rig
 from jax_tenon.tools.conformance.worker import ONE_BLAS_THREAD
 

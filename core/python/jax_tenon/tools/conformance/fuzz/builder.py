@@ -73,11 +73,11 @@ class Builder:
         self.counters: list[Variable] = []  # of the enclosing loops
         self.repeats = 1  # how often the open block runs
         self.depth = 0
-        self.most_elements, lengths = self.random.choice(_SCALES)
+        self.max_elements, lengths = self.random.choice(_SCALES)
         # Few lengths and types in one program, so that its values often fit together.
         self.lengths = [self.random.choice(choices) for choices in lengths]
         if self.chance(0.15):  # loops over axes of equal length are the likeliest to be confused
-            self.lengths = [max(n for n in (1, *self.lengths) if n * n <= self.most_elements)]
+            self.lengths = [max(n for n in (1, *self.lengths) if n * n <= self.max_elements)]
         self.dtypes = ["f32"] * 3 + self.random.choices(["f32", "f32", "i32", "bf16", *TYPES], k=2)
         if self.chance(0.3):
             self.dtypes = self.dtypes[3:]
@@ -103,7 +103,7 @@ class Builder:
     def shape(self, rank: int | None = None) -> Shape:
         rank = self.one_of(0, 1, 1, 2, 2, 2, 2, 2, 3, 3, 3, 4, 5) if rank is None else rank
         drawn = [tuple(self.length() for _ in range(rank)) for _ in range(self.one_of(1, 12, 12))]
-        fitting = [shape for shape in drawn if math.prod(shape) <= self.most_elements]
+        fitting = [shape for shape in drawn if math.prod(shape) <= self.max_elements]
         return max(fitting, key=math.prod, default=(1,) * rank)
 
     def name(self, prefix: str = "v") -> str:
@@ -114,7 +114,7 @@ class Builder:
 
     def declare(self, name: str, value: Any) -> Variable:
         variable = Variable(name, TYPE_NAMES[value.dtype], value.shape)
-        require(variable.size <= 2 * self.most_elements and variable.rank <= 8)
+        require(variable.size <= 2 * self.max_elements and variable.rank <= 8)
         self._values[name] = value
         self.program.types[name] = Type(variable.dtype, variable.shape)
         self.visible.append(variable)
@@ -123,7 +123,7 @@ class Builder:
     def add(self, step: Step) -> list[Variable]:
         scratch = dict(self._values)
         exec("\n".join(step.lines({})), scratch)
-        require(all(scratch[name].size <= 2 * self.most_elements for name in step.defined))
+        require(all(scratch[name].size <= 2 * self.max_elements for name in step.defined))
         self.block.steps.append(step)
         return [self.declare(name, scratch[name]) for name in step.defined]
 
@@ -145,7 +145,7 @@ class Builder:
             self.block, self.visible, self.counters, self.repeats, self.depth = saved
 
     def input(self, dtype: str, shape: Shape, low: int = -3, high: int = 3, maker: str = "whole") -> Variable:
-        require(math.prod(shape) <= 2 * self.most_elements)
+        require(math.prod(shape) <= 2 * self.max_elements)
         name = self.name()
         low, high = (0, 1) if dtype == "i1" else (max(low, 0) if dtype[0] == "u" else low, high)
         source = f"{maker}({dtype}, {shape}, {low}, {high}, seed={name[1:]})"
@@ -165,8 +165,8 @@ class Builder:
             return self.random.choices(candidates, [1 + math.sqrt(x.size) for x in candidates])[0]
         return candidates[-1 - min(int(self.random.expovariate(1.2)), len(candidates) - 1)]
 
-    def operand(self, kinds: str = "biufc", least_rank: int = 0) -> Variable:
-        return self.pick(lambda x: x.kind in kinds and x.rank >= least_rank)
+    def operand(self, kinds: str = "biufc", min_rank: int = 0) -> Variable:
+        return self.pick(lambda x: x.kind in kinds and x.rank >= min_rank)
 
     def scalar(self, dtype: str) -> str:
         return f"{dtype}({self.random.randint(0 if dtype[0] == 'u' else -3, 3)})"
@@ -194,7 +194,7 @@ class Builder:
     def like(self, dtype: str, shape: Shape) -> Variable:
         """A value of this type, made from one that the program has if that can be done."""
         size = math.prod(shape)
-        require(size <= 2 * self.most_elements)
+        require(size <= 2 * self.max_elements)
         for x in self.random.sample(self.visible[-12:], min(len(self.visible), self.one_of(0, 3, 12, 12))):
             if x.shape == shape and (x.rank < 2 or self.chance(0.8)):
                 return self.converted(x, dtype)

@@ -61,7 +61,7 @@ class _Generator:
 
     def trips(self) -> int:
         b = self.b
-        most = min(400, _MAX_LOOP_ELEMENTS // b.most_elements) // b.repeats
+        most = min(400, _MAX_LOOP_ELEMENTS // b.max_elements) // b.repeats
         return min(b.one_of(0, 1, 2, 3, 4, 5, 8, 9, 9, 10, 13, 37), max(most, 2))
 
     def carries(self) -> list[Variable]:
@@ -151,7 +151,7 @@ class _Generator:
             b.declare(row, b.evaluate(f"{xs}[0]"))
             self.fill(body, carries)
             stacked = [
-                b.pick(lambda x: x.size * xs.shape[0] <= 2 * b.most_elements)
+                b.pick(lambda x: x.size * xs.shape[0] <= 2 * b.max_elements)
                 for _ in range(b.one_of(0, 1, 1, 2))
             ]
             body.returned = f"{{}}, {as_tuple(stacked)}"

@@ -103,14 +103,14 @@ def barrier(b: Builder) -> None:
 def broadcast(b: Builder) -> None:
     x = b.operand()
     axis = b.random.randint(0, x.rank)
-    shape = (*x.shape[:axis], b.length(b.most_elements / max(x.size, 1)), *x.shape[axis:])
+    shape = (*x.shape[:axis], b.length(b.max_elements / max(x.size, 1)), *x.shape[axis:])
     wide = b.call("broadcast_in_dim", x, shape, tuple(d for d in range(x.rank + 1) if d != axis))
     if b.chance(0.7):
         combine(b, wide, b.like(x.dtype, shape))
 
 
 def transpose(b: Builder) -> None:
-    x = b.operand(least_rank=2)
+    x = b.operand(min_rank=2)
     b.call("transpose", x, b.permutation(x.rank))
 
 
@@ -125,12 +125,12 @@ def reshape(b: Builder) -> None:
 
 
 def reverse(b: Builder) -> None:
-    x = b.operand(least_rank=1)
+    x = b.operand(min_rank=1)
     b.call("rev", x, b.some_of(range(x.rank), 1))
 
 
 def strided_slice(b: Builder) -> None:
-    x = b.operand(least_rank=1)
+    x = b.operand(min_rank=1)
     starts = tuple(min(n, b.one_of(0, 0, 0, 1, 2, n // 2)) for n in x.shape)
     limits = tuple(
         max(s, b.one_of(n, n, n, n - 1, min(n, s + 1), min(n, s + b.length())))
@@ -140,7 +140,7 @@ def strided_slice(b: Builder) -> None:
 
 
 def pad(b: Builder) -> None:
-    x = b.operand(least_rank=1)
+    x = b.operand(min_rank=1)
     config = [(0, 0, 0)] * x.rank
     for d in b.some_of(range(x.rank), 1):
         config[d] = (b.one_of(0, 1, 1, 2, 9, -1), b.one_of(0, 1, 1, 3, 8, -2), b.one_of(0, 0, 0, 1, 2))
@@ -149,7 +149,7 @@ def pad(b: Builder) -> None:
 
 
 def concatenate(b: Builder) -> None:
-    x = b.operand(least_rank=1)
+    x = b.operand(min_rank=1)
     axis, parts = b.random.randrange(x.rank), [x]
     for _ in range(b.one_of(1, 1, 1, 2, 3, 6)):
         parts.append(b.like(x.dtype, replaced(x.shape, axis, b.one_of(x.shape[axis], 1, b.length()))))
@@ -182,7 +182,7 @@ def _summable(b: Builder, x: Variable, count: int) -> Variable:
 
 def reduce(b: Builder) -> None:
     """At times the totals go back into the array, as in a softmax."""
-    x = b.operand(least_rank=1)
+    x = b.operand(min_rank=1)
     axes = b.one_of((x.rank - 1,), (b.random.randrange(x.rank),), b.some_of(range(x.rank), 1))
     for _ in range(b.one_of(1, 1, 2, 3)):
         x = _summable(b, x, math.prod(x.shape[d] for d in axes))
@@ -246,7 +246,7 @@ def dot(b: Builder) -> None:
     )
     shape = [x.shape[d] for d in (*batch, *summed)]
     kept = math.prod(n for d, n in enumerate(x.shape) if d not in summed)
-    room = min(b.most_elements / max(1, kept, math.prod(shape)), 2e8 / b.repeats / max(1, x.size))
+    room = min(b.max_elements / max(1, kept, math.prod(shape)), 2e8 / b.repeats / max(1, x.size))
     for _ in range(b.one_of(0, 1, 1, 1, 1, 2)):
         shape.append(max(b.length(room), b.length(room)))
         room /= max(1, shape[-1])
@@ -263,8 +263,8 @@ def dot(b: Builder) -> None:
 
 def layers(b: Builder) -> None:
     """Products among norms and other row-wise work, with sizes that often coincide, as in a network."""
-    width = b.one_of(*(n for n in (17, 24, 32, 45, 64, 130, 256) if n * n <= max(b.most_elements, 600)))
-    rows = b.one_of(width, b.length(b.most_elements / width), max(1, b.most_elements // width // b.repeats))
+    width = b.one_of(*(n for n in (17, 24, 32, 45, 64, 130, 256) if n * n <= max(b.max_elements, 600)))
+    rows = b.one_of(width, b.length(b.max_elements / width), max(1, b.max_elements // width // b.repeats))
     x = b.like(b.one_of("f32", "f32", "f64", "i32"), (rows, width))
     for _ in range(b.one_of(1, 2, 3)):
         for axis in b.one_of((), (1,), (1,), (0,), (1, 1), (0, 1)):
@@ -280,7 +280,7 @@ def layers(b: Builder) -> None:
 def ragged_dot(b: Builder) -> None:
     x = b.small(b.pick(lambda x: x.rank == 2 and x.size and x.kind == "f"))
     groups = b.one_of(1, 2, 3, 8)
-    columns = b.length(b.most_elements / max(x.shape[0], groups * x.shape[1]))
+    columns = b.length(b.max_elements / max(x.shape[0], groups * x.shape[1]))
     y = b.small(b.like(x.dtype, (groups, x.shape[1], columns)))
     b.call("ragged_dot", x, y, b.input("i32", (groups,), 0, b.one_of(1, 1, 2) * x.shape[0] // groups))
 
@@ -298,7 +298,7 @@ def convolution(b: Builder) -> None:
     feature_groups = b.one_of(1, 1, 1, features, math.gcd(features, 6))
     batch_groups = math.gcd(batch, 6) if feature_groups == 1 and b.chance(0.15) else 1
     groups = feature_groups * batch_groups
-    outputs = groups * max(1, b.length(min(100, b.most_elements * features / x.size / groups)))
+    outputs = groups * max(1, b.length(min(100, b.max_elements * features / x.size / groups)))
     sizes = [outputs, features // feature_groups, *(b.one_of(1, 2, 3, 3, 5 - len(spatial)) for _ in spatial)]
     require(groups <= 130 and b.repeats * groups * math.prod(sizes[2:]) < 3000)
     kernel = b.small(b.like(x.dtype, tuple(sizes[numbers[1].index(d)] for d in range(x.rank))))
@@ -327,7 +327,7 @@ def _part(b: Builder, x: Variable) -> tuple[Shape, str]:
 
 
 def dynamic_slice(b: Builder) -> None:
-    x = b.operand(least_rank=1)
+    x = b.operand(min_rank=1)
     sizes, starts = _part(b, x)
     b.call("dynamic_slice", x, starts, sizes)
 
@@ -346,7 +346,7 @@ def updated(b: Builder, x: Variable) -> Variable:
 
 
 def update(b: Builder) -> None:
-    before = after = b.operand(least_rank=1)
+    before = after = b.operand(min_rank=1)
     for _ in range(b.one_of(1, 1, 2, 3)):
         after = updated(b, after)
     if b.chance(0.3):
@@ -366,7 +366,7 @@ def _windows(b: Builder, x: Variable, maker: str) -> tuple[Variable, tuple[Shape
     )
     batch = [x.shape[d] for d in batching]
     for _ in range(b.one_of(0, 1, 1, 1, 2)):
-        batch.append(b.length(b.most_elements / max(1, math.prod(sizes) * math.prod(batch))))
+        batch.append(b.length(b.max_elements / max(1, math.prod(sizes) * math.prod(batch))))
     places = b.permutation(len(batch))
     shape = [batch[places.index(d)] for d in range(len(batch))]
     extent = max(x.shape[d] for d in indexed)
@@ -400,7 +400,7 @@ def scattered(b: Builder, x: Variable) -> Variable:
 
 
 def scatter(b: Builder) -> None:
-    before = b.operand(least_rank=1)
+    before = b.operand(min_rank=1)
     after = scattered(b, before)
     if b.chance(0.2):
         combine(b, before, after)

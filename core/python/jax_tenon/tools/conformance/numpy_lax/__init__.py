@@ -1,4 +1,4 @@
-"""A stand-in for `jax.lax` that computes with NumPy, and so is the fuzzer's oracle.
+"""A NumPy implementation of `jax.lax`, which is the fuzzer's oracle.
 
 Its floats hold whole numbers so small that no order of evaluation rounds them. Where a platform could rightly
 give another answer, it raises `AmbiguousError`. So results compare exactly, and there are no false alarms.

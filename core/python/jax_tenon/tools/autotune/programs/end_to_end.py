@@ -1,4 +1,4 @@
-"""Times winners inside their program, where caches and neighbours may undo what they gained alone."""
+"""The end-to-end check: times winners inside their program, where cache effects may undo a gain."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from jax_tenon.compiler.graph.types import BY_NAME
 from jax_tenon.executable.format import encode
 from jax_tenon.runtime.driver import Device, Handle
 from jax_tenon.runtime.inspection import MemoryPlan, memory_plan
-from jax_tenon.tools.autotune import contest
-from jax_tenon.tools.autotune.programs.made_up import made_up
+from jax_tenon.tools.autotune import measurement
 from jax_tenon.tools.autotune.programs.replay import Module, Replay, open_device
 from jax_tenon.tools.autotune.programs.survey import Compilation, Job, as_it_ran
+from jax_tenon.tools.autotune.programs.synthetic_inputs import synthetic_array
 
 _Times: TypeAlias = dict[str | None, float]  # of one run, by kernel. None is the whole.
 
@@ -28,9 +28,11 @@ _MIN_ROUNDS, _MAX_ROUNDS = 6, 200
 _MARGIN = 0.01
 
 
-def rehearse(job: Job, winners: Mapping[str, Candidate], seconds: float) -> dict[str, tuple[float, float]]:
+def check_end_to_end(
+    job: Job, winners: Mapping[str, Candidate], seconds: float
+) -> dict[str, tuple[float, float]]:
     """The winners that hold, each with its seconds in one run of the program, before and after."""
-    contest.end()
+    measurement.end()
     old = as_it_ran(job)
     rounds = _rounds(job, old, Compilation(job, winners), seconds / 2)
     times = {name: _before_and_after(rounds, name) for name in winners}
@@ -39,7 +41,7 @@ def rehearse(job: Job, winners: Mapping[str, Candidate], seconds: float) -> dict
     }
     if not kept:
         return {}
-    # Those were the luckiest, so the whole is judged afresh.
+    # Choosing by those times biases them, so the whole program is timed again.
     rounds = _rounds(job, old, Compilation(job, {name: winners[name] for name in kept}), seconds / 2)
     before, after = _before_and_after(rounds, None)
     return {name: _before_and_after(rounds, name) for name in kept} if after < before else {}
@@ -47,7 +49,7 @@ def rehearse(job: Job, winners: Mapping[str, Candidate], seconds: float) -> dict
 
 def _before_and_after(rounds: list[tuple[_Times, _Times]], name: str | None) -> tuple[float, float]:
     pairs = [(old[name], new[name]) for old, new in rounds if old[name]]
-    if not pairs:  # made-up inputs did not lead to it
+    if not pairs:  # synthetic inputs did not lead to it
         return 0.0, 0.0
     before = statistics.median(old for old, _ in pairs)
     return before, before * statistics.median(new / old for old, new in pairs)
@@ -56,19 +58,19 @@ def _before_and_after(rounds: list[tuple[_Times, _Times]], name: str | None) -> 
 def _rounds(job: Job, old: Compilation, new: Compilation, seconds: float) -> list[tuple[_Times, _Times]]:
     device = open_device(job.recipe.backend, job.recipe.target)
     with ExitStack() as held:
-        stage = _Stage(device, held, old, new)
+        pair = _ProgramPair(device, held, old, new)
         rounds: list[tuple[_Times, _Times]] = []
         for side in (0, 1):
-            stage.run(side)
+            pair.run(side)
         spent = 0.0
         while len(rounds) < _MIN_ROUNDS or (spent < seconds and len(rounds) < _MAX_ROUNDS):
-            times = {side: stage.run(side) for side in ((0, 1), (1, 0))[len(rounds) % 2]}
+            times = {side: pair.run(side) for side in ((0, 1), (1, 0))[len(rounds) % 2]}
             rounds.append((times[0], times[1]))
             spent += times[0][None] + times[1][None]
         return rounds
 
 
-class _Stage:
+class _ProgramPair:
     """Two forms of a program, on the same arguments and in the same arena."""
 
     def __init__(self, device: Device, held: ExitStack, *forms: Compilation) -> None:
@@ -80,7 +82,7 @@ class _Stage:
             dtype, use = BY_NAME[parameter.type.element], forms[0].argument_uses.get(number)
             size = program.slots[parameter.slot].size
             self._arguments.append(
-                self._hold(made_up(dtype, size // dtype.size, use, 0, number)) if size else None
+                self._hold(synthetic_array(dtype, size // dtype.size, use, 0, number)) if size else None
             )
         self._outputs = [self._zeros(program.slots[output.slot].size) for output in program.outputs]
         self._replays = [self._replay(form, plan) for form, plan in zip(forms, plans, strict=True)]

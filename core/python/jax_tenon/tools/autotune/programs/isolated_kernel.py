@@ -1,4 +1,4 @@
-"""One kernel of a program, built and run apart from the rest."""
+"""An isolated kernel: one kernel of a program, built and timed without the rest."""
 
 from __future__ import annotations
 
@@ -24,10 +24,15 @@ from jax_tenon.compiler.transforms.library_calls.sites import PatternSite
 from jax_tenon.executable.program import Program
 from jax_tenon.runtime.driver import ON_DEVICE, Device, Handle
 from jax_tenon.tools.autotune.programs.excerpt import Excerpt, Operand
-from jax_tenon.tools.autotune.programs.made_up import KINDS, index_uses, is_telling, made_up
 from jax_tenon.tools.autotune.programs.patterns import PatternExcerpt
 from jax_tenon.tools.autotune.programs.replay import Module, Replay, open_device
 from jax_tenon.tools.autotune.programs.survey import Compilation, Job, as_it_ran
+from jax_tenon.tools.autotune.programs.synthetic_inputs import (
+    KINDS,
+    has_enough_finite,
+    index_uses,
+    synthetic_array,
+)
 from jax_tenon.tools.autotune.subject import Contender, Subject
 
 _GUARD = np.full(4096, 0xFF, np.uint8)  # NaNs, which spoil the result of a kernel that reads them
@@ -47,7 +52,7 @@ class _Stages(Excerpt):
         uses = index_uses(self._plan.stages)
         return [
             Operand(
-                made_up(x.dtype, x.size, uses.get(x), kind, seed)
+                synthetic_array(x.dtype, x.size, uses.get(x), kind, seed)
                 if x.elements is None
                 else x.elements.ravel(),
                 x in self._plan.results,
@@ -75,7 +80,7 @@ def _excerpt(builder: object, compilation: Compilation) -> Excerpt:
 
 
 class _Memory:
-    """The operands on the device. All contenders share them, so that none is luckier in where they lie."""
+    """The operands on the device. All contenders share them, so that their addresses favour none."""
 
     def __init__(self, device: Device, operands: list[Operand], program_bytes: int) -> None:
         self._device, self._operands, self.held = device, operands, ExitStack()
@@ -153,7 +158,7 @@ def _contents(size: int, constant: bytes | None) -> NDArray[np.uint8]:
 
 
 @dataclass
-class KernelAlone(Subject):
+class IsolatedKernel(Subject):
     job: Job
     name: str
     _memory: _Memory | None = field(default=None, repr=False)
@@ -172,10 +177,10 @@ class KernelAlone(Subject):
         program_bytes = sum(program.slots[parameter.slot].size for parameter in program.parameters)
         for kind in KINDS:
             self._memory = _Memory(self._device, self._excerpt.operands(kind), program_bytes)
-            if is_telling(results := super().expected()):
+            if has_enough_finite(results := super().expected()):
                 return results
             self.close()
-        raise TenonError("its results on made-up inputs are not numbers, so no candidate could be checked")
+        raise TenonError("its results on synthetic inputs are not numbers, so no candidate could be checked")
 
     def build(self, candidate: Candidate) -> Contender:
         assert self._memory is not None
@@ -191,7 +196,7 @@ class KernelAlone(Subject):
             self._memory.held.close()
 
     def applied(self, candidate: Candidate) -> Candidate:
-        """Without the settings that have no effect."""
+        """The candidate without the settings that have no effect on this kernel."""
         choices = Choices(candidate)
         self._excerpt.program(self.job.generator(), Chooser(self.name, choices))
         return choices.applied
