@@ -140,10 +140,10 @@ def nested_branches(depth):
 
 def test_programs_at_the_limits_run():
     x = np.float32([1, 2, 3, 4]) * 2.0**-120
-    depth = limits.DEEPEST_CALLS
+    depth = limits.MAX_CALL_DEPTH
     assert len(read(call_chain(depth, 1)).graph.values) == depth + 1
     np.testing.assert_array_equal(run(call_chain(120, 1), x)[0], [-1, -2, -3, -4])
-    np.testing.assert_array_equal(run(nested_branches(limits.DEEPEST_REGIONS), x, np.True_)[0], x)
+    np.testing.assert_array_equal(run(nested_branches(limits.MAX_REGION_DEPTH), x, np.True_)[0], x)
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_programs_at_the_limits_run():
     [
         (call_chain(60, 2), "more than 2,000,000 operations"),
         (call_chain(2000, 1), "nests calls more than 256"),
-        (nested_branches(limits.DEEPEST_REGIONS + 1), "nests loops and branches more than 64"),
+        (nested_branches(limits.MAX_REGION_DEPTH + 1), "nests loops and branches more than 64"),
         (nested_branches(20000), "nests brackets"),
         (main(f"%x: {'tuple<' * 50000}{V}{'>' * 50000}", V, ""), "nests brackets"),
     ],

@@ -1,1 +1,1 @@
-"""StableHLO in, graph out. The only package of the compiler that sees MLIR."""
+"""Imports StableHLO into the graph IR. The only package of the compiler that sees MLIR."""

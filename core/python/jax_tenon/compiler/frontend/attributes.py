@@ -17,8 +17,8 @@ from jax_tenon.compiler.graph.ops import Pairs, Shape, TensorType
 from jax_tenon.compiler.graph.types import BF16, BOOL, BY_NAME, C64, C128, F32, F64, I64, TOKEN, DType
 
 _SPECIAL = {"i1": BOOL, "bf16": BF16, "index": I64, "complex<f32>": C64, "complex<f64>": C128}
-_LARGEST_ARRAY = 1 << 56
-_HIGHEST_RANK = 64
+_MAX_ARRAY_BYTES = 1 << 56
+_MAX_RANK = 64
 
 
 def read_dtype(type: Any) -> DType:
@@ -39,13 +39,13 @@ def read_type(type: Any) -> TensorType:
     if not isinstance(type, ir.RankedTensorType) or not type.has_static_shape:
         raise UnsupportedError(f"the type {type}, which is not an array of static shape")
     dtype, shape = read_dtype(type.element_type), tuple(type.shape)
-    if math.prod(n for n in shape if n) * dtype.size > _LARGEST_ARRAY or len(shape) > _HIGHEST_RANK:
-        raise UnsupportedError(f"the type {type}, which has over 2^56 bytes or {_HIGHEST_RANK} axes")
+    if math.prod(n for n in shape if n) * dtype.size > _MAX_ARRAY_BYTES or len(shape) > _MAX_RANK:
+        raise UnsupportedError(f"the type {type}, which has over 2^56 bytes or {_MAX_RANK} axes")
     return TensorType(dtype, shape)
 
 
 def read_elements(attribute: Any, type: TensorType) -> np.ndarray:
-    """The elements of a dense attribute, or just one of them, with rank 0, if all are equal."""
+    """The elements of a dense attribute. A splat gives a rank-0 array."""
     dtype = type.dtype
     if 0 in type.shape:
         return np.zeros((), dtype.numpy)
@@ -56,7 +56,7 @@ def read_elements(attribute: Any, type: TensorType) -> np.ndarray:
 
 
 def read_printed_elements(text: str, type: TensorType) -> np.ndarray:
-    """The bindings give no buffer for most types, but MLIR prints them exactly."""
+    """Parses a printed `dense<...>`. The bindings give no buffer for most types, but MLIR prints exactly."""
     dtype, shape = type
     start = text.index("dense<") + len("dense<")
     text = text[start : text.index(">", start)]
@@ -83,6 +83,7 @@ def read_raw_elements(data: bytes, type: TensorType) -> np.ndarray:
 
 
 def _read_bits(word: str, dtype: DType) -> int:
+    """The bit pattern of one printed element."""
     if word in ("true", "false"):
         return int(word == "true")
     if not dtype.is_float or word.startswith("0x"):
@@ -90,10 +91,10 @@ def _read_bits(word: str, dtype: DType) -> int:
     number, format = float(word), ml_dtypes.finfo(dtype.numpy)
     if abs(number) >= 2.0 ** (format.minexp + 1):
         return int(np.array(number).astype(dtype.numpy).view(f"u{dtype.size}"))
-    # jaxlib may call with subnormals flushed to zero, so the least numbers are rounded in integers.
+    # jaxlib may call with subnormals flushed to zero, so tiny numbers are rounded in integer arithmetic.
     steps: int = round(abs(Fraction(word)) * 2 ** (format.nmant - format.minexp))
     if not format.nmant:
-        return steps - 1  # a type of powers of two starts at one step, not at zero
+        return steps - 1  # e8m0 has no zero: its pattern 0 is the smallest power of two
     return steps | word.startswith("-") << dtype.bits - 1
 
 
@@ -120,13 +121,13 @@ def padding(op: Any, rank: int) -> Pairs:
 
 
 def choice(op: Any, name: str) -> str:
-    """The value of an enumeration, or "" if it is absent."""
+    """The case of an enum attribute, or "" if it is absent."""
     attribute = optional(op, name)
     return "" if attribute is None else re.split(r"[ <]", str(attribute))[-1].rstrip(">")
 
 
 class Location(Origin):
-    """Printing a location is slow, so it waits until a message needs it."""
+    """An op's MLIR location. Printing one is slow, so it is parsed only on demand."""
 
     __slots__ = ("_location",)
 

@@ -1,4 +1,4 @@
-"""Readers of communication between devices. The module has already been partitioned."""
+"""Readers of collectives. The module has already been through SPMD partitioning."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from jaxlib.mlir import ir
 
 from jax_tenon.api.errors import InvalidProgramError, UnsupportedError
 from jax_tenon.compiler.frontend.attributes import optional, read_elements, read_type
-from jax_tenon.compiler.frontend.reader import ModuleReader, Scope, reads
+from jax_tenon.compiler.frontend.reader import ModuleReader, Nested, Scope, reads
 from jax_tenon.compiler.graph import array as a
 from jax_tenon.compiler.graph import bodies, collectives
-from jax_tenon.compiler.graph.collectives import Groups
+from jax_tenon.compiler.graph.collectives import ReplicaGroups
 from jax_tenon.compiler.graph.ir import Value
 from jax_tenon.compiler.graph.ops import Op
 from jax_tenon.compiler.graph.rounding import keeps_order
@@ -21,6 +21,7 @@ from jax_tenon.compiler.graph.types import I32, U32
 
 
 def _rows(module: ModuleReader, attribute: Any) -> list[list[int]]:
+    """The ids in each replica group or source-target pair, without the padding of -1."""
     if not isinstance(attribute, ir.DenseElementsAttr):
         return module.meshes.groups(attribute)
     type = read_type(attribute.type)
@@ -34,7 +35,7 @@ def _has_channel(op: Any) -> bool:
 
 
 def _as_ranks(module: ModuleReader, rows: list[list[int]], of_partitions: bool) -> list[list[int]]:
-    """Rows of partitions stand for one row in each replica, and the other way round."""
+    """Turns groups of partition ids into ranks, once for each replica, or the reverse for replica ids."""
     replicas, partitions = module.replicas, module.partitions
     count = partitions if of_partitions else replicas
     if any(number >= count for row in rows for number in row):
@@ -44,35 +45,41 @@ def _as_ranks(module: ModuleReader, rows: list[list[int]], of_partitions: bool) 
     return [[r * partitions + p for r in row] for p in range(partitions) for row in rows]
 
 
-def _whole(module: ModuleReader, groups: Groups) -> Groups:
+def _require_all_ranks(module: ModuleReader, groups: ReplicaGroups) -> ReplicaGroups:
     devices = module.replicas * module.partitions
     if sorted(rank for group in groups for rank in group) != list(range(devices)):
         raise InvalidProgramError(f"its groups do not name each of the program's {devices} devices once")
     return groups
 
 
-def _even(groups: Groups) -> Groups:
+def _require_equal_sizes(groups: ReplicaGroups) -> ReplicaGroups:
     if len(set(map(len, groups))) > 1:
         raise UnsupportedError("its groups differ in size")
     return groups
 
 
-def _pairwise_groups(module: ModuleReader, listed: Any, of_partitions: bool) -> Groups:
-    everyone = [list(range(module.partitions if of_partitions else module.replicas))]
-    return _whole(
-        module, _as_ranks(module, (listed is not None and _rows(module, listed)) or everyone, of_partitions)
+def _groups_along(module: ModuleReader, listed: Any, of_partitions: bool) -> ReplicaGroups:
+    """The groups of StableHLO's `cross_partition` mode, or else of its `cross_replica` mode."""
+    all_ids = [list(range(module.partitions if of_partitions else module.replicas))]
+    return _require_all_ranks(
+        module, _as_ranks(module, (listed is not None and _rows(module, listed)) or all_ids, of_partitions)
     )
 
 
-def _groups(module: ModuleReader, op: Any) -> Groups:
-    """Of a gather or a reduction, which the specification numbers in three ways."""
+def _replica_groups(module: ModuleReader, op: Any) -> ReplicaGroups:
+    """Those of an all-gather, an all-reduce or a reduce-scatter, as ranks.
+
+    StableHLO's modes are, in order: `cross_replica`, `flattened_ids` and `cross_replica_and_partition`.
+    """
     listed = op.attributes["replica_groups"]
     if not _has_channel(op):
-        return _pairwise_groups(module, listed, of_partitions=False)
+        return _groups_along(module, listed, of_partitions=False)
     if optional(op, "use_global_device_ids") is not None:
-        return _whole(module, _rows(module, listed))
+        return _require_all_ranks(module, _rows(module, listed))
     rows, partitions = _rows(module, listed) or [list(range(module.replicas))], module.partitions
-    return _whole(module, [[r * partitions + p for p in range(partitions) for r in row] for row in rows])
+    return _require_all_ranks(
+        module, [[r * partitions + p for p in range(partitions) for r in row] for row in rows]
+    )
 
 
 def _checked(scope: Scope, op: Any, results: list[Value]) -> list[Value]:
@@ -81,66 +88,76 @@ def _checked(scope: Scope, op: Any, results: list[Value]) -> list[Value]:
     return results
 
 
-def _divisible(x: Value, axis: int, groups: Groups) -> Value:
+def _divisible(x: Value, axis: int, groups: ReplicaGroups) -> Value:
     if x.shape[axis] % len(groups[0]):
         raise InvalidProgramError("the size of its groups does not divide the axis that it splits")
     return x
 
 
-def _reduce(scope: Scope, op: Any, x: Value, groups: collectives.Groups, axis: int | None = None) -> Value:
+def _reduce(scope: Scope, op: Any, x: Value, groups: ReplicaGroups, axis: int | None = None) -> Value:
     """An all-reduce or, with an axis, a reduce-scatter."""
     body = scope.body(op.regions[0])
     x, monoid = a.convert(x, body.graph.results[0].dtype), a.monoid_of(body.graph)
 
-    def fold(stack: Value) -> Value:
+    def reducer(stack: Value) -> Value:
         if monoid is not None:
             return a.reduce(monoid, stack, 0)
-        (stack,) = bodies.shorten(body, [stack])
+        (stack,) = bodies.reduce_pairwise(body, [stack])
         rows = (a.along(stack, 0, i) for i in range(stack.shape[0]))
-        return reduce(lambda total, row: bodies.apply(body, [total, row], row.shape)[0], rows)
+        return reduce(lambda accumulator, row: bodies.apply(body, [accumulator, row], row.shape)[0], rows)
 
     if monoid is not None and keeps_order(monoid, x.dtype) and len(set(map(len, groups))) == 1:
-        return collectives.multiply(x, groups, axis)
+        return collectives.reduce_product(x, groups, axis)
     if axis is None:
-        return collectives.all_reduce(x, groups, fold, monoid is Op.ADD)
-    return collectives.reduce_scatter(x, axis, groups, fold, monoid is Op.ADD)
+        return collectives.all_reduce(x, groups, reducer, monoid is Op.ADD)
+    return collectives.reduce_scatter(x, axis, groups, reducer, monoid is Op.ADD)
 
 
 @reads("all_reduce")
 def all_reduce(scope: Scope, op: Any, *operands: Value) -> list[Value]:
-    groups = _groups(scope.module, op)
+    groups = _replica_groups(scope.module, op)
     return [_reduce(scope, op, x, groups) for x in operands]
 
 
 @reads("cross-replica-sum")
-def sum_over_replicas(scope: Scope, op: Any, x: Value) -> Value:
-    return collectives.all_reduce(x, _groups(scope.module, op), lambda s: a.reduce(Op.ADD, s, 0), True)
+def cross_replica_sum(scope: Scope, op: Any, x: Value) -> Value:
+    return collectives.all_reduce(
+        x, _replica_groups(scope.module, op), lambda s: a.reduce(Op.ADD, s, 0), True
+    )
 
 
 @reads("reduce_scatter")
 def reduce_scatter(scope: Scope, op: Any, operand: Value) -> list[Value]:
-    groups, axis = _even(_groups(scope.module, op)), op.attributes["scatter_dimension"].value
+    groups, axis = (
+        _require_equal_sizes(_replica_groups(scope.module, op)),
+        op.attributes["scatter_dimension"].value,
+    )
     return _checked(scope, op, [_reduce(scope, op, _divisible(operand, axis, groups), groups, axis)])
 
 
 @reads("all_gather")
 def all_gather(scope: Scope, op: Any, *operands: Value) -> list[Value]:
-    groups, axis = _even(_groups(scope.module, op)), op.attributes["all_gather_dim"].value
+    groups, axis = (
+        _require_equal_sizes(_replica_groups(scope.module, op)),
+        op.attributes["all_gather_dim"].value,
+    )
     return _checked(scope, op, [collectives.all_gather(x, axis, groups) for x in operands])
 
 
 @reads("all_to_all")
 def all_to_all(scope: Scope, op: Any, *operands: Value) -> list[Value]:
-    groups = _even(_pairwise_groups(scope.module, op.attributes["replica_groups"], _has_channel(op)))
-    split, joined = (op.attributes[name].value for name in ("split_dimension", "concat_dimension"))
-    swapped = [collectives.all_to_all(_divisible(x, split, groups), split, joined, groups) for x in operands]
-    return _checked(scope, op, swapped)
+    groups = _require_equal_sizes(
+        _groups_along(scope.module, op.attributes["replica_groups"], _has_channel(op))
+    )
+    split, concat = (op.attributes[name].value for name in ("split_dimension", "concat_dimension"))
+    results = [collectives.all_to_all(_divisible(x, split, groups), split, concat, groups) for x in operands]
+    return _checked(scope, op, results)
 
 
 def _permute(scope: Scope, op: Any, x: Value, pairs: list[list[int]]) -> Value:
     module, of_partitions = scope.module, _has_channel(op)
     source_of = {target: source for source, target in _as_ranks(module, pairs, of_partitions)}
-    return collectives.permute(x, _pairwise_groups(module, None, of_partitions), source_of)
+    return collectives.permute(x, _groups_along(module, None, of_partitions), source_of)
 
 
 @reads("collective_permute")
@@ -150,10 +167,11 @@ def permute(scope: Scope, op: Any, x: Value) -> Value:
 
 @reads("collective_broadcast")
 def broadcast(scope: Scope, op: Any, *operands: Value) -> list[Value]:
+    """collective_broadcast(x)  ->  collective_permute(x) from the first rank of each group to all of it."""
     module = scope.module
-    everyone = [list(range(module.partitions if _has_channel(op) else module.replicas))]
-    rows = _rows(module, op.attributes["replica_groups"]) or everyone
-    if len(operands) != len(op.results) and len(everyone[0]) > 1:
+    all_ids = [list(range(module.partitions if _has_channel(op) else module.replicas))]
+    rows = _rows(module, op.attributes["replica_groups"]) or all_ids
+    if len(operands) != len(op.results) and len(all_ids[0]) > 1:
         raise UnsupportedError("a root that is chosen at run time")
     pairs = [[row[0], member] for row in rows for member in row]
     return [_permute(scope, op, x, pairs) for x in operands[: len(op.results)]]
@@ -161,8 +179,8 @@ def broadcast(scope: Scope, op: Any, *operands: Value) -> list[Value]:
 
 def ragged_all_to_all(scope: Scope, configuration: Any, operands: list[Value]) -> Value:
     x, output, starts, sizes, targets, _received = operands
-    groups = _pairwise_groups(scope.module, configuration["replica_groups"], "channel_id" in configuration)
-    _even(groups)
+    groups = _groups_along(scope.module, configuration["replica_groups"], "channel_id" in configuration)
+    _require_equal_sizes(groups)
     if x.dtype is not output.dtype or x.shape[1:] != output.shape[1:]:
         raise InvalidProgramError("its operand's rows differ from its output's")
     if sizes.rank != 1 or {starts.shape, targets.shape} != {sizes.shape} or sizes.size % len(groups[0]):
@@ -171,7 +189,7 @@ def ragged_all_to_all(scope: Scope, configuration: Any, operands: list[Value]) -
 
 
 def _own_row(scope: Scope, op: Any) -> list[Value]:
-    """Of a table with a row for each device."""
+    """This rank's row of the op's `places` table, as scalars."""
     places = np.array(_rows(scope.module, op.attributes["places"]), np.int32)
     rank = collectives.rank(scope.module.replicas * scope.module.partitions)
     return [
@@ -183,7 +201,7 @@ def _own_row(scope: Scope, op: Any) -> list[Value]:
 
 
 def shard(scope: Scope, op: Any, x: Value) -> Value:
-    """The table numbers the device's shard in each dimension."""
+    """tenon.shard(x)  ->  dynamic_slice(x). `places` gives each rank's shard index in each dimension."""
     shape = scope.result(op).shape
     return a.dynamic_slice(
         x, [number * size for number, size in zip(_own_row(scope, op), shape, strict=True)], shape
@@ -191,7 +209,10 @@ def shard(scope: Scope, op: Any, x: Value) -> Value:
 
 
 def unreduced(scope: Scope, op: Any, x: Value) -> Value:
-    """The table says which copy of a shard the device has, and then numbers the shard in each dimension."""
+    """tenon.unreduced(x)  ->  dynamic_update(zeros, x) on the first copy of a shard, and zeros on others.
+
+    `places` gives each rank's copy index, then its shard index in each dimension.
+    """
     (copy, *place), (dtype, shape) = _own_row(scope, op), scope.result(op)
     starts = [number * size for number, size in zip(place, x.shape, strict=True)]
     zeros = a.full(shape, 0, dtype)
@@ -199,7 +220,7 @@ def unreduced(scope: Scope, op: Any, x: Value) -> Value:
 
 
 @reads("replica_id", "partition_id")
-def device_number(scope: Scope, op: Any) -> Value:
+def device_id(scope: Scope, op: Any) -> Value:
     module = scope.module
     rank = a.convert(collectives.rank(module.replicas * module.partitions), U32)
     if op.name == "stablehlo.replica_id":
@@ -210,7 +231,8 @@ def device_number(scope: Scope, op: Any) -> Value:
 @reads("sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier", "sdy.all_reduce")
 @reads("sdy.all_gather", "sdy.all_slice", "sdy.all_to_all", "sdy.collective_permute", "sdy.reduce_scatter")
 @reads("sdy.sharded_to_unreduced", "sdy.replicated_to_unreduced", "collective_reduce")
-def exchange_with_self(scope: Scope, op: Any, *operands: Value) -> list[Value]:
+def single_device_collective(scope: Scope, op: Any, *operands: Value) -> list[Value]:
+    """collective(x)  ->  x, on one device."""
     module, types = scope.module, scope.results(op)
     devices = module.partitions if op.name.startswith("sdy.") else module.replicas * module.partitions
     if devices > 1 or [x.shape for x in operands] != [type.shape for type in types]:
@@ -219,14 +241,14 @@ def exchange_with_self(scope: Scope, op: Any, *operands: Value) -> list[Value]:
 
 
 @reads("async_start")
-def start(scope: Scope, op: Any, *operands: Value) -> tuple[Any, ...]:
-    """The work is done at once, and the future is the tuple of its results."""
+def async_start(scope: Scope, op: Any, *operands: Value) -> Nested:
+    """Runs the region synchronously. The future is the tuple of its results."""
     block = op.regions[0].blocks[0]
     return tuple(scope.read_block(block, operands[: len(block.arguments)]))
 
 
 @reads("async_done")
-def finish(_scope: Scope, _op: Any, future: tuple[Any, ...]) -> list[Any]:
+def async_done(_scope: Scope, _op: Any, future: tuple[Nested, ...]) -> list[Nested]:
     return list(future)
 
 
@@ -241,7 +263,8 @@ def sharding_group(*_: Any) -> list[Value]:
 
 
 @reads("sdy.manual_computation", "sdy.named_computation")
-def local_computation(scope: Scope, op: Any, *operands: Value) -> list[Any]:
+def local_computation(scope: Scope, op: Any, *operands: Value) -> list[Nested]:
+    """Inlines the region, if its local shapes equal the global ones."""
     block = op.regions[0].blocks[0]
     if [x.type for x in operands] != scope.module.leaf_types([x.type for x in block.arguments]):
         raise UnsupportedError("it needs more than one device")

@@ -1,6 +1,6 @@
-"""Readers of products, convolutions, transforms and factorisations.
+"""Readers of dots, convolutions, FFTs and factorisations.
 
-Every product is computed in at least its operands' type, which satisfies any `precision`.
+Every dot is computed in at least its operands' type, which satisfies any `precision`.
 """
 
 from __future__ import annotations
@@ -20,25 +20,26 @@ from jax_tenon.compiler.graph.ops import Convolution, DotAxes, Op, Pairs, Slidin
 from jax_tenon.compiler.graph.types import BY_NAME, I64
 
 
-def _pairs(left: Any, right: Any) -> Pairs:
-    return tuple(zip(left, right, strict=True))
+def _pairs(lhs: Any, rhs: Any) -> Pairs:
+    return tuple(zip(lhs, rhs, strict=True))
 
 
 @reads("dot_general")
-def dot_general(scope: Scope, op: Any, left: Value, right: Value) -> Value:
+def dot_general(scope: Scope, op: Any, lhs: Value, rhs: Value) -> Value:
     n = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
     batch = _pairs(n.lhs_batching_dimensions, n.rhs_batching_dimensions)
     contracted = _pairs(n.lhs_contracting_dimensions, n.rhs_contracting_dimensions)
-    return a.dot(left, right, DotAxes(batch, contracted), scope.result(op).dtype)
+    return a.dot(lhs, rhs, DotAxes(batch, contracted), scope.result(op).dtype)
 
 
 @reads("dot")
-def dot(scope: Scope, op: Any, left: Value, right: Value) -> Value:
-    return a.dot(left, right, DotAxes((), ((left.rank - 1, 0),)), scope.result(op).dtype)
+def dot(scope: Scope, op: Any, lhs: Value, rhs: Value) -> Value:
+    return a.dot(lhs, rhs, DotAxes((), ((lhs.rank - 1, 0),)), scope.result(op).dtype)
 
 
 @reads("einsum", "unary_einsum")
 def einsum(scope: Scope, op: Any, *operands: Value) -> Value:
+    """einsum(x, y)  ->  reduce_sum(broadcast(x) * broadcast(y))."""
     inputs, _, output = op.attributes["einsum_config"].value.partition("->")
     terms = inputs.split(",")[-len(operands) :]
     sizes = {
@@ -60,6 +61,7 @@ def einsum(scope: Scope, op: Any, *operands: Value) -> Value:
 
 @reads("convolution", "dynamic_conv")
 def convolution(scope: Scope, op: Any, x: Value, kernel: Value, amounts: Value | None = None) -> Value:
+    """conv(x, w)  ->  transpose(CONVOLUTION(transpose(x), transpose(w))), with the features last."""
     n = stablehlo.ConvDimensionNumbers(op.attributes["dimension_numbers"])
     if x.dtype is BY_NAME["float8_e8m0fnu"]:  # which has no zero to pad with
         x = a.convert(x, x.dtype.wide)
@@ -105,8 +107,8 @@ def cholesky(_scope: Scope, op: Any, x: Value) -> Value:
 
 
 @reads("triangular_solve")
-def triangular_solve(_scope: Scope, op: Any, matrix: Value, target: Value) -> Value:
+def triangular_solve(_scope: Scope, op: Any, matrix: Value, rhs: Value) -> Value:
     transpose = choice(op, "transpose_a")
     flags = flag(op, "left_side"), flag(op, "lower"), flag(op, "unit_diagonal")
     solve = Solve(*flags, transpose != "NO_TRANSPOSE", transpose == "ADJOINT")
-    return emit(Op.TRIANGULAR_SOLVE, (matrix, target), *target.type, solve)
+    return emit(Op.TRIANGULAR_SOLVE, (matrix, rhs), *rhs.type, solve)

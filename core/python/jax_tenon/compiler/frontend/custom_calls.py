@@ -12,9 +12,9 @@ from jaxlib.mlir.dialects import stablehlo
 from jax_tenon.api.errors import InvalidProgramError, UnsupportedError
 from jax_tenon.compiler.frontend.attributes import flag, optional, read_dtype, read_elements, read_type
 from jax_tenon.compiler.frontend.collectives import ragged_all_to_all, shard, unreduced
-from jax_tenon.compiler.frontend.control import as_results, known_function
+from jax_tenon.compiler.frontend.control import as_results, read_builtin
 from jax_tenon.compiler.frontend.ragged import ragged_dot
-from jax_tenon.compiler.frontend.reader import Scope, leaves, reads
+from jax_tenon.compiler.frontend.reader import Nested, ReadResults, Scope, leaves, reads
 from jax_tenon.compiler.graph import array as a
 from jax_tenon.compiler.graph import bodies
 from jax_tenon.compiler.graph.bodies import Body
@@ -32,7 +32,7 @@ _ARRAY_TYPES = {"I8": "i1", "I16": "i2", "I32": "i4", "I64": "i8", "F32": "f4", 
 
 
 @reads("custom_call")
-def custom_call(scope: Scope, op: Any, *nested: Any) -> Any:
+def custom_call(scope: Scope, op: Any, *nested: Nested) -> ReadResults:
     target, operands, types = op.attributes["call_target_name"].value, leaves(nested), scope.results(op)
     if target in _ANNOTATIONS or target.startswith("xla.sdy."):
         return list(nested[: len(op.results)])
@@ -41,8 +41,8 @@ def custom_call(scope: Scope, op: Any, *nested: Any) -> Any:
     if target == "shape_assertion" or target.startswith("stablehlo.dynamic_"):
         raise UnsupportedError("shapes must be known when the program is compiled")
     if target == "tenon.ragged_dot":
-        left, right, sizes = operands
-        return ragged_dot(left, right, sizes, op.attributes["dimension_numbers"], types[0])
+        lhs, rhs, sizes = operands
+        return ragged_dot(lhs, rhs, sizes, op.attributes["dimension_numbers"], types[0])
     if target == "tenon.shard":
         return shard(scope, op, *operands)
     if target == "tenon.unreduced":
@@ -52,27 +52,28 @@ def custom_call(scope: Scope, op: Any, *nested: Any) -> Any:
     if target == "ApproxTopK":
         return _exact_top_k(scope, op, operands, types)
     if target.startswith("mhlo.") or target == "TopK":
-        result = known_function(scope, op, target, optional(op, "mhlo.attributes"), operands)
+        result = read_builtin(scope, op, target, optional(op, "mhlo.attributes"), operands)
         if result is not None:
             return result
     operand_types = tuple(x.type for x in operands)
-    operand_orders = _orders(op, "operand_layouts", operand_types)
-    result_orders = _orders(op, "result_layouts", types)
+    operand_orders = _layouts(op, "operand_layouts", operand_types)
+    result_orders = _layouts(op, "result_layouts", types)
     orders, has_effect = (operand_orders, result_orders), flag(op, "has_side_effect")
     call = Call(target, _configuration(op), operand_types, tuple(types), *orders, _aliases(op), has_effect)
     stored = [
         TensorType(t, tuple(s[d] for d in order)) for (t, s), order in zip(types, result_orders, strict=True)
     ]
-    results = emit_tuple(Op.CUSTOM_CALL, map(_arranged, operands, operand_orders), stored, call)
+    results = emit_tuple(Op.CUSTOM_CALL, map(_transposed, operands, operand_orders), stored, call)
     inverses = ([order.index(d) for d in range(len(order))] for order in result_orders)
-    return as_results(op, list(map(_arranged, results, inverses)))
+    return as_results(op, list(map(_transposed, results, inverses)))
 
 
-def _arranged(x: Value, order: Sequence[int]) -> Value:
+def _transposed(x: Value, order: Sequence[int]) -> Value:
     return a.transpose(x, order) if x.rank > 1 else x
 
 
 def _exact_top_k(scope: Scope, op: Any, operands: list[Value], types: list[TensorType]) -> list[Value]:
+    """ApproxTopK(xs)  ->  slice(sort(xs))."""
     axis, arrays = int(_configuration(op)["reduction_dim"]), operands[: len(types)]
     comparator = scope.module.function(op.attributes["called_computations"][0].value)
     expected = [TensorType(x.dtype, ()) for x in arrays for _ in range(2)], [TensorType(BOOL, ())]
@@ -84,7 +85,8 @@ def _exact_top_k(scope: Scope, op: Any, operands: list[Value], types: list[Tenso
     return [a.along(x, axis, slice(types[0].shape[axis])) for x in ordered]
 
 
-def _orders(op: Any, name: str, types: Sequence[TensorType]) -> tuple[Shape, ...]:
+def _layouts(op: Any, name: str, types: Sequence[TensorType]) -> tuple[Shape, ...]:
+    """Each array's axes from major to minor. XLA lists them from minor to major."""
     layouts = optional(op, name)
     if layouts is None or len(layouts) != len(types):
         return tuple(tuple(range(len(type.shape))) for type in types)

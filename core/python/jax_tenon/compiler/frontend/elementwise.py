@@ -83,11 +83,13 @@ def bitcast(scope: Scope, op: Any, x: Value) -> Value:
 
 @reads("clamp")
 def clamp(_scope: Scope, _op: Any, low: Value, x: Value, high: Value) -> Value:
+    """clamp(low, x, high)  ->  min(max(x, low), high)."""
     return a.minimum(a.maximum(x, low), high)
 
 
 @reads("compare")
 def compare(_scope: Scope, op: Any, x: Value, y: Value) -> Value:
+    """x > y  ->  y < x, and x >= y  ->  y <= x. A total order compares ORDER_KEY(x) with ORDER_KEY(y)."""
     if x.dtype.is_float and choice(op, "compare_type") == "TOTALORDER":
         key = unsigned(max(8, x.dtype.bits))
         x, y = (a.elementwise(Op.ORDER_KEY, v, dtype=key) for v in (x, y))

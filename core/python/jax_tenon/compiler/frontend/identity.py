@@ -1,4 +1,4 @@
-"""What a program is, apart from where its lines lie and what its operations are called."""
+"""Hashes a program without its debug information, so that moved lines and renamed ops do not change it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import hashlib
 from dataclasses import dataclass
 
 from jax_tenon.compiler.frontend.attributes import Location
-from jax_tenon.compiler.frontend.limits import DEEPEST_REGIONS
+from jax_tenon.compiler.frontend.limits import MAX_REGION_DEPTH
 from jax_tenon.compiler.frontend.parse import parse
 
 
@@ -17,13 +17,13 @@ class Identity:
 
 
 def identify(code: bytes) -> Identity | None:
-    """None for a program that nests too deeply to print."""
+    """The program's digest and op names, or None if it nests too deeply to print."""
     module = parse(code)
     names = []
-    waiting = [(module.operation, -1)]
-    while waiting:
-        outer, depth = waiting.pop()
-        if depth > DEEPEST_REGIONS:
+    worklist = [(module.operation, -1)]
+    while worklist:
+        outer, depth = worklist.pop()
+        if depth > MAX_REGION_DEPTH:
             return None
         for region in outer.regions:
             for block in region.blocks:
@@ -31,7 +31,7 @@ def identify(code: bytes) -> Identity | None:
                     op = view.operation
                     names.append(Location(op).name)
                     if len(op.regions):
-                        waiting.append((op, depth + 1))
+                        worklist.append((op, depth + 1))
     # The generic form leaves nothing out, and numbers values without regard to their names.
     text = module.operation.get_asm(binary=True, enable_debug_info=False, print_generic_op_form=True)
     return Identity(hashlib.blake2b(text, digest_size=32).hexdigest(), names)

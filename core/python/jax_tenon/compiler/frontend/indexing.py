@@ -1,4 +1,4 @@
-"""Readers of operations that index by data. All become GATHER or SCATTER."""
+"""Readers of operations with run-time indices. All become GATHER or SCATTER."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def dynamic_update_slice(_scope: Scope, _op: Any, x: Value, block: Value, *start
 
 
 def _take(x: Value, positions: Sequence[Value], shape: Shape) -> Value:
-    """The element of `x` at these positions, one for each axis, which are clamped."""
+    """Gathers x[positions], with one array of clamped positions for each axis."""
     if 0 in x.shape:
         return a.full(shape, 0, x.dtype)
     window = Window((0,) * x.rank, ((),) * x.rank, tuple((d, n - 1) for d, n in enumerate(x.shape)))
@@ -37,18 +37,20 @@ def _take(x: Value, positions: Sequence[Value], shape: Shape) -> Value:
 
 
 def entries(vector: Value) -> list[Value]:
+    """The elements of a vector, as int64 scalars."""
     return [a.convert(a.at(vector, d), I64) for d in range(vector.size)]
 
 
 @reads("real_dynamic_slice")
 def strided_slice(scope: Scope, op: Any, x: Value, starts: Value, _limits: Value, strides: Value) -> Value:
+    """real_dynamic_slice(x, starts, strides)  ->  gather(x, starts + iota * strides)."""
     shape = scope.result(op).shape
     steps = enumerate(zip(entries(starts), entries(strides), strict=True))
     return _take(x, [start + a.iota(shape, d, I64) * stride for d, (start, stride) in steps], shape)
 
 
 def pad_to(x: Value, filler: Value, lows: Sequence[Value], gaps: Sequence[Value], shape: Shape) -> Value:
-    """Pads by amounts that are known only at run time."""
+    """dynamic_pad(x)  ->  select(in bounds, gather(x, (iota - low) / (gap + 1)), filler)."""
     inside, positions = a.full(shape, True, BOOL), []
     for d, (low, gap) in enumerate(zip(lows, gaps, strict=True)):
         offset = a.iota(shape, d, I64) - low
@@ -64,25 +66,25 @@ def dynamic_pad(
     return pad_to(x, filler, entries(lows), entries(gaps), scope.result(op).shape)
 
 
-class _Numbers(NamedTuple):
+class _DimensionNumbers(NamedTuple):
     """Gather's and scatter's dimension numbers. The "slices" are the result or the updates."""
 
     window_axes: Sequence[int]  # of the slices
-    dropped_axes: Sequence[int]  # of the array
+    collapsed_axes: Sequence[int]  # of the array
     array_batch_axes: Sequence[int]
     index_batch_axes: Sequence[int]
     indexed_axes: Sequence[int]  # of the array
     vector_axis: int  # of the indices
 
 
-def _locate(
-    array: Shape, indices: Value, slices: Shape, n: _Numbers
+def _indexing_map(
+    array: Shape, indices: Value, slices: Shape, n: _DimensionNumbers
 ) -> tuple[Window, list[Value], list[int]]:
-    """The window, its starts, and the axes of the slices that the starts vary along."""
+    """A gather's or scatter's `Window`, its starts, and the axes of the slices that the starts vary along."""
     if n.vector_axis == indices.rank:
         indices = a.at(indices, None)
     batch_axes = [d for d in range(len(slices)) if d not in n.window_axes]
-    windowed = [d for d in range(len(array)) if d not in n.dropped_axes and d not in n.array_batch_axes]
+    windowed = [d for d in range(len(array)) if d not in n.collapsed_axes and d not in n.array_batch_axes]
     slice_axis = dict(zip(windowed, n.window_axes, strict=True))
     for d, index_axis in zip(n.array_batch_axes, n.index_batch_axes, strict=True):
         slice_axis[d] = batch_axes[index_axis - (index_axis > n.vector_axis)]
@@ -98,11 +100,13 @@ def _locate(
 def gather(scope: Scope, op: Any, x: Value, indices: Value, *_sizes: Value) -> Value:
     n = stablehlo.GatherDimensionNumbers(op.attributes["dimension_numbers"])
     batches = n.operand_batching_dims, n.start_indices_batching_dims
-    numbers = _Numbers(n.offset_dims, n.collapsed_slice_dims, *batches, n.start_index_map, n.index_vector_dim)
+    numbers = _DimensionNumbers(
+        n.offset_dims, n.collapsed_slice_dims, *batches, n.start_index_map, n.index_vector_dim
+    )
     shape = scope.result(op).shape
     if 0 in x.shape or 0 in integers(op, "slice_sizes"):
         return a.full(shape, 0, x.dtype)
-    window, starts, axes = _locate(x.shape, indices, shape, numbers)
+    window, starts, axes = _indexing_map(x.shape, indices, shape, numbers)
     return emit(Op.GATHER, (x, *(a.broadcast_in(s, shape, axes) for s in starts)), x.dtype, shape, window)
 
 
@@ -115,8 +119,8 @@ def index_select(scope: Scope, op: Any, x: Value, indices: Value) -> Value:
     if shape != expected or len(batch) > axis or x.shape[: len(batch)] != indices.shape[: len(batch)]:
         raise InvalidProgramError("the shapes do not agree")
     window_axes = [*range(len(batch), axis), *range(axis + indices.rank - len(batch), len(shape))]
-    window, (start,), axes = _locate(
-        x.shape, indices, shape, _Numbers(window_axes, [axis], batch, batch, [axis], indices.rank)
+    window, (start,), axes = _indexing_map(
+        x.shape, indices, shape, _DimensionNumbers(window_axes, [axis], batch, batch, [axis], indices.rank)
     )
     return emit(Op.GATHER, (x, a.broadcast_in(start, shape, axes)), x.dtype, shape, window)
 
@@ -129,7 +133,7 @@ def scatter(scope: Scope, op: Any, *operands: Value) -> list[Value]:
     arrays, updates = (list(map(a.convert, x, promoted)) for x in (operands[:count], operands[count + 1 :]))
     n = stablehlo.ScatterDimensionNumbers(op.attributes["scatter_dimension_numbers"])
     batches = n.input_batching_dims, n.scatter_indices_batching_dims
-    numbers = _Numbers(
+    numbers = _DimensionNumbers(
         n.update_window_dims,
         n.inserted_window_dims,
         *batches,
@@ -139,11 +143,11 @@ def scatter(scope: Scope, op: Any, *operands: Value) -> list[Value]:
     shape = updates[0].shape
     if 0 in shape or 0 in arrays[0].shape:
         return arrays
-    window, starts, axes = _locate(arrays[0].shape, operands[count], shape, numbers)
+    window, starts, axes = _indexing_map(arrays[0].shape, operands[count], shape, numbers)
     # JAX documents that a window that is partly outside is dropped whole, and its gradients rely on it.
-    keep = a.full([shape[d] for d in axes], True, BOOL)
+    mask = a.full([shape[d] for d in axes], True, BOOL)
     for start, (_, limit) in zip(starts, window.dynamic, strict=True):
-        keep = keep & (start >= 0) & (start <= min(limit, start.dtype.limits[1]))
-    where = [a.broadcast_in(x, shape, axes) for x in (keep, *starts)]
+        mask = mask & (start >= 0) & (start <= min(limit, start.dtype.limits[1]))
+    where = [a.broadcast_in(x, shape, axes) for x in (mask, *starts)]
     unique = optional(op, "unique_indices")
     return bodies.scatter(body, arrays, updates, where, window._replace(unique=bool(unique and unique.value)))

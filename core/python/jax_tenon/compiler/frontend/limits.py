@@ -13,24 +13,26 @@ from jaxlib.mlir import ir
 from jax_tenon.api.errors import InvalidProgramError, UnsupportedError
 
 MAX_OPERATIONS = 2_000_000
-DEEPEST_CALLS = 256
-DEEPEST_REGIONS = 64
-DEEPEST_BRACKETS = 256
+MAX_CALL_DEPTH = 256
+MAX_REGION_DEPTH = 64
+MAX_BRACKET_DEPTH = 256
 
 _CALLEE = {"func.call": "callee", "stablehlo.composite": "decomposition"}
 _NOT_BRACKETS = re.compile(rb'"[^"\\\n]*(?:\\.[^"\\\n]*)*"|//[^\r\n]*|->')
 
 
 def check_text(code: bytes) -> None:
-    """MLIR's parser recurses at every bracket, and would overflow the stack."""
+    """Refuses deeply nested brackets, on which MLIR's recursive parser would overflow the stack."""
     brackets = re.sub(rb"[^()\[\]{}<>]+", b"", _NOT_BRACKETS.sub(b"", code))
     opens = np.isin(np.frombuffer(brackets, np.uint8), list(b"([{<"))
-    if np.cumsum(np.where(opens, 1, -1)).max(initial=0) > DEEPEST_BRACKETS:
-        raise UnsupportedError(f"the program nests brackets more than {DEEPEST_BRACKETS} deep")
+    if np.cumsum(np.where(opens, 1, -1)).max(initial=0) > MAX_BRACKET_DEPTH:
+        raise UnsupportedError(f"the program nests brackets more than {MAX_BRACKET_DEPTH} deep")
 
 
 @dataclass
 class _Extent:
+    """A function's count of ops, and its depths of nested regions and of calls."""
+
     operations: int = 0
     regions: int = 0
     calls: int = 0
@@ -39,16 +41,16 @@ class _Extent:
 
 def _measure(function: Any) -> _Extent:
     extent = _Extent()
-    waiting = [(function.regions[0], 0)]
-    while waiting:
-        region, depth = waiting.pop()
+    worklist = [(function.regions[0], 0)]
+    while worklist:
+        region, depth = worklist.pop()
         extent.regions = max(extent.regions, depth)
         for block in region.blocks:
             for view in block.operations:
                 op = view.operation
                 extent.operations += 1
                 if len(op.regions):
-                    waiting += [(inner, depth + 1) for inner in op.regions]
+                    worklist += [(inner, depth + 1) for inner in op.regions]
                 if (name := op.name) in _CALLEE:
                     extent.callees.append((op.attributes[_CALLEE[name]].value, depth))
                 elif name == "stablehlo.custom_call" and "called_computations" in op.attributes:
@@ -58,16 +60,19 @@ def _measure(function: Any) -> _Extent:
 
 
 def call_depths(functions: dict[str, Any]) -> dict[str, int]:
-    """For main and all that it calls, callees first, the longest chain of calls that starts there."""
+    """The height in the call graph of each function that main reaches, callees first.
+
+    Refuses recursion, and a program that would exceed a limit once it is inlined.
+    """
     extents: dict[str, _Extent] = {}
-    waiting = ["main"]
-    while waiting:
-        name = waiting.pop()
+    worklist = ["main"]
+    while worklist:
+        name = worklist.pop()
         if name not in extents:
             if name not in functions or not len(functions[name].regions[0].blocks):
                 raise InvalidProgramError(f"the program does not define the function {name}")
             extents[name] = _measure(functions[name])
-            waiting += [callee for callee, _ in extents[name].callees]
+            worklist += [callee for callee, _ in extents[name].callees]
     callees = {name: [callee for callee, _ in extent.callees] for name, extent in extents.items()}
     try:
         order = list(TopologicalSorter(callees).static_order())
@@ -89,7 +94,7 @@ def _check(extent: _Extent) -> None:
             f"the program has more than {MAX_OPERATIONS:,} operations once its calls are inlined; "
             "use lax.scan or lax.fori_loop for what repeats"
         )
-    if extent.regions > DEEPEST_REGIONS:
-        raise UnsupportedError(f"the program nests loops and branches more than {DEEPEST_REGIONS} deep")
-    if extent.calls > DEEPEST_CALLS:
-        raise UnsupportedError(f"the program nests calls more than {DEEPEST_CALLS} deep")
+    if extent.regions > MAX_REGION_DEPTH:
+        raise UnsupportedError(f"the program nests loops and branches more than {MAX_REGION_DEPTH} deep")
+    if extent.calls > MAX_CALL_DEPTH:
+        raise UnsupportedError(f"the program nests calls more than {MAX_CALL_DEPTH} deep")

@@ -19,7 +19,7 @@ _MESH = re.compile(rf'@(?:{_NAME}|([\w$.-]+))|(?<!_)mesh<(?:"(?:[^"\\]|\\.)*"|<.
 
 @dataclass(frozen=True)
 class Axis:
-    """A mesh axis, or the factor of one that comes after factors whose product is `before`."""
+    """A mesh axis, or Shardy's sub-axis `"name":(before)size`, where `before` is its pre-size."""
 
     name: str  # as printed, with its escapes
     before: int
@@ -30,7 +30,7 @@ class Axis:
 class Mesh:
     reference: str
     axes: tuple[Axis, ...]
-    order: tuple[int, ...]  # the partition at each position, or nothing if they simply count up
+    order: tuple[int, ...]  # Shardy's `device_ids`: the partition at each position, or empty for an iota
 
     @property
     def size(self) -> int:
@@ -38,7 +38,7 @@ class Mesh:
 
     @property
     def owner(self) -> int | None:
-        """The partition, if this mesh stands for just one."""
+        """The partition of a maximal (single-device) mesh, or None."""
         return self.order[0] if self.order and not self.axes else None
 
     def axis(self, name: str, before: str = "", size: str = "") -> Axis:
@@ -50,7 +50,7 @@ class Mesh:
         return Axis(name, int(before), int(size)) if size else whole
 
     def index(self, axes: Sequence[Axis]) -> np.ndarray:
-        """For each partition, its number along these axes together."""
+        """Each partition's linear index along these axes, the first being major."""
         positions = np.argsort(self.order) if self.order else np.arange(self.size)
         places = np.unravel_index(positions, [axis.size for axis in self.axes] or [1])
         along = {axis.name: (place, axis.size) for axis, place in zip(self.axes, places, strict=False)}
@@ -61,7 +61,7 @@ class Mesh:
         return index
 
     def others(self, axes: Sequence[Axis]) -> list[Axis]:
-        """What these axes leave of the mesh."""
+        """The complement of these axes in the mesh, as axes and sub-axes."""
         rest = []
         for whole in self.axes:
             reached = 1
@@ -72,10 +72,11 @@ class Mesh:
         return [axis for axis in rest if axis.size > 1]
 
     def arranged(self, axes: Sequence[Axis]) -> list[int]:
-        """The partitions, in the order of these axes."""
+        """The partitions, sorted by their index along these axes."""
         return list(np.argsort(self.index(axes), kind="stable").tolist())
 
     def groups(self, axes: Sequence[Axis]) -> list[list[int]]:
+        """The replica groups of a collective along these axes."""
         members, size = self.arranged([*self.others(axes), *axes]), math.prod(x.size for x in axes)
         return [members[start : start + size] for start in range(0, len(members), size)]
 
@@ -93,14 +94,16 @@ class Sharding:
 
     @property
     def parts(self) -> tuple[int, ...]:
+        """The number of shards in each dimension."""
         return tuple(math.prod(axis.size for axis in axes) for axes in self.dimensions)
 
     def partitions(self) -> list[int]:
-        """In the order of their shards, then of their unreduced parts, then of their copies."""
+        """The tile assignment: partitions in order of shard, then of unreduced part, then of replica."""
         used = [axis for axes in (*self.dimensions, self.unreduced) for axis in axes]
         return self.mesh.arranged([*used, *self.mesh.others(used)])
 
     def whole(self) -> Sharding:
+        """The same with no dimension sharded. Unreduced axes stay."""
         return replace(self, dimensions=((),) * len(self.dimensions))
 
     def __str__(self) -> str:
@@ -135,7 +138,7 @@ class Meshes:
         return self.named[found[1] or found[2]], text[found.end() :]
 
     def groups(self, attribute: Any) -> list[list[int]]:
-        """Of replica groups that are given as axes of a mesh."""
+        """Reads replica groups that are given as axes of a mesh."""
         mesh, rest = self._named_in(str(attribute))
         named = re.findall(rf"name = {_NAME}(?:, sub_axis_info = \((\d+)\)(\d+))?", rest)
         return mesh.groups([mesh.axis(*fields) for fields in named])

@@ -1,4 +1,4 @@
-"""Reads a whole program."""
+"""The frontend's entry point: parses a program, partitions it if it is sharded, and reads it into a graph."""
 
 from __future__ import annotations
 
@@ -28,9 +28,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Source:
+    """A program's graph, with the donations, memory kinds and shardings of its signature."""
+
     name: str
     graph: Graph
-    donations: dict[int, int | None]  # parameter -> the result that it should become, or None for any
+    donations: dict[int, int | None]  # parameter -> the result that aliases it, or None for any
     parameter_memories: tuple[str, ...]
     result_memories: tuple[str, ...]
     spread: Spread
@@ -48,10 +50,10 @@ def read_program(code: bytes) -> Source:
         return _read(module, spread)
     except UnsupportedError:
         call_depths(ModuleReader(module).functions)  # jaxlib's passes have no limits of their own
-        plainer = legalised(module)
-        if plainer is None:
+        lowered = legalised(module)
+        if lowered is None:
             raise
-    return _read(plainer, spread)
+    return _read(lowered, spread)
 
 
 def _read(module: Any, spread: Spread) -> Source:

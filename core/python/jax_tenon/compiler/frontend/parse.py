@@ -22,11 +22,11 @@ _BYTECODE_MAGIC = b"ML\xefR"
 # A context is slow to make, but never frees a constant, so it is replaced after this much input.
 _BYTES_PER_CONTEXT = 4 << 20
 _MAX_CONTEXTS = 8
-_LONGEST_MESSAGE = 2000
+_MAX_MESSAGE_LENGTH = 2000
 
 
-# By thread, with the input that each may still take. Some JAX versions compile on threads that Python
-# forgets between calls, so thread-local storage would not last.
+# Thread id -> (MLIR context, bytes of input left). Some JAX versions compile on native threads whose
+# Python state is dropped between calls, so `threading.local` would not last.
 _contexts: dict[int, tuple[Any, int]] = {}
 
 
@@ -54,8 +54,8 @@ def _new_context() -> Any:
 
 
 @contextmanager
-def _explained(context: Any, kind: type[TenonError], summary: str) -> Iterator[None]:
-    """Turns a failure inside jaxlib, and what MLIR said about it, into an error of this kind."""
+def _diagnostics_as(context: Any, kind: type[TenonError], summary: str) -> Iterator[None]:
+    """Raises a failure inside jaxlib as an error of this kind, with MLIR's diagnostics."""
     diagnostics: list[str] = []
 
     def record(diagnostic: Any) -> bool:
@@ -70,7 +70,7 @@ def _explained(context: Any, kind: type[TenonError], summary: str) -> Iterator[N
     except UnicodeDecodeError:
         raise kind(f"{summary}: it holds text that is not UTF-8") from None
     except (ValueError, RuntimeError, ir.MLIRError) as error:
-        raise kind(f"{summary}: {('; '.join(diagnostics) or str(error))[:_LONGEST_MESSAGE]}") from None
+        raise kind(f"{summary}: {('; '.join(diagnostics) or str(error))[:_MAX_MESSAGE_LENGTH]}") from None
     finally:
         handler.detach()
 
@@ -82,20 +82,20 @@ def parse(code: bytes) -> Any:
         if b"!quant." in code:  # the bindings cannot load that dialect, but reading an artifact does
             empty = stablehlo.serialize_portable_artifact_str("module {}", stablehlo.get_current_version())
             stablehlo.deserialize_portable_artifact(context, empty)
-    with _explained(context, InvalidProgramError, "the program is not valid StableHLO"):
+    with _diagnostics_as(context, InvalidProgramError, "the program is not valid StableHLO"):
         if is_bytecode or b"vhlo.func_v" in code:
             return stablehlo.deserialize_portable_artifact(context, code)
         return ir.Module.parse(code, context)
 
 
 def run_passes(module: Any, passes: Sequence[str], failure: str) -> None:
-    with _explained(module.context, UnsupportedError, failure):
+    with _diagnostics_as(module.context, UnsupportedError, failure):
         pipeline = f"builtin.module({', '.join(passes)})"
         passmanager.PassManager.parse(pipeline, module.context).run(module.operation)
 
 
 def legalised(module: Any) -> Any:
-    """The module without CHLO, quantized types and symbolic shapes, or None if it had none."""
+    """Legalises CHLO, quantized types and symbolic shapes to plain StableHLO. None if there were none."""
     text = module.operation.get_asm(large_elements_limit=1, large_resource_limit=1)
     symbolic = re.search(r"tensor<(\d+x)*[?*]|@shape_assertion|@stablehlo\.dynamic_", text)
     passes = []
@@ -113,10 +113,10 @@ def legalised(module: Any) -> Any:
 
 
 def _refined(module: Any) -> Any:
-    """Infers static shapes from those of the arguments, and checks the assertions about them."""
+    """Shape refinement: infers static shapes from those of the arguments, and checks shape assertions."""
     stream = io.BytesIO()
     module.operation.write_bytecode(stream)
-    with _explained(module.context, InvalidProgramError, "the program's shapes cannot be made static"):
+    with _diagnostics_as(module.context, InvalidProgramError, "the program's shapes cannot be made static"):
         refined = _jax.mlir.refine_polymorphic_shapes(
             stream.getvalue(), enable_shape_assertions=True, validate_static_shapes=False, enable_shardy=True
         )

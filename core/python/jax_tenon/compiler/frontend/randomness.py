@@ -27,14 +27,19 @@ def random_bits(scope: Scope, op: Any, state: Value) -> list[Value]:
 
 @reads("rng")
 def stateful_random(scope: Scope, op: Any, first: Value, second: Value, _shape: Value) -> Value:
+    """rng(a, b)  ->  Threefry bits from a fresh seed, made uniform, or normal by the Box-Muller transform."""
     dtype, shape = scope.result(op)
     if choice(op, "rng_distribution") == "UNIFORM":
-        return _between(first, second, shape) if dtype.is_float else _integers_between(first, second, shape)
+        return (
+            _uniform_floats(first, second, shape)
+            if dtype.is_float
+            else _uniform_integers(first, second, shape)
+        )
     if not dtype.is_float:
         raise UnsupportedError("a normal distribution needs a floating-point type")
     wide = F64 if dtype is F64 else F32
-    radius = a.sqrt(-2 * a.log(1 - _fractions(shape, wide, wide)))
-    normal = radius * a.elementwise(Op.COS, 2 * math.pi * _fractions(shape, wide, wide))
+    radius = a.sqrt(-2 * a.log(1 - _unit_uniform(shape, wide, wide)))
+    normal = radius * a.elementwise(Op.COS, 2 * math.pi * _unit_uniform(shape, wide, wide))
     return a.convert(a.convert(first, wide) + a.convert(second, wide) * normal, dtype)
 
 
@@ -46,22 +51,22 @@ def _fresh_bits(shape: Shape, dtype: DType) -> Value:
     return emit_tuple(Op.RANDOM_BITS, (state,), [state.type, TensorType(dtype, shape)], "THREE_FRY")[1]
 
 
-def _fractions(shape: Shape, dtype: DType, wide: DType) -> Value:
+def _unit_uniform(shape: Shape, dtype: DType, wide: DType) -> Value:
     """Uniform in [0, 1), with the precision of `dtype`, as `wide`."""
     digits, word = ml_dtypes.finfo(dtype.numpy).nmant + 1, U64 if wide is F64 else U32
     return a.convert(_fresh_bits(shape, word) >> word.bits - digits, wide) * 2.0**-digits
 
 
-def _between(low: Value, high: Value, shape: Shape) -> Value:
+def _uniform_floats(low: Value, high: Value, shape: Shape) -> Value:
     wide = low.dtype.wide
-    fraction = _fractions(shape, low.dtype, wide)
+    fraction = _unit_uniform(shape, low.dtype, wide)
     mixed = a.convert(a.convert(low, wide) * (1 - fraction) + a.convert(high, wide) * fraction, low.dtype)
     return a.where((low <= mixed) & (mixed < high), mixed, low)  # rounding must not reach the upper end
 
 
-def _integers_between(low: Value, high: Value, shape: Shape) -> Value:
+def _uniform_integers(low: Value, high: Value, shape: Shape) -> Value:
     if low.dtype is BOOL:
-        return a.broadcast_to(low, shape)  # the upper end is left out, so there is no choice
+        return a.broadcast_to(low, shape)  # the upper bound is exclusive, so only `low` is possible
     word = unsigned(low.dtype.bits)
     span = a.maximum(a.convert(a.bitcast(high - low, word), U64), 1)
     return low + a.bitcast(a.convert(_fresh_bits(shape, U64) % span, word), low.dtype)

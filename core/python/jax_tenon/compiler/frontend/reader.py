@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from jaxlib.mlir import ir
@@ -22,14 +22,18 @@ from jax_tenon.compiler.frontend.attributes import (
 from jax_tenon.compiler.frontend.limits import call_depths
 from jax_tenon.compiler.frontend.meshes import Meshes
 from jax_tenon.compiler.graph.bodies import Body
-from jax_tenon.compiler.graph.builder import Builder, open_builder
+from jax_tenon.compiler.graph.builder import Builder, emit, open_builder
 from jax_tenon.compiler.graph.ir import Called, Graph, Origin, Value
 from jax_tenon.compiler.graph.ops import Op, TensorType
-from jax_tenon.compiler.graph.rewrite import inline_call, remake
+from jax_tenon.compiler.graph.rewrite import inline_call
 
-# Takes the scope, the operation and its operands. A Python tuple stands for an MLIR tuple, and a
-# list for several results.
-OpReader: TypeAlias = Callable[..., Any]
+# The graph's form of one MLIR value. An MLIR tuple becomes a Python tuple.
+Nested: TypeAlias = "Value | tuple[Nested, ...]"
+# An op's only result, or a list of its results.
+ReadResults: TypeAlias = "Nested | list[Value] | list[Nested]"
+# Takes the scope, the op and its operands.
+OpReader: TypeAlias = Callable[..., ReadResults]
+_Reader = TypeVar("_Reader", bound=OpReader)
 READERS: dict[str, OpReader] = {}
 
 # MLIR does not check that these ops' attributes and types fit together, so reading them does.
@@ -38,20 +42,22 @@ _UNVERIFIED = frozenset(
     for name in ("composite", "custom_call", "dot", "einsum", "unary_einsum", "torch_index_select")
 )
 # Functions with longer chains of calls below them are read callees first, to bound the recursion.
-_LONGEST_LAZY_CHAIN = 8
+_MAX_LAZY_CALL_DEPTH = 8
 _MAX_DEVICES = 1 << 16
 
 
-def reads(*names: str) -> Callable[[OpReader], OpReader]:
-    def register(reader: OpReader) -> OpReader:
+def reads(*names: str) -> Callable[[_Reader], _Reader]:
+    """Registers a reader for these ops. A name without a dialect is in "stablehlo"."""
+
+    def register(reader: _Reader) -> _Reader:
         READERS.update({name if "." in name else f"stablehlo.{name}": reader for name in names})
         return reader
 
     return register
 
 
-class _Refusal(Exception):
-    """An operation that cannot be read. Its origin grows as it passes through calls."""
+class _ReadError(Exception):
+    """An op that cannot be read. Each call that it propagates through adds its call site to `origin`."""
 
     def __init__(self, op: Any, cause: Exception) -> None:
         operands, results = (", ".join(str(x.type) for x in values) for values in (op.operands, op.results))
@@ -69,11 +75,12 @@ class _Refusal(Exception):
         return InvalidProgramError(f"{subject} is malformed: {cause}")
 
 
-def leaves(values: Sequence[Any]) -> list[Value]:
+def leaves(values: Sequence[Nested]) -> list[Value]:
+    """Flattens nested tuples of values."""
     return [leaf for x in values for leaf in (leaves(x) if isinstance(x, tuple) else [x])]
 
 
-def nest(types: Sequence[Any], values: Iterator[Value]) -> list[Any]:
+def nest(types: Sequence[Any], values: Iterator[Value]) -> list[Nested]:
     """The inverse of `leaves`, for these MLIR types."""
     return [tuple(nest(_members(t), values)) if isinstance(t, ir.TupleType) else next(values) for t in types]
 
@@ -91,6 +98,8 @@ def device_count(module: Any, what: str) -> int:
 
 
 class ModuleReader:
+    """Reads each function of a module into a graph, once and on demand."""
+
     def __init__(self, module: Any) -> None:
         self.module = module
         operations = (view.operation for view in module.body.operations)
@@ -119,11 +128,11 @@ class ModuleReader:
     def main(self) -> Graph:
         try:
             for name, depth in call_depths(self.functions).items():
-                if depth > _LONGEST_LAZY_CHAIN:
+                if depth > _MAX_LAZY_CALL_DEPTH:
                     self.function(name)
             return self.function("main")
-        except _Refusal as refusal:
-            raise refusal.error() from None
+        except _ReadError as failure:
+            raise failure.error() from None
 
     def function(self, name: str) -> Graph:
         if name not in self._graphs:
@@ -142,20 +151,20 @@ class ModuleReader:
 
     @cached_property
     def _resources(self) -> dict[str, str]:
-        """The bindings give them only in print, after four bytes of alignment."""
+        """The `dense_resource` blobs in hex. They exist only in print, after four bytes of alignment."""
         section = str(self.module).rpartition("dialect_resources:")[2]
         return dict(re.findall(r'^\s*(.+): "0x[0-9A-F]{8}([0-9A-F]*)"', section, re.MULTILINE))
 
 
 class Scope:
-    """The values of one region. What it uses from outside becomes extra parameters."""
+    """Maps one region's MLIR values to graph values. Closure conversion makes its captures parameters."""
 
     def __init__(self, module: ModuleReader, outer: Scope | None) -> None:
         self.module = module
         self._outer = outer
-        self._values: dict[Any, Any] = {}
+        self._values: dict[Any, Nested] = {}
         self._captured: dict[Value, Value] = {}
-        self._calls: dict[tuple[Any, ...], list[Value]] = {}
+        self._calls: dict[tuple[str, tuple[Value, ...]], list[Value]] = {}
         self._builder = Builder({})
 
     def result(self, op: Any, position: int = 0) -> TensorType:
@@ -165,7 +174,7 @@ class Scope:
         return self.module.leaf_types([result.type for result in op.results])
 
     def regions(self, regions: Sequence[Any]) -> tuple[tuple[Graph, ...], list[Value]]:
-        """Reads regions that all take, after their own arguments, the returned outer values."""
+        """Reads sibling regions. Returns their graphs, and the captures that each takes last."""
         scopes = [Scope(self.module, self) for _ in regions]
         results = [scope._read_with_parameters(region) for scope, region in zip(scopes, regions, strict=True)]
         captured = list(dict.fromkeys(value for scope in scopes for value in scope._captured))
@@ -176,21 +185,22 @@ class Scope:
         return Body(graph, captured).simplified()
 
     def call(self, name: str, arguments: Sequence[Value]) -> list[Value]:
-        key, site = (name, *arguments), open_builder().origin
+        """Inlines a function. Calls without side effects are merged if their arguments are the same."""
+        key, site = (name, tuple(arguments)), open_builder().origin
         if key in self._calls:
             return self._calls[key]
         try:
             graph = self.module.function(name)
-        except _Refusal as refusal:
-            refusal.origin = Called(site, refusal.origin)
+        except _ReadError as failure:
+            failure.origin = Called(site, failure.origin)
             raise
         results = inline_call(graph, arguments, site)
         if not graph.has_effect:
             self._calls[key] = results
         return results
 
-    def read_block(self, block: Any, arguments: Sequence[Any]) -> list[Any]:
-        """Reads the block into this scope, and returns what it returns."""
+    def read_block(self, block: Any, arguments: Sequence[Nested]) -> list[Nested]:
+        """Reads the block into this scope, and returns the operands of its terminator."""
         values, builder = self._values, open_builder()
         values.update(zip(block.arguments, arguments, strict=True))
         *body, last = (view.operation for view in block.operations)
@@ -202,27 +212,27 @@ class Scope:
                 if name in _UNVERIFIED:
                     self._check_results(op, results)
             except TenonError as error:
-                raise _Refusal(op, error) from None
+                raise _ReadError(op, error) from None
             except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
                 if name in _UNVERIFIED:
-                    raise _Refusal(op, error) from None
+                    raise _ReadError(op, error) from None
                 raise
             if isinstance(results, list):
                 values.update(zip(op.results, results, strict=True))
             else:
                 values[op.result] = results
         if not last.name.endswith(".return"):
-            raise _Refusal(last, UnsupportedError(""))
+            raise _ReadError(last, UnsupportedError(""))
         return self._operands(last)
 
-    def _operands(self, op: Any) -> list[Any]:
+    def _operands(self, op: Any) -> list[Nested]:
         found = []
         for key in op.operands:
             value = self._values.get(key)
             found.append(self._capture(key) if value is None else value)
         return found
 
-    def _check_results(self, op: Any, results: Any) -> None:
+    def _check_results(self, op: Any, results: ReadResults) -> None:
         if [x.type for x in leaves(results if isinstance(results, list) else [results])] != self.results(op):
             raise InvalidProgramError("its results have the wrong types")
 
@@ -233,30 +243,34 @@ class Scope:
             parameters = [builder.parameter(type) for type in self.module.leaf_types(types)]
             return leaves(self.read_block(block, nest(types, iter(parameters))))
 
-    def _capture(self, key: Any) -> Any:
+    def _capture(self, key: Any) -> Nested:
         outer = self._outer
         if outer is None:
             raise InvalidProgramError("the program uses a value before it is defined")
-        self._values[key] = self._adopt(outer._values[key] if key in outer._values else outer._capture(key))
+        self._values[key] = self._import(outer._values[key] if key in outer._values else outer._capture(key))
         return self._values[key]
 
-    def _adopt(self, value: Any) -> Any:
+    def _import(self, value: Nested) -> Nested:
+        """This region's value for an outer one: a clone of a constant, or else a new parameter."""
         if isinstance(value, tuple):
-            return tuple(map(self._adopt, value))
+            return tuple(map(self._import, value))
         if value.op is Op.CONSTANT:
             with self._builder:
-                return remake(value, ())
+                return emit(Op.CONSTANT, (), *value.type, value.literal)
+        return self._parameter_for(value)
+
+    def _parameter_for(self, value: Value) -> Value:
         if value not in self._captured:
             self._captured[value] = Value(Op.PARAMETER, (), *value.type)
         return self._captured[value]
 
     def _finish(self, results: list[Value], captured: list[Value]) -> Graph:
         for value in captured:
-            parameter = self._adopt(value)
+            parameter = self._parameter_for(value)
             parameter.attribute = len(self._builder.parameters)
             self._builder.parameters.append(parameter)
         return self._builder.finish(results)
 
 
-def _unknown(*_: Any) -> Any:
+def _unknown(*_: Any) -> ReadResults:
     raise UnsupportedError("")

@@ -1,4 +1,4 @@
-"""Readers of reductions, windows, sorts and normalisation."""
+"""Readers of reduce, reduce-window, select-and-scatter, sort and batch norm."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from jax_tenon.compiler.graph.windows import fold_windows, scatter_to_taps, sele
 
 
 def _promote(operands: Sequence[Value], body: Body) -> list[Value]:
-    """A combiner may work in wider types than its inputs have."""
+    """Converts the inputs and initial values to the combiner's types, which may be wider."""
     return list(map(a.convert, operands, [result.dtype for result in body.graph.results] * 2))
 
 
@@ -66,55 +66,56 @@ def sort(scope: Scope, op: Any, *operands: Value) -> list[Value]:
 
 
 class _Features:
-    """Moves between an array and its statistics for each feature."""
+    """Batch norm's reductions to, and broadcasts from, one statistic for each feature."""
 
     def __init__(self, op: Any, x: Value) -> None:
         self._axis, self._shape = op.attributes["feature_index"].value, x.shape
         self._epsilon = op.attributes["epsilon"].value
         self._count = x.size // max(1, x.shape[self._axis])
 
-    def spread(self, statistic: Value) -> Value:
+    def broadcast(self, statistic: Value) -> Value:
         return a.broadcast_in(statistic, self._shape, [self._axis])
 
-    def total(self, x: Value) -> Value:
+    def sum(self, x: Value) -> Value:
         return a.reduce(Op.ADD, x, [d for d in range(x.rank) if d != self._axis])
 
     def mean(self, x: Value) -> Value:
-        return self.total(x) / self._count
+        return self.sum(x) / self._count
 
     def deviation(self, variance: Value) -> Value:
-        return self.spread(a.sqrt(variance + self._epsilon))
+        return self.broadcast(a.sqrt(variance + self._epsilon))
 
     def standardise(self, x: Value, mean: Value, variance: Value) -> Value:
-        return (x - self.spread(mean)) / self.deviation(variance)
+        return (x - self.broadcast(mean)) / self.deviation(variance)
 
 
 @reads("batch_norm_inference")
-def normalise(
+def batch_norm_inference(
     _scope: Scope, op: Any, x: Value, scale: Value, offset: Value, mean: Value, variance: Value
 ) -> Value:
+    """batch_norm(x)  ->  (x - mean) / sqrt(variance + epsilon) * scale + offset."""
     features = _Features(op, x)
-    return features.standardise(x, mean, variance) * features.spread(scale) + features.spread(offset)
+    return features.standardise(x, mean, variance) * features.broadcast(scale) + features.broadcast(offset)
 
 
 @reads("batch_norm_training")
-def normalise_by_batch(scope: Scope, op: Any, x: Value, scale: Value, offset: Value) -> list[Value]:
+def batch_norm_training(scope: Scope, op: Any, x: Value, scale: Value, offset: Value) -> list[Value]:
     features = _Features(op, x)
     mean = features.mean(x)
-    centred = x - features.spread(mean)
+    centred = x - features.broadcast(mean)
     variance = features.mean(centred * centred)
-    return [normalise(scope, op, x, scale, offset, mean, variance), mean, variance]
+    return [batch_norm_inference(scope, op, x, scale, offset, mean, variance), mean, variance]
 
 
 @reads("batch_norm_grad")
-def normalise_gradient(
+def batch_norm_grad(
     _scope: Scope, op: Any, x: Value, scale: Value, mean: Value, variance: Value, gradient: Value
 ) -> list[Value]:
     f = _Features(op, x)
     standard = f.standardise(x, mean, variance)
-    residual = gradient - f.spread(f.mean(gradient)) - standard * f.spread(f.mean(gradient * standard))
+    residual = gradient - f.broadcast(f.mean(gradient)) - standard * f.broadcast(f.mean(gradient * standard))
     return [
-        residual * f.spread(scale) / f.deviation(variance),
-        f.total(gradient * standard),
-        f.total(gradient),
+        residual * f.broadcast(scale) / f.deviation(variance),
+        f.sum(gradient * standard),
+        f.sum(gradient),
     ]

@@ -1,4 +1,4 @@
-"""Readers of operations that rearrange elements in a fixed way."""
+"""Readers of static data movement: broadcast, reshape, transpose, slice, reverse, pad and concatenate."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""A small typed IR of array operations, with a builder, a printer and a verifier."""
+"""The graph IR: typed array operations in SSA form, with a builder, a rewriter, a printer and a verifier."""

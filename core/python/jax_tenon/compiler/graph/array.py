@@ -1,4 +1,4 @@
-"""Array operations on graph values, named as in NumPy, so that decompositions read like it."""
+"""NumPy-style functions that build graph values, for use in decompositions and rewrite rules."""
 
 from __future__ import annotations
 
@@ -121,7 +121,7 @@ def pad_along(x: Value, value: Operand, axis: int, low: int, high: int) -> Value
 
 
 def in_blocks(x: Value, filler: Operand, axis: int, sizes: Shape) -> Value:
-    """Pads the end of the axis, and splits it into axes of these sizes."""
+    """Pads the end of an axis, and splits it into axes of these sizes."""
     padded = pad_along(x, filler, axis, 0, math.prod(sizes) - x.shape[axis])
     return reshape(padded, (*x.shape[:axis], *sizes, *x.shape[axis + 1 :]))
 
@@ -143,29 +143,30 @@ def stack(parts: Sequence[Value], axis: int) -> Value:
 
 
 def _block(x: Value, starts: Sequence[Value | int], shape: Shape) -> tuple[Window, list[Value]]:
+    """The indexing map of a dynamic slice, and those of its starts that are not constants."""
     limits = [whole - part for whole, part in zip(x.shape, shape, strict=True)]
-    moving = {d: start for d, start in enumerate(starts) if isinstance(start, Value)}
+    dynamic = {d: start for d, start in enumerate(starts) if isinstance(start, Value)}
     fixed = (0 if isinstance(s, Value) else min(max(s, 0), n) for s, n in zip(starts, limits, strict=True))
     window = Window(
-        tuple(fixed), tuple(((d, 1),) for d in range(x.rank)), tuple((d, limits[d]) for d in moving)
+        tuple(fixed), tuple(((d, 1),) for d in range(x.rank)), tuple((d, limits[d]) for d in dynamic)
     )
-    return window, [broadcast_to(start, shape) for start in moving.values()]
+    return window, [broadcast_to(start, shape) for start in dynamic.values()]
 
 
 def dynamic_slice(x: Value, starts: Sequence[Value | int], shape: Iterable[int]) -> Value:
     """The starts are scalars, and are clamped so that the block fits."""
     shape = tuple(shape)
-    window, moving = _block(x, starts, shape)
-    return emit(Op.GATHER, (x, *moving), x.dtype, shape, window)
+    window, dynamic = _block(x, starts, shape)
+    return emit(Op.GATHER, (x, *dynamic), x.dtype, shape, window)
 
 
 def dynamic_update(x: Value, block: Value, starts: Sequence[Value | int]) -> Value:
-    window, moving = _block(x, starts, block.shape)
-    return emit(Op.SCATTER, (x, block, full(block.shape, True, BOOL), *moving), x.dtype, x.shape, window)
+    window, dynamic = _block(x, starts, block.shape)
+    return emit(Op.SCATTER, (x, block, full(block.shape, True, BOOL), *dynamic), x.dtype, x.shape, window)
 
 
 def take_along(x: Value, positions: Value, axis: int) -> Value:
-    """NumPy's `take_along_axis`, with positions clamped. Their other axes are as long as x's."""
+    """NumPy's `take_along_axis`, with clamped positions. They must match `x` along the other axes."""
     axis %= x.rank
     terms = tuple(() if d == axis else ((d, 1),) for d in range(x.rank))
     window = Window((0,) * x.rank, terms, ((axis, x.shape[axis] - 1),))
@@ -173,11 +174,12 @@ def take_along(x: Value, positions: Value, axis: int) -> Value:
 
 
 def combiner(op: Op, dtype: DType) -> Graph:
+    """The region `(x, y) -> op(x, y)` on scalars."""
     return trace(partial(elementwise, op), [TensorType(dtype, ())] * 2)
 
 
 def monoid_of(region: Graph) -> Op | None:
-    """The op, if the region only applies one monoid to its two parameters."""
+    """The op of a combiner that is just `op(x, y)` for an op in MONOIDS, or None."""
     result = region.results[0]
     plain = len(region.results) == 1 and set(result.operands) == set(region.parameters)
     return result.op if plain and result.op in MONOIDS else None
@@ -186,7 +188,7 @@ def monoid_of(region: Graph) -> Op | None:
 def fold(
     inputs: Sequence[Value], initial: Sequence[Value], axes: Iterable[int], region: Graph
 ) -> list[Value]:
-    """Reduces several arrays at once by a region of scalars, which takes (*totals, *elements)."""
+    """A variadic reduce. The combiner takes the scalars (*accumulators, *elements)."""
     axes = tuple(sorted(axis % inputs[0].rank for axis in axes))
     shape = tuple(n for d, n in enumerate(inputs[0].shape) if d not in axes)
     return emit_tuple(
@@ -205,21 +207,22 @@ def scan(op: Op, x: Value, axis: int, reverse: bool = False, *, sequential: bool
 
 
 def free_axes(x: Value, axes: DotAxes, side: int) -> list[int]:
-    """The axes of a product's left (0) or right (1) operand that only it has."""
+    """The axes of a dot's lhs (side 0) or rhs (side 1) that are neither batch nor contracting: M or N."""
     shared = {pair[side] for pair in (*axes.batch, *axes.contracted)}
     return [d for d in range(x.rank) if d not in shared]
 
 
-def dot(left: Value, right: Value, axes: DotAxes, dtype: DType | None = None) -> Value:
-    shape = [left.shape[d] for d, _ in axes.batch]
-    shape += [x.shape[d] for side, x in enumerate((left, right)) for d in free_axes(x, axes, side)]
-    return emit(Op.DOT, (left, right), dtype or left.dtype, shape, axes)
+def dot(lhs: Value, rhs: Value, axes: DotAxes, dtype: DType | None = None) -> Value:
+    """StableHLO's `dot_general`. The result has the type of `lhs` unless `dtype` is given."""
+    shape = [lhs.shape[d] for d, _ in axes.batch]
+    shape += [x.shape[d] for side, x in enumerate((lhs, rhs)) for d in free_axes(x, axes, side)]
+    return emit(Op.DOT, (lhs, rhs), dtype or lhs.dtype, shape, axes)
 
 
-def matmul(left: Value, right: Value) -> Value:
-    """Multiplies two stacks of matrices with equal leading axes."""
-    batch = left.rank - 2
-    return dot(left, right, DotAxes(tuple((d, d) for d in range(batch)), ((batch + 1, batch),)))
+def matmul(lhs: Value, rhs: Value) -> Value:
+    """A batched matmul: [*batch, M, K] x [*batch, K, N] -> [*batch, M, N]."""
+    batch = lhs.rank - 2
+    return dot(lhs, rhs, DotAxes(tuple((d, d) for d in range(batch)), ((batch + 1, batch),)))
 
 
 def while_loop(
@@ -228,7 +231,7 @@ def while_loop(
     carries: Sequence[Value],
     invariants: Sequence[Value] = (),
 ) -> list[Value]:
-    """Both functions take (*carries, *invariants) and nothing else from outside."""
+    """Both functions take (*carries, *invariants), and must capture no other value."""
     types = [x.type for x in (*carries, *invariants)]
     regions = trace(condition, types), trace(body, types)
     return emit_tuple(Op.WHILE, (*carries, *invariants), types[: len(carries)], None, regions)

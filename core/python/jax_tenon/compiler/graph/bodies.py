@@ -1,13 +1,13 @@
-"""Maps, reductions, scatters and sorts by any body.
+"""Map, reduce, scatter and sort with an arbitrary body.
 
-Kernels take only elementwise code on scalars. Any other body runs in a loop, one element at a time.
+A kernel can inline only a body that is elementwise on scalars. Any other is expanded into a WHILE loop.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,23 +17,25 @@ from jax_tenon.compiler.graph.ir import Graph, Value
 from jax_tenon.compiler.graph.ops import Op, Shape, TensorType, Window
 from jax_tenon.compiler.graph.rewrite import inline
 from jax_tenon.compiler.graph.rounding import BLOCK_TERMS, region_rounds
-from jax_tenon.compiler.graph.scalars import as_elementwise, is_elementwise, spread
+from jax_tenon.compiler.graph.scalars import as_elementwise, is_elementwise, map_region
 from jax_tenon.compiler.graph.types import I32, I64
 
-_MAX_NARROW_TERMS = 4
+_MAX_NARROW_TERMS = 4  # per accumulator, for types such as bfloat16
 
 
 class Body(NamedTuple):
-    """A function of scalars. After them its graph takes `captured`, which are values of the open graph."""
+    """A region on scalars, with its closure: `captured` is passed after the region's own arguments."""
 
     graph: Graph
     captured: Sequence[Value] = ()
 
     @property
     def fits_kernel(self) -> bool:
+        """Whether a kernel can inline it: it is elementwise and captures nothing."""
         return not self.captured and is_elementwise(self.graph)
 
     def simplified(self) -> Body:
+        """The body after if-conversion, if that makes it elementwise."""
         return Body(as_elementwise(self.graph) or self.graph, self.captured)
 
 
@@ -69,10 +71,10 @@ def _with_element(x: Value, element: Value, position: Value) -> Value:
 
 
 def apply(body: Body, arrays: Sequence[Value], shape: Shape) -> list[Value]:
-    """The body's results at every position of the arrays, which have this shape."""
+    """StableHLO's `map`: applies the body at each index of the arrays, which all have this shape."""
     graph = body.graph
     if is_elementwise(graph) and not any(x.shape for x in body.captured):
-        copies = spread(graph, [*arrays, *(a.broadcast_to(x, shape) for x in body.captured)], shape)
+        copies = map_region(graph, [*arrays, *(a.broadcast_to(x, shape) for x in body.captured)], shape)
         return [copies[x] for x in graph.results]
 
     def step(i: Value, body: Body, results: Sequence[Value], inputs: Sequence[Value]) -> list[Value]:
@@ -84,8 +86,8 @@ def apply(body: Body, arrays: Sequence[Value], shape: Shape) -> list[Value]:
     return [a.reshape(x, shape) for x in _repeat(size, step, body, blank, [_flat(x) for x in arrays])]
 
 
-def shorten(body: Body, rows: Sequence[Value]) -> list[Value]:
-    """Combines neighbours along the first axis until one accumulator can take the rest accurately."""
+def reduce_pairwise(body: Body, rows: Sequence[Value]) -> list[Value]:
+    """Reduces pairwise along axis 0, until one accumulator can take the remaining rows accurately."""
     limit = _MAX_NARROW_TERMS if any(x.dtype.is_narrow for x in rows) else BLOCK_TERMS
     while (count := rows[0].shape[0]) > limit and region_rounds(body.graph):
         halves = [a.along(x, 0, slice(i, count - count % 2, 2)) for i in (0, 1) for x in rows]
@@ -95,16 +97,16 @@ def shorten(body: Body, rows: Sequence[Value]) -> list[Value]:
 
 
 def fold(body: Body, inputs: Sequence[Value], initial: Sequence[Value], axes: Sequence[int]) -> list[Value]:
-    """The body takes (*totals, *elements)."""
+    """A variadic reduce. The body takes (*accumulators, *elements)."""
     if body.fits_kernel:
         return a.fold(inputs, initial, axes, body.graph)
     order = [*sorted(axes), *(d for d in range(inputs[0].rank) if d not in axes)]
     rows = [a.flatten(a.transpose(x, order), 0, len(axes)) for x in inputs]
-    rows = shorten(body, rows)
+    rows = reduce_pairwise(body, rows)
     count, shape = rows[0].shape[0], rows[0].shape[1:]
 
-    def step(i: Value, body: Body, totals: Sequence[Value], rows: Sequence[Value]) -> list[Value]:
-        return apply(body, [*totals, *(_row(x, i) for x in rows)], shape)
+    def step(i: Value, body: Body, accumulators: Sequence[Value], rows: Sequence[Value]) -> list[Value]:
+        return apply(body, [*accumulators, *(_row(x, i) for x in rows)], shape)
 
     return _repeat(count, step, body, [a.broadcast_to(x, shape) for x in initial], rows)
 
@@ -112,10 +114,10 @@ def fold(body: Body, inputs: Sequence[Value], initial: Sequence[Value], axes: Se
 def scatter(
     body: Body, arrays: Sequence[Value], updates: Sequence[Value], where: Sequence[Value], window: Window
 ) -> list[Value]:
-    """`where` is (keep, *starts), as for SCATTER. The body takes (*old, *updates)."""
+    """A variadic scatter. `where` is (mask, *starts), as for SCATTER. The body takes (*old, *updates)."""
     graph = body.graph
     if not body.fits_kernel:
-        return scatter_in_turn(body, arrays, updates, where, window)
+        return scatter_serially(body, arrays, updates, where, window)
     operands = (*arrays, *updates, *where)
     if len(arrays) > 1:
         return emit_tuple(Op.JOINT_SCATTER, operands, [x.type for x in arrays], window, (graph,))
@@ -123,43 +125,44 @@ def scatter(
     return [emit(Op.SCATTER, operands, *arrays[0].type, window, regions)]
 
 
-def scatter_in_turn(
+def scatter_serially(
     body: Body, arrays: Sequence[Value], updates: Sequence[Value], where: Sequence[Value], window: Window
 ) -> list[Value]:
-    (keep, *starts), shape, size = where, arrays[0].shape, arrays[0].size
+    """Expands a scatter into a loop with one update per iteration, like XLA's ScatterExpander."""
+    (mask, *starts), shape, size = where, arrays[0].shape, arrays[0].size
     index = I32 if size <= I32.limits[1] else I64
     numbering = a.reshape(a.iota((size,), 0, index), shape)
-    targets = emit(Op.GATHER, (numbering, *starts), index, keep.shape, window)
+    targets = emit(Op.GATHER, (numbering, *starts), index, mask.shape, window)
 
     def step(i: Value, body: Body, arrays: Sequence[Value], inputs: Sequence[Value]) -> list[Value]:
-        target, kept, *incoming = (_row(x, i) for x in inputs)
+        target, enabled, *incoming = (_row(x, i) for x in inputs)
         old = [_row(x, target) for x in arrays]
         operands, types = [*old, *incoming, *body.captured], [x.type for x in old]
         if is_elementwise(body.graph):
-            new = [a.where(kept, *pair) for pair in zip(inline(body.graph, operands), old, strict=True)]
-        else:  # it may have an effect, or never end, so it does not see an update that is dropped
+            new = [a.where(enabled, *pair) for pair in zip(inline(body.graph, operands), old, strict=True)]
+        else:  # the body may have a side effect or not terminate, so it must not run on a masked update
             skip = trace(lambda *x: x[: len(old)], [x.type for x in operands])
-            new = emit_tuple(Op.CASE, (a.convert(kept, I32), *operands), types, None, (skip, body.graph))
+            new = emit_tuple(Op.CASE, (a.convert(enabled, I32), *operands), types, None, (skip, body.graph))
         return [_with_element(x, element, target) for x, element in zip(arrays, new, strict=True)]
 
-    inputs = [_flat(x) for x in (targets, keep, *updates)]
-    return [a.reshape(x, shape) for x in _repeat(keep.size, step, body, [_flat(x) for x in arrays], inputs)]
+    inputs = [_flat(x) for x in (targets, mask, *updates)]
+    return [a.reshape(x, shape) for x in _repeat(mask.size, step, body, [_flat(x) for x in arrays], inputs)]
 
 
 def sort(less: Body, arrays: Sequence[Value], axis: int) -> list[Value]:
-    """A stable sort. The body takes the left and the right element of each array."""
+    """A stable variadic sort. The comparator takes the lhs and the rhs element of each array in turn."""
     if less.fits_kernel:
         return emit_tuple(Op.SORT, arrays, [x.type for x in arrays], axis, (less.graph,))
     shape, length = arrays[0].shape, arrays[0].shape[axis]
     if length < 2 or 0 in shape:
         return list(arrays)
-    # A bitonic network, in which position p meets p ^ mask, and the lower of the two gets the lesser.
+    # A bitonic network: each stage compares index p with p ^ mask, and puts the lesser element first.
     levels = range(1, (length - 1).bit_length() + 1)
     masks = [mask for n in levels for mask in ((1 << n) - 1, *(1 << k for k in reversed(range(n - 1))))]
 
     def exchange(i: Value, less: Body, carries: Sequence[Value], inputs: Sequence[Value]) -> list[Value]:
-        def precedes(left: Value, right: Value) -> Value:
-            pairs = [a.take_along(x, side, axis) for x in inputs[1:] for side in (left, right)]
+        def precedes(lhs: Value, rhs: Value) -> Value:
+            pairs = [a.take_along(x, side, axis) for x in inputs[1:] for side in (lhs, rhs)]
             return apply(less, pairs, shape)[0]
 
         (order,), own = carries, a.iota(shape, axis)
@@ -173,10 +176,10 @@ def sort(less: Body, arrays: Sequence[Value], axis: int) -> list[Value]:
     return [a.take_along(x, order, axis) for x in arrays]
 
 
-def derive(body: Body, function: Callable[..., Any], types: Sequence[TensorType]) -> Body:
-    """The body of `function(call, *scalars)`, where `call` applies the given body to scalars."""
+def derive(body: Body, function: Callable[..., Sequence[Value]], types: Sequence[TensorType]) -> Body:
+    """Traces `function(call, *scalars)` into a new body with the same closure. `call` inlines `body`."""
 
-    def traced(*x: Value) -> Any:
+    def traced(*x: Value) -> Sequence[Value]:
         return function(lambda *own: inline(body.graph, [*own, *x[len(types) :]]), *x[: len(types)])
 
     return Body(trace(traced, [*types, *(x.type for x in body.captured)]), body.captured)

@@ -1,25 +1,31 @@
-"""Builds graphs. New values go into the innermost open graph, after its rules have had their say."""
+"""Builds graphs. Each new op goes through the rewrite rules, then into the innermost open `Builder`."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TypeAlias, cast
 
 import numpy as np
 
-from jax_tenon.compiler.graph.ir import Graph, Literal, Number, Operand, Origin, Value, has_effect
+from jax_tenon.compiler.graph.ir import Attribute, Graph, Literal, Number, Operand, Origin, Value, has_effect
 from jax_tenon.compiler.graph.ops import COMPARISONS, Op, Shape, TensorType, Window
 from jax_tenon.compiler.graph.types import BOOL, TOKEN, DType
 
-# A rule sees a proposed value, and returns what to use instead (a sequence, for a tuple of
-# results) or None to pass. What it builds meets the rules in turn.
-Rule: TypeAlias = Callable[[Value], "Value | Sequence[Value] | None"]
+# One value, or a sequence for an op with a tuple of results.
+Results: TypeAlias = Value | Sequence[Value]
+# A rewrite rule takes an op before it is inserted, and returns its replacement, or None if it does not
+# match. The ops that it builds go through the rules too.
+Rule: TypeAlias = Callable[[Value], Results | None]
 Rules: TypeAlias = Mapping[Op, Sequence[Rule]]
 
 
 class Builder:
-    """An open graph. Equal values are made once, and unused ones are dropped at the end."""
+    """A graph under construction, with CSE by hash-consing in `add` and DCE in `finish`.
+
+    Within `with builder:` it is the open graph, to which `emit` appends. By default it inherits the
+    rules of the enclosing builder.
+    """
 
     def __init__(self, rules: Rules | None = None) -> None:
         outer = _state.builder
@@ -28,7 +34,7 @@ class Builder:
         self.parameters: list[Value] = []
         self._suspended: list[Builder | None] = []
         self._values: list[Value] = []
-        self._known: dict[tuple[Any, ...], Any] = {}
+        self._cse: dict[Hashable, Results] = {}
 
     def __enter__(self) -> Builder:
         self._suspended.append(_state.builder)
@@ -48,12 +54,13 @@ class Builder:
         operands: tuple[Value, ...],
         dtype: DType,
         shape: Shape,
-        attribute: Any,
+        attribute: Attribute,
         regions: tuple[Graph, ...],
         types: tuple[TensorType, ...] | None,
-    ) -> Any:
+    ) -> Results:
+        """Returns an equal earlier op, or the first matching rule's replacement, or else the new op."""
         key = (op, operands, dtype, shape, attribute, regions, types)
-        result = self._known.get(key)
+        result = self._cse.get(key)
         if result is not None:
             return result
         value = Value(op, operands, dtype, shape, attribute, regions, types or (), self.origin)
@@ -68,10 +75,11 @@ class Builder:
                 result = [Value(Op.RESULT, (value,), *t, i, origin=self.origin) for i, t in enumerate(types)]
                 self._values.extend(result)
         if types is None or not has_effect(value):
-            self._known[key] = result
+            self._cse[key] = result
         return result
 
     def finish(self, results: Iterable[Value]) -> Graph:
+        """Closes the graph, without the ops that neither reach a result nor have a side effect."""
         results = tuple(results)
         live, kept, effects = set(results), [], False
         for value in reversed(self._values):
@@ -85,14 +93,16 @@ class Builder:
 
 
 class _State(threading.local):
-    builder: Any = None
+    builder: Builder | None = None
 
 
 _state = _State()
 
 
 def open_builder() -> Builder:
-    builder: Builder = _state.builder
+    """The builder of this thread's innermost open graph."""
+    builder = _state.builder
+    assert builder is not None, "no graph is open"
     return builder
 
 
@@ -101,31 +111,35 @@ def emit(
     operands: Iterable[Value],
     dtype: DType,
     shape: Iterable[int],
-    attribute: Any = None,
+    attribute: Attribute = None,
     regions: tuple[Graph, ...] = (),
 ) -> Value:
-    value: Value = _state.builder.add(op, tuple(operands), dtype, tuple(shape), attribute, regions, None)
-    return value
+    """Adds an op with one result to the open graph. A rule or CSE may return another value in its place."""
+    value = open_builder().add(op, tuple(operands), dtype, tuple(shape), attribute, regions, None)
+    return cast(Value, value)
 
 
 def emit_tuple(
     op: Op,
     operands: Iterable[Value],
     types: Iterable[TensorType],
-    attribute: Any = None,
+    attribute: Attribute = None,
     regions: tuple[Graph, ...] = (),
 ) -> list[Value]:
-    return list(_state.builder.add(op, tuple(operands), TOKEN, (), attribute, regions, tuple(types)))
+    """Like `emit`, for an op with a tuple of results."""
+    results = open_builder().add(op, tuple(operands), TOKEN, (), attribute, regions, tuple(types))
+    return list(cast("Sequence[Value]", results))
 
 
-def trace(function: Callable[..., Value | Sequence[Value]], types: Iterable[TensorType]) -> Graph:
-    """The graph of a Python function. It may use no value from outside but through its arguments."""
+def trace(function: Callable[..., Results], types: Iterable[TensorType]) -> Graph:
+    """Traces a Python function into a graph. The function must capture no value of an outer graph."""
     with Builder() as builder:
         results = function(*[builder.parameter(type) for type in types])
         return builder.finish([results] if isinstance(results, Value) else results)
 
 
 def constant(array: np.ndarray, dtype: DType) -> Value:
+    """A constant array, stored as a splat if all its elements have the same bits."""
     array = np.asarray(array).astype(dtype.numpy, copy=False)
     literal = Literal(array)
     if array.size and literal.data == literal.data[: dtype.size] * array.size:
@@ -146,13 +160,13 @@ def broadcast_to(x: Value, shape: Shape) -> Value:
 
 
 def broadcast_in(x: Value, shape: Iterable[int], axes: Iterable[int]) -> Value:
-    """Puts axis d of `x` at axes[d] of the result, and repeats it along the others."""
+    """StableHLO's `broadcast_in_dim`: axis d of `x` becomes axes[d] of the result."""
     terms = tuple(() if size == 1 else ((axis, 1),) for axis, size in zip(axes, x.shape, strict=True))
     return emit(Op.VIEW, (x,), x.dtype, shape, Window((0,) * x.rank, terms))
 
 
 def _broadcast_shape(shapes: Sequence[Shape]) -> Shape:
-    """NumPy's own function for this stops at rank 32, which windows over a high rank exceed."""
+    """Like `np.broadcast_shapes`, which stops at rank 32. Sliding windows double a rank, and exceed that."""
     result = max(shapes, key=len)
     for shape in shapes:
         if shape and shape != result:
@@ -163,7 +177,7 @@ def _broadcast_shape(shapes: Sequence[Shape]) -> Shape:
     return result
 
 
-def elementwise(op: Op, *operands: Operand, dtype: DType | None = None, attribute: Any = None) -> Value:
+def elementwise(op: Op, *operands: Operand, dtype: DType | None = None, attribute: Attribute = None) -> Value:
     """Applies `op`. Python numbers take the other operands' type, and shapes broadcast as in NumPy."""
     values = [x for x in operands if isinstance(x, Value)]
     shape, common = values[0].shape, values[-1].dtype
@@ -183,4 +197,5 @@ def elementwise(op: Op, *operands: Operand, dtype: DType | None = None, attribut
     return emit(op, values, dtype, shape, attribute)
 
 
+# Installed from here, so that `ir` need not import the builder.
 Value.apply = staticmethod(elementwise)

@@ -1,4 +1,4 @@
-"""Floats, real or complex, as mantissas and exponents."""
+"""`frexp` and `ldexp` on real and complex graph values, and products that cannot overflow."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def _clamped(exponent: Value, limit: int) -> Value:
 
 
 def _scaled(x: Value, exponent: Value) -> Value:
-    """x * 2^exponent, for the exponent of a normal number."""
+    """x * 2^exponent, where 2^exponent must be a normal number."""
     (stored, bias), real = _format(x.dtype), x.dtype.real
     power = a.bitcast(a.convert(exponent, signed(real.bits)) + bias << stored, real)
     return a.make_complex(a.real(x) * power, a.imag(x) * power) if x.dtype.is_complex else x * power
@@ -37,7 +37,7 @@ def frexp(x: Value) -> tuple[Value, Value]:
 
 
 def ldexp(x: Value, exponent: Value) -> Value:
-    """In two steps, which together reach past both ends of the range."""
+    """x * 2^exponent. It scales in two halves, so that it can overflow and underflow fully."""
     mantissa, own = frexp(x)
     exponent = _clamped(exponent + own, 2 * (_format(x.dtype)[1] - 1))
     return _scaled(_scaled(mantissa, exponent >> 1), exponent - (exponent >> 1))

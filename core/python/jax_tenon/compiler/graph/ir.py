@@ -1,4 +1,4 @@
-"""Values and graphs."""
+"""The nodes of the graph IR: `Value` is an SSA instruction, and `Graph` is a function or a region."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ Operand: TypeAlias = "Value | Number"
 
 
 class Origin:
-    """Where in the user's program a value comes from. The frontend works it out only if asked."""
+    """A value's source location: the name of the JAX op, and the user's line. This base class is unknown."""
 
     __slots__ = ()
 
@@ -43,7 +43,7 @@ class Origin:
 
 
 class Called(Origin):
-    """An origin inside a function, and the call that it was inlined at."""
+    """The location of an inlined op together with its call site, like MLIR's CallSiteLoc."""
 
     __slots__ = ("_call", "_inner")
 
@@ -68,7 +68,7 @@ class Called(Origin):
 
 
 class Literal:
-    """A constant's elements. A rank-0 array stands for all of them. Equal by bits."""
+    """A constant's elements, compared bitwise. A rank-0 array is a splat."""
 
     __slots__ = ("array", "data")
 
@@ -102,15 +102,15 @@ def _operator(op: Op, swap: bool = False) -> Callable[[Value, Operand], Value]:
 
 
 class Value:
-    """An operation and its result. `==` is identity; `.eq` compares elements.
+    """An SSA instruction and its result. `==` is identity; `.eq` builds an elementwise comparison.
 
-    An operation with a tuple of results lists them in `types`, and RESULT picks one.
+    An op with several results lists their types in `types`, and RESULT extracts one.
     """
 
     __slots__ = ("attribute", "dtype", "op", "operands", "origin", "regions", "shape", "size", "types")
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to the operators here
 
-    # `attribute` under the type that it has for each op. Each is another name of its slot.
+    # Typed views of `attribute`, by op. Each aliases that slot, so reading one costs no call.
     position: int  # PARAMETER, RESULT
     axis: int  # IOTA, CONCATENATE, SORT
     axes: Shape  # REDUCE, SCALED_PRODUCT
@@ -126,7 +126,7 @@ class Value:
     trips: Trips | None  # WHILE
     call: Call  # CUSTOM_CALL
 
-    apply: Callable[..., Value]  # graph.builder.elementwise, which builds in the open graph
+    apply: Callable[..., Value]  # `builder.elementwise`, which that module installs for the operators
 
     def __init__(
         self,
@@ -165,7 +165,7 @@ class Value:
 
     @property
     def splat(self) -> Any:
-        """The Python number that every element equals, if that is known, or None."""
+        """The Python number of a constant whose elements are all equal, or None. Its type follows `dtype`."""
         if self.op is Op.CONSTANT and self.literal.array.ndim == 0:
             return self.literal.array.item()
         return None
@@ -204,7 +204,7 @@ for _view in Value.__annotations__.keys() - {"apply"}:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """A function. It is closed: its values refer only to each other. `values` is in running order."""
+    """A function or a region. It captures nothing from outside, and `values` is in execution order."""
 
     parameters: tuple[Value, ...]
     values: tuple[Value, ...]
@@ -212,7 +212,7 @@ class Graph:
     has_effect: bool
 
     def walk(self) -> Iterator[Value]:
-        """Every value, those of nested regions too."""
+        """Every value in pre-order, including those of nested regions."""
         for value in self.values:
             yield value
             for region in value.regions:
@@ -227,7 +227,7 @@ class Graph:
 
 
 def has_effect(value: Value) -> bool:
-    """Whether the value must be computed, once and in order, even if nothing uses it."""
+    """Whether the op has a side effect, so that it must not be removed, merged or reordered."""
     if value.op is Op.CUSTOM_CALL:
         return bool(value.call.has_effect)
     return bool(value.regions) and any(region.has_effect for region in value.regions)

@@ -1,4 +1,4 @@
-"""The operations of the graph, and their attributes."""
+"""The opcodes of the graph IR, and their attributes."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Op(StrEnum):
     CONVERT = auto()
     BITCAST = auto()  # between types of one width
     FMA = auto()  # a * b + c with one rounding
-    MUL_ADD = auto()  # a * b + c with one rounding or two, whichever the chip does faster
+    MUL_ADD = auto()  # a * b + c with one rounding or two, whichever is faster, like llvm.fmuladd
     FLOOR = auto()
     CEIL = auto()
     ROUND_EVEN = auto()
@@ -61,7 +61,7 @@ class Op(StrEnum):
     POW = auto()
     ATAN2 = auto()
 
-    # Elementwise, but decomposed.
+    # Elementwise ops that are decomposed before fusion.
     SIGN = auto()
     ROUND_AWAY = auto()
     RSQRT = auto()
@@ -78,42 +78,42 @@ class Op(StrEnum):
     CONSTANT = auto()  # attribute: Literal
     IOTA = auto()  # attribute: axis
     VIEW = auto()  # attribute: Window
-    # With an attribute, it is a barrier: it keeps the shape, and no rule may look through it, so
-    # that what is computed from it is not shared with what is computed from its operand.
+    # With an attribute, it is an optimization barrier: it keeps the shape, and neither CSE nor any
+    # rule looks through it.
     RESHAPE = auto()
     PAD = auto()  # (x, scalar); attribute: (low, high, interior) for each axis
     CONCATENATE = auto()  # attribute: axis
     GATHER = auto()  # (x, *starts), each start shaped like the result; attribute: Window
-    # (x, updates, keep, *starts), all but x of one shape; attribute: Window. Where `keep` holds,
+    # (x, updates, mask, *starts), all but x of one shape; attribute: Window. Where the mask holds,
     # writes the update, or region(old, update) if there is a region, in row-major order of updates.
     SCATTER = auto()
-    REDUCE = auto()  # (*inputs, *scalars); attribute: axes; a tuple of results; one region
-    SCAN = auto()  # an inclusive running fold; attribute: Scan
-    DOT = auto()  # attribute: DotAxes. The result has batch, then left, then right axes.
-    # (left, right, bounds); attribute: whether the contracted axis is the ragged one. Group g is
-    # bounds[g] to bounds[g + 1]. [m, k] x [g, k, n] -> [m, n], or [m, k] x [k, n] -> [g, m, n].
+    REDUCE = auto()  # (*inputs, *initial scalars); attribute: axes; a tuple of results; a combiner region
+    SCAN = auto()  # an inclusive prefix scan; attribute: Scan
+    DOT = auto()  # attribute: DotAxes. The result's axes are batch, M (from lhs), then N (from rhs).
+    # A grouped GEMM of (lhs, rhs, bounds), where group g spans bounds[g] to bounds[g + 1]; attribute:
+    # whether K is ragged. Ragged M: [m, k] x [g, k, n] -> [m, n]. Ragged K: [m, k] x [k, n] -> [g, m, n].
     GROUPED_DOT = auto()
     SORT_KEYS = auto()  # sorts unsigned 32 or 64-bit keys along the last axis
-    # The first entries of the stable permutation that sorts along the last axis: of one operand
-    # of unsigned 32 or 64-bit keys, or of any operands by a comparator region.
+    # A stable argsort along the last axis, cut to the result's length. It sorts one operand of
+    # unsigned 32 or 64-bit keys, or any operands by a comparator region.
     SORT_ORDER = auto()
     # (*carries, *invariants); regions: (condition, body), which take all the operands, and the body
-    # returns the carries; attribute: its trips, once the loop has been analysed; a tuple of results.
+    # returns the carries; attribute: Trips, once the loop has been analysed; a tuple of results.
     WHILE = auto()
     CASE = auto()  # (selector, *operands); each region takes the operands; a tuple of results
     CUSTOM_CALL = auto()  # attribute: Call; a tuple of results
     RESULT = auto()  # attribute: position in the operand's tuple
     AFTER_ALL = auto()
 
-    # Structural, but decomposed.
+    # Structural ops that are decomposed before fusion.
     REINTERPRET = auto()  # a bitcast between widths, which adds or removes a last axis
-    # SCATTER into several arrays at once: (*arrays, *updates, keep, *starts); a tuple of results;
+    # A variadic SCATTER: (*arrays, *updates, mask, *starts); a tuple of results;
     # the region takes (*old, *updates).
     JOINT_SCATTER = auto()
     CONVOLUTION = auto()  # attribute: Convolution
     REDUCE_WINDOW = auto()  # like REDUCE; attribute: Sliding
     SELECT_AND_SCATTER = auto()  # (x, source, scalar); attribute: Sliding; two regions
-    SCALED_PRODUCT = auto()  # attribute: axes; results: (mantissa, int64 exponent)
+    SCALED_PRODUCT = auto()  # a reduction by MUL; attribute: axes; results: (mantissa, int64 exponent)
     SORT = auto()  # attribute: axis; a tuple of results; a comparator region
     TOP_K = auto()  # attribute: k; results: (values, int32 positions)
     FFT = auto()  # attribute: ("FFT" | "IFFT" | "RFFT" | "IRFFT", lengths)
@@ -132,7 +132,7 @@ MONOIDS = frozenset({Op.ADD, Op.MUL, Op.MAX, Op.MIN, Op.AND, Op.OR, Op.XOR})
 
 
 def identity(op: Op, dtype: DType) -> int | float:
-    """The value that a monoid leaves every other value unchanged by."""
+    """The identity element of a monoid."""
     if op is Op.MUL:
         return 1
     if dtype.is_float:
@@ -150,22 +150,22 @@ class TensorType(NamedTuple):
 
 
 class Window(NamedTuple):
-    """An affine map from positions in a result to positions in an array.
+    """An affine indexing map from an index of the result to an index of the array.
 
-    Along the array's axis d the position is offsets[d] plus step * position[axis] for each
-    (axis, step) in terms[d]. That covers slices, broadcasts, transposes, reversals and sliding
-    windows. GATHER and SCATTER also add their i-th start, clamped to 0..limit, along axis d, where
-    (d, limit) is dynamic[i]. Every position is in bounds.
+    Along the array's axis d the index is offsets[d] plus step * index[axis] for each (axis, step)
+    in terms[d]. That covers slices, broadcasts, transposes, reversals and sliding windows. GATHER
+    and SCATTER also add their i-th start, clamped to 0..limit, along axis d, where (d, limit) is
+    dynamic[i]. Every index is in bounds.
     """
 
     offsets: Shape
     terms: tuple[Pairs, ...]
     dynamic: Pairs = ()
-    unique: bool = False  # the program's promise that a scatter meets no element twice
+    unique: bool = False  # StableHLO's `unique_indices`: a scatter writes no element twice
 
 
 class DotAxes(NamedTuple):
-    """Pairs of (left axis, right axis)."""
+    """A dot's batch and contracting dimensions, as pairs of (lhs axis, rhs axis)."""
 
     batch: Pairs
     contracted: Pairs
@@ -175,17 +175,19 @@ class Scan(NamedTuple):
     axis: int
     reverse: bool
     op: Op
-    sequential: bool  # whether each result must be made from the one before it
+    sequential: bool  # whether it must not be reassociated into a parallel scan
 
 
 class Trips(NamedTuple):
-    """The attribute of a loop that has been analysed."""
+    """What loop analysis found about a WHILE: its trip count, and its dead initial values."""
 
-    known: int | None  # if this is given, the condition is ignored
-    overwritten: tuple[int, ...]  # carries whose first contents are never read
+    known: int | None  # the trip count; if it is given, the condition is ignored
+    overwritten: tuple[int, ...]  # carries whose initial values are never read
 
 
 class Sliding(NamedTuple):
+    """The window of a convolution or a reduce-window, as in XLA's `Window`."""
+
     sizes: Shape
     strides: Shape
     padding: Pairs
@@ -194,7 +196,7 @@ class Sliding(NamedTuple):
 
 
 class Convolution(NamedTuple):
-    """Input [batch, *space, feature], kernel [*space, in, out], result [batch, *space, feature]."""
+    """Input [batch, *spatial, feature], kernel [*spatial, in, out], result [batch, *spatial, feature]."""
 
     window: Sliding
     feature_groups: int
@@ -202,6 +204,8 @@ class Convolution(NamedTuple):
 
 
 class Solve(NamedTuple):
+    """The options of a triangular solve."""
+
     left_side: bool
     lower: bool
     unit_diagonal: bool
@@ -211,14 +215,14 @@ class Solve(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """A call to an XLA FFI handler or a library's kernel, which takes every array in row-major order."""
+    """A custom call to an XLA FFI handler or a library kernel. Every array is passed in row-major order."""
 
     target: str
     attributes: dict[str, Any]
-    # What the handler is told. An operand with another layout is transposed beforehand.
+    # The logical types that the handler sees. An operand in another layout is transposed beforehand.
     operand_types: tuple[TensorType, ...]
     result_types: tuple[TensorType, ...]
-    # Axes from major to minor, by which each operand and result has been transposed.
+    # Layouts, as axes from major to minor, by which each operand and result has been transposed.
     operand_orders: tuple[Shape, ...]
     result_orders: tuple[Shape, ...]
     aliases: Pairs = ()  # (operand, result) that share memory

@@ -1,4 +1,4 @@
-"""Graphs as text, for people."""
+"""Prints the graph IR as text, for dumps and error messages."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ def format_graph(graph: Graph, indent: str = "") -> str:
     lines = [f"{indent}({', '.join(f'{names[p]}: {p.type}' for p in graph.parameters)}) {{"]
     for number, value in enumerate(graph.values):
         if value.op is Op.RESULT:
-            names[value] = f"{names[value.operands[0]]}.{value.attribute}"
+            names[value] = f"{names[value.operands[0]]}.{value.position}"
             continue
         names[value] = f"v{number}"
         operands = ", ".join(names[x] for x in value.operands)

@@ -1,19 +1,24 @@
-"""Copies graphs through rules. Every graph pass is a table of rules run by `rewrite`."""
+"""The rewrite driver and the inliner. Both clone ops into a `Builder`, which applies its rules to each."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from jax_tenon.compiler.graph.builder import Builder, Rule, Rules, open_builder
 from jax_tenon.compiler.graph.ir import Called, Graph, Origin, Value
 from jax_tenon.compiler.graph.ops import Op
 
 R = TypeVar("R", bound=Rule)
+# Old values to new, like MLIR's IRMapping. An op with a tuple of results maps to a sequence of values.
+Copies: TypeAlias = dict[Value, Any]
+
+# Their tuple of results may be empty.
+_ALWAYS_TUPLES = frozenset({Op.WHILE, Op.CASE, Op.CUSTOM_CALL})
 
 
 class RuleTable(dict[Op, list[Rule]]):
-    """Rules by the op that they apply to, tried in the order of their definition."""
+    """Rewrite rules by root op, tried in the order of their definition. Add one with `@RULES.on(op)`."""
 
     def on(self, *ops: Op) -> Callable[[R], R]:
         def register(rule: R) -> R:
@@ -25,6 +30,7 @@ class RuleTable(dict[Op, list[Rule]]):
 
 
 def chain(*tables: Rules) -> Rules:
+    """Merges rule tables. The rules of an earlier table are tried first."""
     merged: dict[Op, list[Rule]] = {}
     for table in tables:
         for op, rules in table.items():
@@ -33,26 +39,26 @@ def chain(*tables: Rules) -> Rules:
 
 
 def rewrite(graph: Graph, rules: Rules | None = None) -> Graph:
-    """Rebuilds the graph and its regions under `rules`, or else under the open graph's."""
+    """Rebuilds the graph and its regions under `rules`, which default to those of the open graph."""
     with Builder(rules) as builder:
         return builder.finish(inline(graph, [builder.parameter(p.type) for p in graph.parameters], True))
 
 
 def inline(graph: Graph, arguments: Iterable[Value], rewrite_regions: bool = False) -> list[Value]:
     """Copies the graph into the open one, and returns its results."""
-    copies: dict[Value, Any] = dict(zip(graph.parameters, arguments, strict=True))
+    copies: Copies = dict(zip(graph.parameters, arguments, strict=True))
     copy_values(graph.values, copies, rewrite_regions)
     return [copies[result] for result in graph.results]
 
 
 def inline_call(graph: Graph, arguments: Iterable[Value], call: Origin) -> list[Value]:
-    """Like `inline`, and every copy's origin tells of the call."""
-    copies: dict[Value, Any] = dict(zip(graph.parameters, arguments, strict=True))
+    """Like `inline`, and adds the call site to the location of every cloned op."""
+    copies: Copies = dict(zip(graph.parameters, arguments, strict=True))
     builder = open_builder()
     origin = builder.origin
     for value in graph.values:
         if value.op is Op.RESULT:
-            copies[value] = copies[value.operands[0]][value.attribute]
+            copies[value] = copies[value.operands[0]][value.position]
             continue
         builder.origin = Called(call, value.origin)
         regions = value.regions
@@ -70,14 +76,14 @@ def _called_region(region: Graph, call: Origin) -> Graph:
         )
 
 
-def copy_values(values: Iterable[Value], copies: dict[Value, Any], rewrite_regions: bool = False) -> None:
-    """Copies values, whose other operands are in `copies` already, and records them there."""
+def copy_values(values: Iterable[Value], copies: Copies, rewrite_regions: bool = False) -> None:
+    """Clones values into the open graph, and adds them to `copies`, which must map their inputs."""
     builder = open_builder()
     origin = builder.origin
     for value in values:
         builder.origin = value.origin
         if value.op is Op.RESULT:
-            copies[value] = copies[value.operands[0]][value.attribute]
+            copies[value] = copies[value.operands[0]][value.position]
         else:
             regions = value.regions
             if regions and rewrite_regions:
@@ -87,12 +93,9 @@ def copy_values(values: Iterable[Value], copies: dict[Value, Any], rewrite_regio
 
 
 def remake(value: Value, operands: Sequence[Value], regions: tuple[Graph, ...] | None = None) -> Any:
-    """The same operation on other operands: a value, or a sequence for a tuple of results."""
+    """Clones an op with new operands. Returns a value, or a sequence if the op has a tuple of results."""
     types = value.types if value.types or value.op in _ALWAYS_TUPLES else None
     regions = value.regions if regions is None else regions
     return open_builder().add(
         value.op, tuple(operands), value.dtype, value.shape, value.attribute, regions, types
     )
-
-
-_ALWAYS_TUPLES = frozenset({Op.WHILE, Op.CASE, Op.CUSTOM_CALL})

@@ -6,11 +6,11 @@ from jax_tenon.compiler.graph.ir import Graph
 from jax_tenon.compiler.graph.ops import ELEMENTWISE, Op
 from jax_tenon.compiler.graph.types import DType
 
-# A longer reduction is cut into blocks, each with an accumulator of its own, and so are the blocks' results.
+# Blocked summation: a longer reduction is cut into blocks, each with its own accumulator.
 BLOCK_TERMS = 128
-MATMUL_BLOCK_TERMS = 256  # there the end of a block spills a whole tile of registers
-OUTER_BLOCK_TERMS = 32
-MAX_RUN = MATMUL_BLOCK_TERMS + 16  # what the verifier allows, with the tail of an unrolled loop
+MATMUL_BLOCK_TERMS = 256  # larger, since ending a block spills a whole register tile
+OUTER_BLOCK_TERMS = 32  # at each higher level, which reduces the results of blocks
+MAX_RUN = MATMUL_BLOCK_TERMS + 16  # the checked limit per accumulator, with room for a loop remainder
 
 _EXACT = frozenset({Op.MAX, Op.MIN, Op.NEG, Op.ABS, Op.SELECT, Op.CONVERT, Op.BITCAST})
 
@@ -21,9 +21,10 @@ def rounds(op: object, dtype: DType) -> bool:
 
 
 def keeps_order(op: Op, dtype: DType) -> bool:
-    """Whether a monoid must be applied in order. Some factors may overflow without the rest."""
+    """Whether a reduction by `op` must not be reassociated: a partial float product may overflow."""
     return op is Op.MUL and rounds(op, dtype)
 
 
 def region_rounds(region: Graph) -> bool:
+    """Whether any op of the region adds a rounding error."""
     return any(rounds(value.op, value.dtype) for value in region.walk())

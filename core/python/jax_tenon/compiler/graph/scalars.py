@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from jax_tenon.api.errors import UnsupportedError
 from jax_tenon.compiler.graph.builder import elementwise, emit, trace
 from jax_tenon.compiler.graph.ir import Graph, Value
 from jax_tenon.compiler.graph.ops import ELEMENTWISE, Op, Shape
+from jax_tenon.compiler.graph.rewrite import Copies
 from jax_tenon.compiler.graph.types import TOKEN
 
 _REMOVABLE = frozenset({Op.CONSTANT, Op.VIEW, Op.RESHAPE, Op.CASE, Op.RESULT})
@@ -27,8 +27,8 @@ def require_elementwise(region: Graph) -> None:
             )
 
 
-def spread(region: Graph, arrays: Sequence[Value], shape: Shape) -> dict[Value, Value]:
-    """Applies the region at every position of the arrays, and maps each of its values to an array."""
+def map_region(region: Graph, arrays: Sequence[Value], shape: Shape) -> dict[Value, Value]:
+    """Vectorises a scalar region over arrays of this shape. Returns the array for each of its values."""
     require_elementwise(region)
     copies = dict(zip(region.parameters, arrays, strict=True))
     for v in region.values:
@@ -37,28 +37,29 @@ def spread(region: Graph, arrays: Sequence[Value], shape: Shape) -> dict[Value, 
 
 
 def as_elementwise(region: Graph) -> Graph | None:
-    """The same function without its branches and arrays of one element, if it has nothing else."""
+    """If-converts a region and turns its one-element arrays into scalars. None if other ops remain."""
     if is_elementwise(region):
         return region
     if any(x.shape or x.dtype is TOKEN for x in (*region.parameters, *region.results)):
         return None
     if not all(v.size == 1 and (v.op in ELEMENTWISE or v.op in _REMOVABLE) for v in region.walk()):
         return None
-    return trace(lambda *scalars: _on_scalars(region, scalars), [p.type for p in region.parameters])
+    return trace(lambda *scalars: _if_convert(region, scalars), [p.type for p in region.parameters])
 
 
-def _on_scalars(region: Graph, arguments: Sequence[Value]) -> list[Value]:
-    copies: dict[Value, Any] = dict(zip(region.parameters, arguments, strict=True))
+def _if_convert(region: Graph, arguments: Sequence[Value]) -> list[Value]:
+    """case(i, f, g)  ->  select(i == 0, f(), g()), and view(x) or reshape(x)  ->  x."""
+    copies: Copies = dict(zip(region.parameters, arguments, strict=True))
     for v in region.values:
         operands = [copies[x] for x in v.operands]
         if v.op is Op.CASE:
-            *others, chosen = (_on_scalars(branch, operands[1:]) for branch in v.regions)
+            *others, chosen = (_if_convert(branch, operands[1:]) for branch in v.regions)
             for number, results in enumerate(others):
                 pairs = zip(results, chosen, strict=True)
                 chosen = [elementwise(Op.SELECT, operands[0].eq(number), *pair) for pair in pairs]
             copies[v] = chosen
         elif v.op is Op.RESULT:
-            copies[v] = operands[0][v.attribute]
+            copies[v] = operands[0][v.position]
         elif v.op in (Op.VIEW, Op.RESHAPE):
             copies[v] = operands[0]
         else:

@@ -58,11 +58,12 @@ class DType:
 
     @cached_property
     def is_narrow(self) -> bool:
-        """Whether kernels only move and convert this type, and compute in `wide`."""
+        """Whether it is a storage-only type: kernels move and convert it, but compute in `wide`."""
         return (self.is_float and self.bits < 32) or (self.is_integer and self.bits < 8)
 
     @cached_property
     def wide(self) -> DType:
+        """The type in which kernels compute on this one."""
         if not self.is_narrow:
             return self
         return F32 if self.is_float else I8 if self.is_signed else U8
@@ -77,7 +78,7 @@ class DType:
 
     @cached_property
     def limits(self) -> tuple[int, int]:
-        """The least and the greatest value of an integer type or of bool."""
+        """The minimum and the maximum of an integer type or of bool."""
         if self.is_signed:
             return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
         return 0, (1 << self.bits) - 1

@@ -25,6 +25,7 @@ def verify(graph: Graph) -> None:
 
 
 def _fault(value: Value) -> str:
+    """The invariant that the op breaks, as the end of a sentence, or an empty string."""
     op, operands = value.op, value.operands
     if op in ELEMENTWISE:
         if any(x.shape != value.shape for x in operands):
@@ -35,9 +36,9 @@ def _fault(value: Value) -> str:
             return "selects by a non-boolean"
     if op is Op.RESHAPE and value.size != operands[0].size:
         return "changes the number of elements"
-    if op in (Op.VIEW, Op.GATHER) and not _in_bounds(value.attribute, value.shape, operands[0].shape):
+    if op in (Op.VIEW, Op.GATHER) and not _in_bounds(value.window, value.shape, operands[0].shape):
         return "reads out of bounds"
-    if op is Op.SCATTER and not _in_bounds(value.attribute, operands[1].shape, value.shape):
+    if op is Op.SCATTER and not _in_bounds(value.window, operands[1].shape, value.shape):
         return "writes out of bounds"
     if op in (Op.WHILE, Op.CASE):
         passed = [x.type for x in operands[op is Op.CASE :]]

@@ -1,4 +1,7 @@
-"""Sliding windows as an overlapping view of a padded array."""
+"""Reduce-window and select-and-scatter, through an overlapping view of the padded array (im2col).
+
+A tap is one position within a window.
+"""
 
 from __future__ import annotations
 
@@ -23,14 +26,14 @@ def windows(x: Value, filler: Operand, sliding: Sliding, counts: Shape) -> Value
 
 
 def fold_windows(body: Body, operands: Sequence[Value], sliding: Sliding, counts: Shape) -> list[Value]:
-    """The operands are the arrays, then their initial values."""
+    """reduce_window(xs, initial)  ->  reduce(windows(xs), initial). `operands` is (*xs, *initial)."""
     arrays, initial = operands[: len(operands) // 2], operands[len(operands) // 2 :]
     seen = [windows(x, filler, sliding, counts) for x, filler in zip(arrays, initial, strict=True)]
     return bodies.fold(body, seen, initial, range(len(counts), 2 * len(counts)))
 
 
 def selected_taps(select: Body, x: Value, sliding: Sliding, counts: Shape) -> Value:
-    """For each window the row-major number of the tap that wins, or -1 if all are padding."""
+    """The select half: for each window the row-major index of the chosen tap, or -1 if all are padding."""
     numbers = a.reshape(a.iota([math.prod(sliding.sizes)], 0), sliding.sizes)
     inside = windows(a.full(x.shape, True, BOOL), False, sliding, counts)
 
@@ -47,7 +50,7 @@ def selected_taps(select: Body, x: Value, sliding: Sliding, counts: Shape) -> Va
 
 
 def scatter_to_taps(combine: Body, result: Value, source: Value, chosen: Value, w: Sliding) -> Value:
-    """Combines each element of `source` into the element of `result` that its window chose."""
+    """The scatter half: combines each element of `source` into `result` at its window's chosen tap."""
     starts = [
         a.iota(source.shape, d) * w.strides[d]
         - w.padding[d][0]

@@ -1,1 +1,1 @@
-"""Turns a sharded program into what each device runs. Shardy's passes in jaxlib do the splitting."""
+"""SPMD partitioning: turns a sharded program into the program of one device, with Shardy's passes."""

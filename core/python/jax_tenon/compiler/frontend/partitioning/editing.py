@@ -15,7 +15,7 @@ CHANNEL = "#stablehlo.channel_handle<handle = 1, type = 1>"
 
 
 def operations(parent: Any) -> Iterator[Any]:
-    """Those inside, each before what it holds. The caller may replace the current one."""
+    """Walks the nested ops in pre-order. The caller may replace the current one."""
     for region in parent.regions:
         for block in region.blocks:
             for op in [view.operation for view in block.operations]:
@@ -37,6 +37,7 @@ def shape(value: Any) -> tuple[int, ...]:
 
 
 def producer(value: Any) -> Any:
+    """The defining op, or None for a block argument."""
     owner = value.owner
     return None if isinstance(owner, ir.Block) else owner.operation
 
@@ -55,7 +56,10 @@ def create(
     attributes: Mapping[str, Any] | None = None,
     regions: int = 0,
 ) -> Any:
-    """`name` is as `kind` gives it. `before` is an operation, or a block to append to. Text is parsed."""
+    """Inserts an op before `before`, or at its end if that is a block.
+
+    `name` has the form that `kind` returns. An attribute that is a string is parsed as MLIR.
+    """
     parsed = {
         key: ir.Attribute.parse(x) if isinstance(x, str) else x for key, x in (attributes or {}).items()
     }
@@ -77,14 +81,15 @@ def fill_combiner(op: Any, name: str) -> None:
     create(block, "return", create(block, name, block.arguments, [scalar]).results, [])
 
 
-def substitute(op: Any, values: Sequence[Any]) -> None:
+def replace_op(op: Any, values: Sequence[Any]) -> None:
+    """Replaces all uses of the op's results, and erases it."""
     for old, new in zip(op.results, values, strict=True):
         old.replace_all_uses_with(new)
     op.erase()
 
 
-def stand_in(op: Any, value: Any) -> Any:
-    """A placeholder after `op` that takes over the uses of its result, until it is substituted."""
+def placeholder_for(op: Any, value: Any) -> Any:
+    """Moves the uses of `value` to a placeholder after `op`, so that new ops can go between the two."""
     placeholder = create(op, "@tenon.placeholder", [], [value.type])
     placeholder.move_after(op)
     value.replace_all_uses_with(placeholder.result)
@@ -95,6 +100,6 @@ def table(rows: Any) -> Any:
     return ir.DenseElementsAttr.get(np.ascontiguousarray(rows, np.int64))
 
 
-def among(groups: Sequence[Sequence[int]]) -> dict[str, Any]:
+def collective_attributes(groups: Sequence[Sequence[int]]) -> dict[str, Any]:
     """The attributes of a collective over these groups of partitions."""
     return {"replica_groups": table(groups), "channel_handle": CHANNEL}

@@ -12,7 +12,7 @@ from jaxlib.mlir import ir
 
 from jax_tenon.compiler.frontend.attributes import optional
 from jax_tenon.compiler.frontend.limits import call_depths
-from jax_tenon.compiler.frontend.partitioning.editing import create, operations, substitute
+from jax_tenon.compiler.frontend.partitioning.editing import create, operations, replace_op
 from jax_tenon.compiler.frontend.reader import ModuleReader
 
 
@@ -23,7 +23,7 @@ def inline_calls(module: Any) -> None:
             if op.name == "func.call":
                 _inline(op, functions[op.attributes["callee"].value])
             elif op.name == "sdy.named_computation":
-                substitute(op, _spliced(op, op, list(op.operands)))
+                replace_op(op, _spliced(op, op, list(op.operands)))
     for name, function in functions.items():
         if name != "main":  # so that those left unused are dropped
             function.attributes["sym_visibility"] = ir.StringAttr.get("private")
@@ -32,12 +32,12 @@ def inline_calls(module: Any) -> None:
 def _inline(call: Any, function: Any) -> None:
     copy = function.clone(ir.InsertionPoint(function)).operation
     results = _spliced(call, copy, _constrained(call, call.operands, copy, "arg_attrs"))
-    substitute(call, _constrained(call, results, copy, "res_attrs"))
+    replace_op(call, _constrained(call, results, copy, "res_attrs"))
     copy.erase()
 
 
 def _spliced(before: Any, holder: Any, arguments: Sequence[Any]) -> list[Any]:
-    """Moves the holder's body out, and gives what it returns."""
+    """Moves the ops of the holder's region to before `before`, and returns the terminator's operands."""
     block = holder.regions[0].blocks[0]
     for parameter, x in zip(block.arguments, arguments, strict=True):
         parameter.replace_all_uses_with(x)
@@ -48,7 +48,7 @@ def _spliced(before: Any, holder: Any, arguments: Sequence[Any]) -> list[Any]:
 
 
 def _constrained(call: Any, values: Sequence[Any], function: Any, key: str) -> list[Any]:
-    """With the shardings that the function's signature asks for."""
+    """Wraps the values in the sharding constraints of the function's `arg_attrs` or `res_attrs`."""
     constrained = list(values)
     for position, attributes in enumerate(optional(function, key) or ()):
         if "sdy.sharding" in attributes and isinstance((x := values[position]).type, ir.RankedTensorType):

@@ -1,4 +1,4 @@
-"""Runs Shardy's passes, with Tenon's checks between them."""
+"""The partitioner's pass list: Shardy's passes, with Tenon's corrections between them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from jax_tenon.compiler.frontend.partitioning.reported import serialised
 from jax_tenon.compiler.frontend.reader import ModuleReader
 from jax_tenon.executable.program import Spread
 
-# `sdy-propagation-pipeline` in parts. The whole of it would also add some reshards and sums, unchecked.
+# The passes of `sdy-propagation-pipeline`, less those that would insert unchecked reshards and all-reduces.
 _PROPAGATION = (
     "sdy-import-pipeline",
     "sdy-apply-sharding-constraints",
@@ -47,15 +47,16 @@ def partition(module: Any, replicas: int, partitions: int) -> tuple[Any, Spread]
         _run(module, _RESHARDS)
         splitting.verify(module, rules)
         _run(module, _COLLECTIVES)
-        if splitting.avoid_uneven_steps(module):
+        if splitting.avoid_uneven_shards(module):
             _run(module, _COLLECTIVES)
-        localising.disguise(module, partitions)
+        localising.before_conversion(module, partitions)
         _run(module, "sdy-convert-global-to-local")
-        localising.finish(module, partitions)
+        localising.after_conversion(module, partitions)
     return module, spread
 
 
 def _signature(module: Any) -> list[tuple[bytes, ...]]:
+    """The serialised shardings of main's parameters, and those of its results."""
     main, placement = ModuleReader(module).functions["main"], Placement(module)
     type = main.attributes["function_type"].value
     return [

@@ -1,4 +1,4 @@
-"""Reads and changes where the values of a module are, while they still have their global shapes."""
+"""Queries and changes the shardings of a module's values, while they still have their global shapes."""
 
 from __future__ import annotations
 
@@ -14,20 +14,20 @@ from jaxlib.mlir.dialects import sdy
 from jax_tenon.compiler.frontend.attributes import optional
 from jax_tenon.compiler.frontend.meshes import Axis, Meshes, Sharding, axes_in
 from jax_tenon.compiler.frontend.partitioning.editing import (
-    among,
+    collective_attributes,
     create,
     discard,
     fill_combiner,
+    placeholder_for,
+    replace_op,
     shape,
-    stand_in,
-    substitute,
     table,
 )
 
-# Gives a replicated value no sharding, so that it can go on to any mesh.
+# Strips the sharding from a replicated value, so that it can be resharded to any mesh.
 OFF_MESH = "@tenon.off_mesh"
 UNREDUCED = "@tenon.unreduced"
-JOIN = "tenon.join"  # on an all-reduce that completes partial results
+COMBINES_PARTIALS = "tenon.join"  # on an all-reduce that completes partial results
 COLLECTIVES = frozenset(
     f"sdy.{name}"
     for name in (
@@ -49,8 +49,8 @@ _KEYS = {
 COMBINERS = {"": "add", "sum": "add", "max": "maximum", "min": "minimum"}
 
 
-def is_spread(sharding: Sharding | None) -> bool:
-    """Whether the devices hold different things."""
+def is_sharded(sharding: Sharding | None) -> bool:
+    """Whether a value is not fully replicated: it has a sharded dimension or an unreduced axis."""
     return sharding is not None and (any(sharding.dimensions) or bool(sharding.unreduced))
 
 
@@ -59,7 +59,7 @@ def per_value(*shardings: Sharding) -> dict[str, str]:
 
 
 def even(sharding: Sharding, sizes: Sequence[int]) -> Sharding:
-    """Without the axes that would give shards of different sizes."""
+    """Drops minor mesh axes from each dimension until the number of shards divides its size."""
     dimensions = []
     for axes, size in zip(sharding.dimensions, sizes, strict=True):
         count = len(axes)
@@ -74,13 +74,15 @@ def _without(axes: Sequence[Axis], others: Sequence[Axis]) -> tuple[Axis, ...]:
 
 
 def _inside(computation: Any, outside: Sharding) -> Sharding:
-    """Its body does not see the manual axes."""
+    """A sharding as the body of a manual computation sees it: without the manual axes."""
     manual = axes_in(outside.mesh, str(optional(computation, "manual_axes"))) if outside.mesh.axes else ()
     free = tuple(_without(axes, manual) for axes in outside.dimensions)
     return replace(outside, dimensions=free, unreduced=_without(outside.unreduced, manual))
 
 
 class Placement:
+    """The shardings of a module's values. None stands for replicated, on no particular mesh."""
+
     def __init__(self, module: Any) -> None:
         self.meshes = Meshes(module)
         self._lists: dict[Any, list[Sharding]] = {}
@@ -116,7 +118,7 @@ class Placement:
         return _inside(op, self.listed(op.attributes["in_shardings"])[position])
 
     def expected_by(self, op: Any) -> Sequence[Sharding | None]:
-        """Where an op that only hands its operands on needs them. Nothing for any other op."""
+        """The operand shardings that a data-flow op, such as a loop, requires. Empty for other ops."""
         name = op.name
         if name in ("stablehlo.while", "stablehlo.optimization_barrier"):
             return self.of_results(op)
@@ -136,7 +138,7 @@ class Placement:
         for key, values in ((_KEYS.get(op.name, "sdy.sharding"), op.results), ("in_shardings", op.operands)):
             attribute = optional(op, key)
             given = [] if attribute is None else self.listed(attribute)
-            if not any(map(is_spread, given)):
+            if not any(map(is_sharded, given)):
                 continue
             evened = [even(sharding, shape(x)) for sharding, x in zip(given, values, strict=True)]
             if evened != given:
@@ -144,26 +146,30 @@ class Placement:
                 text = f"#sdy.sharding{evened[0]}" if is_one else per_value(*evened)["sdy.sharding"]
                 op.attributes[key] = ir.Attribute.parse(text)
 
-    def run_whole(self, op: Any) -> None:
-        """Gathers the operands, so that every device does all the work, and slices the results."""
+    def replicate(self, op: Any) -> None:
+        """op(x)  ->  slice(op(all_gather(x))), so that every device computes the whole result."""
         for position, x in enumerate(op.operands):
-            op.operands[position] = self.moved(x, None, op)
-        self.relabel(op, None)
+            op.operands[position] = self.reshard(x, None, op)
+        self.set_result_shardings(op, None)
 
-    def relabel(self, op: Any, actual: Sequence[Sharding] | None) -> None:
-        """Says how the results really are, and moves them to where their users expect them."""
+    def set_result_shardings(self, op: Any, actual: Sequence[Sharding] | None) -> None:
+        """Annotates the results with their actual shardings, and reshards them to what their users expect."""
         expected = self.of_results(op)
         discard(op, "sdy.sharding")
         if actual:
             op.attributes["sdy.sharding"] = ir.Attribute.parse(per_value(*actual)["sdy.sharding"])
         for result, sharding in zip(op.results, expected, strict=False):
-            placeholder = stand_in(op, result)
-            substitute(placeholder, [self.moved(result, sharding, placeholder)])
+            placeholder = placeholder_for(op, result)
+            replace_op(placeholder, [self.reshard(result, sharding, placeholder)])
 
-    def moved(self, x: Any, target: Sharding | None, before: Any) -> Any:
-        """Uses only reshards that stay on one mesh and keep their unreduced axes: Shardy's are sound then."""
+    def reshard(self, x: Any, target: Sharding | None, before: Any) -> Any:
+        """Inserts the ops that give `x` the target sharding, and returns the new value.
+
+        Shardy's reshards are sound only on one mesh and with the same unreduced axes, so other changes
+        are made by explicit ops.
+        """
         source = self.of(x)
-        if source == target or not (is_spread(source) or is_spread(target)):
+        if source == target or not (is_sharded(source) or is_sharded(target)):
             return x
         if 0 in shape(x):
             return create(before, "@AllocateBuffer", [], [x.type], per_value(target) if target else {}).result
@@ -171,8 +177,8 @@ class Placement:
             assert target is not None
             source = replace(target.whole(), unreduced=())
         elif target is None or target.mesh != source.mesh:
-            x = self.moved(x, replace(source.whole(), unreduced=()), before)
-            return self.moved(create(before, OFF_MESH, [x], [x.type]).result, target, before)
+            x = self.reshard(x, replace(source.whole(), unreduced=()), before)
+            return self.reshard(create(before, OFF_MESH, [x], [x.type]).result, target, before)
         assert target is not None
         kept = target.unreduced if COMBINERS[source.reduction] == COMBINERS[target.reduction] else ()
         if dropped := _without(source.unreduced, kept):
@@ -191,15 +197,19 @@ class Placement:
 
 
 def all_reduce(x: Any, result: Sharding, axes: Sequence[Axis], combiner: str, before: Any) -> Any:
-    attributes = {**among(result.mesh.groups(axes)), "use_global_device_ids": "unit", **per_value(result)}
-    attributes[JOIN] = "unit"
+    attributes = {
+        **collective_attributes(result.mesh.groups(axes)),
+        "use_global_device_ids": "unit",
+        **per_value(result),
+    }
+    attributes[COMBINES_PARTIALS] = "unit"
     op = create(before, "all_reduce", [x], [x.type], attributes, regions=1)
     fill_combiner(op, combiner)
     return op.result
 
 
 def _unreduced(x: Any, source: Sharding, target: Sharding, summed: Sequence[Axis], before: Any) -> Any:
-    """Each device puts its shard among zeros. Of several that hold the same shard, only the first does."""
+    """Makes `x` unreduced: each device pads its shard with zeros. Later replicas of a shard get all zeros."""
     mesh = target.mesh
     merged = [now[len(wanted) :] for now, wanted in zip(source.dimensions, target.dimensions, strict=True)]
     copies = _without(summed, [axis for axes in merged for axis in axes])

@@ -1,4 +1,4 @@
-"""Takes out of a module what Shardy's passes do not understand."""
+"""Rewrites or refuses what Shardy's passes cannot handle, before sharding propagation."""
 
 from __future__ import annotations
 
@@ -10,16 +10,17 @@ from jaxlib.mlir import ir
 from jax_tenon.api.errors import InvalidProgramError, UnsupportedError
 from jax_tenon.compiler.frontend.attributes import optional
 from jax_tenon.compiler.frontend.partitioning import watchers
-from jax_tenon.compiler.frontend.partitioning.editing import create, discard, kind, operations, substitute
+from jax_tenon.compiler.frontend.partitioning.editing import create, discard, kind, operations, replace_op
 from jax_tenon.compiler.frontend.partitioning.placement import Placement
-from jax_tenon.compiler.frontend.partitioning.rules import is_usual_call, ragged_dot_rule, unsplit_rule
+from jax_tenon.compiler.frontend.partitioning.rules import has_builtin_rule, ragged_dot_rule, replicated_rule
 from jax_tenon.compiler.frontend.ragged import dimension_numbers
 
-# On a call that only one partition makes.
+# On a custom call with a maximal sharding: the one partition that makes it.
 OWNER = "tenon.owner"
-# Before the target of any other call. Shardy crashes on one that only shares a name with XLA's.
+# Prefixes the target of a custom call that has no built-in sharding rule. Shardy crashes on one that
+# only shares its name with a call of XLA's.
 FOREIGN = "@tenon.foreign."
-_OLD_FORM = re.compile(r'^".*(devices|manual|maximal)|xla\.sdy\.\w*sharding')
+_GSPMD_ANNOTATION = re.compile(r'^".*(devices|manual|maximal)|xla\.sdy\.\w*sharding')
 _AS_CALLS = {"chlo.erf": "@mhlo.erf", "chlo.top_k": "@mhlo.topk", "chlo.ragged_dot": "@tenon.ragged_dot"}
 
 
@@ -37,11 +38,11 @@ def prepare(module: Any, partitions: int) -> None:
         if name == "func.func":
             _prepare_function(placement, op)
         elif name == "composite":
-            _open_composite(op)
+            _lower_composite(op)
         elif name == "sdy.sharding_constraint":
             (sharding,) = placement.of_results(op)
             if sharding is not None and sharding.mesh.owner is not None:
-                substitute(op, list(op.operands))
+                replace_op(op, list(op.operands))
         elif optional(op, "sdy.sharding") is not None:
             owners = [x.mesh.owner for x in placement.of_results(op) if x and x.mesh.owner is not None]
             if owners and name.startswith("@"):
@@ -58,7 +59,7 @@ def prepare(module: Any, partitions: int) -> None:
             name in ("all_reduce", "all_gather", "all_to_all", "collective_broadcast")
             and len(op.operands) > 1
         ):
-            op.attributes["sdy.sharding_rule"] = unsplit_rule(op)  # Shardy's assumes one shape
+            op.attributes["sdy.sharding_rule"] = replicated_rule(op)  # Shardy's assumes one shape
 
 
 def _prepare_call(op: Any, name: str) -> None:
@@ -70,15 +71,15 @@ def _prepare_call(op: Any, name: str) -> None:
         except (LookupError, TypeError, ValueError) as error:
             raise InvalidProgramError(f"a call of {name} is malformed: {error!r}") from None
         op.attributes["sdy.sharding_rule"] = rule
-    elif name not in ("@AllocateBuffer", "@" + watchers.TARGET) and not is_usual_call(op):
+    elif name not in ("@AllocateBuffer", "@" + watchers.TARGET) and not has_builtin_rule(op):
         op.attributes["call_target_name"] = ir.StringAttr.get(FOREIGN[1:] + name[1:])
 
 
 def _refuse_gspmd(attributes: Any) -> None:
-    notes = (
+    texts = (
         str(attributes[key]) for key in ("mhlo.sharding", "mhlo.frontend_attributes") if key in attributes
     )
-    if any(map(_OLD_FORM.search, notes)):
+    if any(map(_GSPMD_ANNOTATION.search, texts)):
         raise UnsupportedError(
             "Tenon partitions programs with Shardy, and this one is annotated for GSPMD. "
             "Lower or export it with jax_use_shardy_partitioner on, which is the default."
@@ -96,8 +97,8 @@ def _prepare_function(placement: Placement, function: Any) -> None:
                 )
 
 
-def _open_composite(op: Any) -> None:
-    """It becomes a call of its decomposition, unless Tenon has its own form of it."""
+def _lower_composite(op: Any) -> None:
+    """composite  ->  a custom call if the graph IR has the op, or else a call of its decomposition."""
     target, types = _AS_CALLS.get(op.attributes["name"].value), [x.type for x in op.results]
     given = optional(op, "composite_attributes")
     if target is None:
@@ -107,13 +108,13 @@ def _open_composite(op: Any) -> None:
     else:
         attributes = {} if given is None else {"mhlo.attributes": given}
     call = create(op, target or "func.call", op.operands, types, attributes)
-    substitute(op, call.results)
+    replace_op(op, call.results)
 
 
 def _as_case(op: Any) -> None:
-    """Shardy follows values through `case` only."""
+    """if(p, f, g)  ->  case(int32(p), g, f). Shardy propagates through `case` only."""
     index = create(op, "convert", op.operands, [ir.Type.parse("tensor<i32>")]).result
     case = create(op, "case", [index], [x.type for x in op.results], regions=2)
     for old, new in zip(op.regions, reversed(list(case.regions)), strict=True):
         old.blocks[0].append_to(new)
-    substitute(op, case.results)
+    replace_op(op, case.results)

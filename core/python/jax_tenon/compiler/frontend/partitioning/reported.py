@@ -1,4 +1,4 @@
-"""The shardings of a program's parameters and outputs, in the form that PJRT reports."""
+"""Converts a Shardy sharding to XLA's `OpSharding` proto, which PJRT reports for parameters and outputs."""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
-"""Which of Shardy's factors an op may be split along. Any op that is not named here runs whole.
+"""Sharding rules: the factors along which an op may be partitioned. An op not named here is replicated.
 
-A factor is a loop of the op, which may run along one dimension of each operand and result.
+In Shardy, a factor is a loop of the op, like a letter of an einsum. It indexes at most one dimension
+of each operand and result.
 """
 
 from __future__ import annotations
@@ -40,12 +41,14 @@ _IDENTITIES = {"add": rf"{_ZERO}|false|\({_ZERO},{_ZERO}\)", "multiply": rf"{_ON
 
 
 @dataclass(frozen=True)
-class Rule:
+class ShardingRule:
+    """Shardy's `OpShardingRuleAttr`, as plain values."""
+
     sizes: tuple[int, ...]
     tensors: tuple[Factors, ...]  # the operands, then the results
     operands: int
-    reduced: frozenset[int] = frozenset()  # each device gets a partial result
-    whole: frozenset[int] = frozenset()
+    reduced: frozenset[int] = frozenset()  # reduction factors: sharding one gives partial results
+    replicated: frozenset[int] = frozenset()  # factors that must not be sharded
 
     def attribute(self) -> Any:
         mappings = [
@@ -54,11 +57,11 @@ class Rule:
         ]
         inputs, outputs = mappings[: self.operands], mappings[self.operands :]
         return sdy.OpShardingRuleAttr.get(
-            list(self.sizes), inputs, outputs, sorted(self.reduced), sorted(self.whole)
+            list(self.sizes), inputs, outputs, sorted(self.reduced), sorted(self.replicated)
         )
 
-    def summed_axes(self, shardings: Sequence[Sharding | None]) -> list[Axis]:
-        """Those along which the devices get partial results."""
+    def reduction_axes(self, shardings: Sequence[Sharding | None]) -> list[Axis]:
+        """The mesh axes that shard a reduction factor, along which devices hold partial results."""
         found = {
             factors[0]: sharding.dimensions[dimension]
             for tensor, sharding in zip(self.tensors, shardings, strict=True)
@@ -73,8 +76,8 @@ class Rule:
 
 
 @lru_cache(maxsize=1024)
-def _allows(rule: Rule, shardings: tuple[Sharding | None, ...]) -> bool:
-    seen: dict[int, bytes] = dict.fromkeys(rule.whole, b"")
+def _allows(rule: ShardingRule, shardings: tuple[Sharding | None, ...]) -> bool:
+    seen: dict[int, bytes] = dict.fromkeys(rule.replicated, b"")
     for tensor, sharding in zip(rule.tensors, shardings, strict=True):
         for dimension, factors in enumerate(tensor):
             axes = sharding.dimensions[dimension] if sharding else ()
@@ -95,7 +98,7 @@ def _allows(rule: Rule, shardings: tuple[Sharding | None, ...]) -> bool:
 
 
 def combiner(op: Any) -> str | None:
-    """The op that joins partial results into the right one, if there is any."""
+    """The name of the op with which an all-reduce can combine this op's partial results, or None."""
     name = kind(op)
     if name in ("dot_general", "convolution", "@tenon.ragged_dot"):
         return "add"
@@ -112,7 +115,7 @@ def combiner(op: Any) -> str | None:
         return "add" if kind(step) == "add" and is_real else None
     if kind(step) in _IDEMPOTENT:
         return kind(step)
-    # Every device starts from the initial value.
+    # Every device starts from the initial value, so it must be the identity.
     start = producer(op.operands[1])
     identity = _IDENTITIES.get(kind(step))
     if identity is None or start is None or not start.name.endswith(".constant"):
@@ -144,8 +147,8 @@ def _updated(op: Any) -> Collection[int]:
     return [d for d, (m, n) in enumerate(zip(*map(shape, op.operands[:2]), strict=True)) if m != n]
 
 
-# Dimensions of the first operand that must stay whole, even if Shardy's rule lets them be split.
-_KEPT_WHOLE: dict[str, Callable[[Any], Collection[int]]] = {
+# Dimensions of the first operand that must be replicated, even if Shardy's rule lets them be sharded.
+_REPLICATED_DIMENSIONS: dict[str, Callable[[Any], Collection[int]]] = {
     "pad": _padded,
     "convolution": _convolved,
     "scatter": _scattered,
@@ -156,7 +159,7 @@ _KEPT_WHOLE: dict[str, Callable[[Any], Collection[int]]] = {
 }
 
 
-def is_usual_call(op: Any) -> bool:
+def has_builtin_rule(op: Any) -> bool:
     """Whether it is a custom call that Shardy has a sound rule for, with the shapes that the rule assumes."""
     name, shapes = kind(op), [shape(x) for x in (*op.operands, *op.results)]
     if name not in _SPLITTABLE or len(op.operands) != 1:
@@ -166,20 +169,22 @@ def is_usual_call(op: Any) -> bool:
     return len(shapes) == 2 and shapes[0] == shapes[1]
 
 
-def unsplit_rule(op: Any) -> Any:
+def replicated_rule(op: Any) -> Any:
+    """A rule attribute that needs every dimension of the op replicated."""
     shapes, numbers = [shape(x) for x in (*op.operands, *op.results)], itertools.count()
     tensors = tuple(tuple((next(numbers),) for _ in each) for each in shapes)
     sizes = tuple(size for each in shapes for size in each)
-    return Rule(sizes, tensors, len(op.operands), whole=frozenset(range(len(sizes)))).attribute()
+    return ShardingRule(sizes, tensors, len(op.operands), replicated=frozenset(range(len(sizes)))).attribute()
 
 
 def _is_batched_call(op: Any) -> bool:
     """JAX marks the calls, such as LAPACK's, that may be split along their leading dimensions."""
-    notes = optional(op, "mhlo.frontend_attributes")
-    return op.name == "stablehlo.custom_call" and notes is not None and "num_batch_dims" in notes
+    attributes = optional(op, "mhlo.frontend_attributes")
+    return op.name == "stablehlo.custom_call" and attributes is not None and "num_batch_dims" in attributes
 
 
-def rule_of(op: Any) -> Rule | None:
+def rule_of(op: Any) -> ShardingRule | None:
+    """Shardy's rule for the op, restricted to the factors that are safe to shard. None to replicate it."""
     name, given = kind(op), optional(op, "sdy.sharding_rule")
     if given is None or not (name in _SPLITTABLE or _is_batched_call(op)):
         return None
@@ -187,79 +192,85 @@ def rule_of(op: Any) -> Rule | None:
     if any(0 in each for each in shapes):
         return None
     rule = _read(sdy.OpShardingRuleAttr(given))
-    whole = {f for d in _KEPT_WHOLE[name](op) for f in rule.tensors[0][d]} if name in _KEPT_WHOLE else set()
+    replicated = (
+        {f for d in _REPLICATED_DIMENSIONS[name](op) for f in rule.tensors[0][d]}
+        if name in _REPLICATED_DIMENSIONS
+        else set()
+    )
     if rule.reduced and combiner(op) is None:
-        whole |= rule.reduced
+        replicated |= rule.reduced
     if name == "convolution" and op.attributes["feature_group_count"].value > 1:
-        whole |= {f for factors in rule.tensors[1] for f in factors}
+        replicated |= {f for factors in rule.tensors[1] for f in factors}
     if name == "convolution" and op.attributes["batch_group_count"].value > 1:
         return None
     if name == "reshape" or name not in _SPLITTABLE:
         present = [{f for factors in tensor for f in factors} for tensor in rule.tensors]
-        whole |= set.union(*present) - set.intersection(*present)
-    return _restricted(rule, shapes, frozenset(whole), name == "reshape")
+        replicated |= set.union(*present) - set.intersection(*present)
+    return _restricted(rule, shapes, frozenset(replicated), name == "reshape")
 
 
-def _read(given: Any) -> Rule:
+def _read(given: Any) -> ShardingRule:
     mappings = map(sdy.TensorMappingAttr, (*given.operand_mappings, *given.result_mappings))
     tensors = tuple(
         tuple(tuple(sdy.DimMappingAttr(x).factor_indices) for x in mapping.dim_mappings)
         for mapping in mappings
     )
-    whole = frozenset((*given.need_replication_factors, *given.permutation_factors))
-    return Rule(
+    replicated = frozenset((*given.need_replication_factors, *given.permutation_factors))
+    return ShardingRule(
         tuple(given.factor_sizes),
         tensors,
         len(given.operand_mappings),
         frozenset(given.reduction_factors),
-        whole,
+        replicated,
     )
 
 
 @lru_cache(maxsize=1024)
 def _restricted(
-    rule: Rule, shapes: tuple[tuple[int, ...], ...], more: frozenset[int], is_reshape: bool
-) -> Rule:
-    whole = set(rule.whole | more)
+    rule: ShardingRule, shapes: tuple[tuple[int, ...], ...], more: frozenset[int], is_reshape: bool
+) -> ShardingRule:
+    replicated = set(rule.replicated | more)
     in_results = {f for tensor in rule.tensors[rule.operands :] for factors in tensor for f in factors}
-    whole |= set(range(len(rule.sizes))) - in_results - rule.reduced
+    replicated |= set(range(len(rule.sizes))) - in_results - rule.reduced
     for tensor, sizes in zip(rule.tensors, shapes, strict=True):
         for factors, size in zip(tensor, sizes, strict=True):
             if math.prod(rule.sizes[f] for f in factors) != size or (len(factors) > 1 and not is_reshape):
-                whole |= set(factors)
+                replicated |= set(factors)
     if is_reshape:
-        return Rule(rule.sizes, rule.tensors, rule.operands, whole=frozenset(whole))
-    # Each dimension that stays whole gets a factor of its own, which has its true size.
+        return ShardingRule(rule.sizes, rule.tensors, rule.operands, replicated=frozenset(replicated))
+    # Each replicated dimension gets a factor of its own, which has its true size.
     numbers: dict[Any, int] = {}
     lengths: dict[int, int] = {}
     tensors = []
     for position, (tensor, sizes) in enumerate(zip(rule.tensors, shapes, strict=True)):
-        keys = [factors[0] if factors[0] not in whole else (position, d) for d, factors in enumerate(tensor)]
+        keys = [
+            factors[0] if factors[0] not in replicated else (position, d) for d, factors in enumerate(tensor)
+        ]
         renumbered = [numbers.setdefault(key, len(numbers)) for key in keys]
         lengths.update(zip(renumbered, sizes, strict=True))
         tensors.append(tuple((number,) for number in renumbered))
-    return Rule(
+    return ShardingRule(
         tuple(lengths[number] for number in range(len(numbers))),
         tuple(tensors),
         rule.operands,
-        frozenset(numbers[f] for f in rule.reduced - whole),
+        frozenset(numbers[f] for f in rule.reduced - replicated),
         frozenset(number for key, number in numbers.items() if isinstance(key, tuple)),
     )
 
 
 def ragged_dot_rule(op: Any, numbers: Sequence[Sequence[int]]) -> Any:
-    """It splits as a plain product does along what is neither ragged nor a batch."""
-    _, right_batch, left_sum, right_sum, ragged, groups = numbers
+    """Shards like a plain dot along N and the non-ragged K. Everything else is replicated."""
+    _, rhs_batch, lhs_contracting, rhs_contracting, ragged, groups = numbers
     shapes = [shape(x) for x in (*op.operands, *op.results)]
     keys = [[(position, d) for d in range(len(sizes))] for position, sizes in enumerate(shapes)]
-    summed = [(i, j) for i, j in zip(left_sum, right_sum, strict=True) if i not in ragged]
-    for i, j in summed if len(shapes[2]) == 1 else ():
+    contracting = [(i, j) for i, j in zip(lhs_contracting, rhs_contracting, strict=True) if i not in ragged]
+    for i, j in contracting if len(shapes[2]) == 1 else ():
         keys[1][j] = keys[0][i]
-    columns = [key for d, key in enumerate(keys[1]) if d not in (*right_batch, *right_sum, *groups)]
-    keys[3][len(keys[3]) - len(columns) :] = columns
+    n_keys = [key for d, key in enumerate(keys[1]) if d not in (*rhs_batch, *rhs_contracting, *groups)]
+    keys[3][len(keys[3]) - len(n_keys) :] = n_keys
     lengths = {key: size for each in zip(keys, shapes, strict=True) for key, size in zip(*each, strict=True)}
     order = list(lengths)
     reduced = frozenset(order.index(key) for key in keys[0] if key in keys[1])
-    whole = frozenset(range(len(order))) - reduced - set(map(order.index, columns))
+    replicated = frozenset(range(len(order))) - reduced - set(map(order.index, n_keys))
     tensors = tuple(tuple((order.index(key),) for key in each) for each in keys)
-    return Rule(tuple(lengths.values()), tensors, 3, reduced, whole).attribute()
+    return ShardingRule(tuple(lengths.values()), tensors, 3, reduced, replicated).attribute()

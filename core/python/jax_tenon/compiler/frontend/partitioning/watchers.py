@@ -1,4 +1,4 @@
-"""Tells `jax.debug.inspect_array_sharding` what sharding a value got."""
+"""Runs the callbacks of `jax.debug.inspect_array_sharding`, once propagation has chosen the shardings."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _watchers: WeakValueDictionary[str, Callable[[bytes], None]] = WeakValueDictiona
 
 
 def register(watcher: Callable[[bytes], None]) -> str:
-    """The call's `backend_config`. It is never used twice, so no cache has the program."""
+    """Holds a callback weakly, and returns the call's `backend_config`: unique, so that caches miss."""
     key = uuid.uuid4().hex
     _watchers[key] = watcher
     return key
