@@ -1,4 +1,4 @@
-"""Each GPU schedule gives NumPy's answer exactly, at sizes that no tile, team or group divides."""
+"""Each GPU schedule gives NumPy's answer exactly, at sizes that no tile or workgroup divides."""
 
 import re
 
@@ -33,7 +33,7 @@ def agree_with_stock(function, *arguments):
     jax.tree.map(np.testing.assert_array_equal, jax.jit(function)(*arguments), on_stock(function, *arguments))
 
 
-def test_runs_of_neighbours(whole, retarget, schedules):
+def test_vectorised_accesses(whole, retarget, schedules):
     retarget(units=1)
 
     def run(xp, x, y, z):
@@ -47,7 +47,7 @@ def test_runs_of_neighbours(whole, retarget, schedules):
 def test_transposes(whole, schedules, dtype):
     x, y = whole(3, 45, 77, dtype=dtype), whole(3, 77, 45, dtype=dtype)
     agree(lambda xp, x, y: (xp.maximum(x.transpose(0, 2, 1), y), x.transpose(2, 0, 1)[:, :, ::-1]), x, y)
-    assert "turned in shared memory" in schedules()
+    assert "transposed in shared memory" in schedules()
 
 
 @pytest.mark.parametrize("shape", [(70_001,), (3, 9001), (9001, 3), (131, 257), (19, 20, 37)])
@@ -58,7 +58,7 @@ def test_reductions_and_scans_along_every_axis(whole, retarget, shape):
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.bool_, np.int64, np.float64])
-def test_teams_exchange_every_width(whole, dtype):
+def test_shuffles_of_every_width(whole, dtype):
     def run(xp, x):
         running = lax.cummax(x, 1) if xp is jnp and dtype is not np.bool_ else x
         running = np.maximum.accumulate(x, 1) if xp is np and dtype is not np.bool_ else running
@@ -106,7 +106,7 @@ def test_a_fold_that_does_not_commute_keeps_its_order(whole, length):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int32, np.uint8, jnp.bfloat16])
-def test_scatters_whose_updates_meet(whole, schedules, dtype):
+def test_scatters_whose_indices_collide(whole, schedules, dtype):
     def run(x, rows, updates):
         at = x.at[rows]
         return at.add(updates), at.max(updates), at.set(updates), x.at[rows[:9]].mul(updates[:9])
@@ -150,7 +150,7 @@ def test_nan_and_zeros_keep_their_places_through_merges(whole):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, jnp.bfloat16, np.int32])
-def test_products(whole, retarget, schedules, dtype):
+def test_matmuls(whole, retarget, schedules, dtype):
     retarget(units=2)
     total = np.int32 if dtype is np.int32 else np.float32
     for form, (i, k, j) in [("ik,kj->ij", (131, 77, 203)), ("ki,jk->ji", (24, 72, 40))]:
@@ -167,14 +167,14 @@ def test_products(whole, retarget, schedules, dtype):
     assert ("matrix instructions" in schedules()) == (np.dtype(dtype).itemsize == 2)
 
 
-def test_what_lies_past_the_depth_does_not_reach_a_product(whole):
+def test_padding_past_k_does_not_reach_a_matmul(whole):
     a, b = whole(20, 37), whole(37, 24)
     a[3, -1], b[-1, 5] = np.inf, np.inf
     with np.errstate(invalid="ignore"):
         agree(lambda xp, a, b: a @ b if xp is jnp else (a[:, :, None] * b).sum(1), a, b)
 
 
-def test_deep_batched_and_thin_products(whole):
+def test_split_k_batched_and_skinny_matmuls(whole):
     def run(xp, a, b, c, v):
         return a.T @ b, xp.einsum("bij,bkj->bki", c, c[:, :17]), a.T @ v, v @ b, b @ b[0]
 
@@ -195,7 +195,7 @@ def test_convolutions_and_their_gradients(whole, schedules, dtype):
 
 
 @pytest.mark.parametrize("sizes", [(70, 0, 3, 50), (0, 0, 130, 0), (1, 1, 1, 1)])
-def test_grouped_products_and_their_gradients(whole, sizes):
+def test_ragged_matmuls_and_their_gradients(whole, sizes):
     def run(x, w, sizes):
         y, pull_back = jax.vjp(lambda x, w: lax.ragged_dot(x, w, sizes), x, w)
         return y, pull_back(jnp.sign(y))
@@ -203,13 +203,22 @@ def test_grouped_products_and_their_gradients(whole, sizes):
     agree_with_stock(run, whole(130, 33), whole(4, 33, 40), np.int32(sizes))
 
 
+@pytest.mark.parametrize("rows, columns", [(1, 40), (130, 1)])
+def test_ragged_matmuls_of_one_row_or_column(whole, rows, columns):
+    def run(x, w, sizes):
+        y, pull_back = jax.vjp(lambda x, w: lax.ragged_dot(x, w, sizes), x, w)
+        return y, pull_back(jnp.sign(y))
+
+    agree_with_stock(run, whole(rows, 33), whole(3, 33, columns), np.int32([0, rows, 0]))
+
+
 def test_more_arrays_than_a_kernel_may_take(whole, retarget):
     retarget(most_arguments=24)
     agree(lambda xp, *xs: (sum(xs), sum(x * xs[0] for x in xs).sum(1)), *(whole(5, 20) for _ in range(40)))
 
 
-def test_more_groups_than_a_launch_may_have(whole, monkeypatch):
-    monkeypatch.setattr("jax_tenon.compiler.targets.gpu.generator._MAX_GROUPS", 3)
+def test_more_workgroups_than_a_launch_may_have(whole, monkeypatch):
+    monkeypatch.setattr("jax_tenon.compiler.targets.gpu.generator._MAX_WORKGROUPS", 3)
     agree(lambda xp, x: (x + 1, x.T * 2, x.sum(1), xp.sort(x), x @ x.T, xp.cumsum(x, 1)), whole(83, 301))
 
 
@@ -231,15 +240,15 @@ def test_a_loop_of_small_kernels_is_one_launch(whole):
     assert "repeat" not in steps_of(run, *arguments)
 
 
-def test_a_long_loop_comes_up_for_air(whole, monkeypatch):
-    monkeypatch.setattr("jax_tenon.compiler.targets.gpu.resident.MAX_STEPS_PER_LAUNCH", 4000)
+def test_a_long_loop_returns_to_the_host(whole, monkeypatch):
+    monkeypatch.setattr("jax_tenon.compiler.targets.gpu.persistent.MAX_INSTRUCTIONS_PER_LAUNCH", 4000)
 
     def run(x, n):
         counted = lax.fori_loop(0, 107, lambda i, x: (x[::-1] * 3 + i) % 101, x)
         return counted, lax.while_loop(lambda c: c[0] < n, lambda c: (c[0] + 1, c[1][::-1] + c[0]), (0, x))
 
-    for turns in (0, 1, 10, 13, 20, 200):
-        agree_with_stock(run, whole(300, dtype=np.int32), turns)
+    for trips in (0, 1, 10, 13, 20, 200):
+        agree_with_stock(run, whole(300, dtype=np.int32), trips)
 
 
 def launches_of_loop(function, *arguments):
@@ -257,7 +266,7 @@ def test_a_launch_is_bounded_by_work_and_not_by_stages():
     assert launches_of_loop(loop(lambda x: jnp.sin(x[:, None] * x[:100]).sum(1)), x) >= 4
 
 
-def test_a_long_loop_inside_another_comes_up_for_air():
+def test_a_long_loop_inside_another_returns_to_the_host():
     def run(x):
         return lax.fori_loop(0, 20, lambda i, x: lax.fori_loop(0, 10**7, lambda _, x: x[::-1] + i, x), x)
 
@@ -266,7 +275,7 @@ def test_a_long_loop_inside_another_comes_up_for_air():
 
 @pytest.mark.parametrize("in_large_loop", [False, True])
 def test_a_while_loop_inside_a_cond_returns_to_the_host(whole, monkeypatch, in_large_loop):
-    monkeypatch.setattr("jax_tenon.compiler.targets.gpu.resident.MAX_STEPS_PER_LAUNCH", 4000)
+    monkeypatch.setattr("jax_tenon.compiler.targets.gpu.persistent.MAX_INSTRUCTIONS_PER_LAUNCH", 4000)
 
     def count_up(x):
         return lax.while_loop(lambda x: x[0] < 100, lambda x: x[::-1] + 1, x)
@@ -297,7 +306,7 @@ def test_a_counted_loop_of_large_kernels_never_waits(whole):
     assert "repeat" in steps and "while" not in steps
 
 
-def test_idle_teams_do_not_read_what_a_loop_overwrites():
+def test_idle_threads_do_not_read_what_a_loop_overwrites():
     """The counter is both read inside the sum and stored by the same kernel. The emulator sees the race."""
     x = np.arange(64, dtype=np.float32)
     total = jax.jit(

@@ -1,4 +1,4 @@
-"""`tenon tune` on a GPU's stand-in, and the options that the schedules offer it."""
+"""`tenon tune` on a GPU's emulator, and the options that the schedules offer it."""
 
 import json
 import os

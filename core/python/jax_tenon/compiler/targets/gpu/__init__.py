@@ -1,1 +1,1 @@
-"""Schedules for GPUs: each stage becomes kernels whose threads work in groups."""
+"""The GPU target: `planning` gives each kernel a frozen schedule, and the kernels emit LLVM IR from it."""

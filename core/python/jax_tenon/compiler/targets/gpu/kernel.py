@@ -1,8 +1,8 @@
-"""What every GPU kernel has. Its fields are its whole schedule."""
+"""The base of all GPU kernels: what to compute, with a frozen schedule that says how."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import ClassVar
 
 from jax_tenon.compiler.graph.ops import TRANSCENDENTAL
@@ -10,30 +10,31 @@ from jax_tenon.compiler.llvm.values import Value
 from jax_tenon.compiler.loops.block import Item
 from jax_tenon.compiler.loops.expr import Array, Form
 from jax_tenon.compiler.loops.stage import Stage
+from jax_tenon.compiler.targets.gpu.schedule import KernelSchedule
 from jax_tenon.compiler.targets.gpu.target import GpuTarget
-from jax_tenon.compiler.targets.gpu.workgroup import Group
+from jax_tenon.compiler.targets.gpu.workgroup import Workgroup
 
-_TRANSCENDENTAL_STEPS = 20
+_TRANSCENDENTAL_INSTRUCTIONS = 20
 
 
 @dataclass(eq=False)
 class Kernel(Item):
     uses_atomics: ClassVar[bool] = False
-    threads: int | None = field(default=None, kw_only=True)  # in a group, if not the target's own number
+    schedule: KernelSchedule
 
-    def groups(self, target: GpuTarget) -> int:
+    def workgroups(self, target: GpuTarget) -> int:
         raise NotImplementedError
 
     def shared_bytes(self, target: GpuTarget) -> int:
-        """At least as many as `emit` takes."""
+        """An upper bound on the shared memory (LDS) that `emit` allocates."""
         return 0
 
-    def steps(self, target: GpuTarget) -> int:
-        """About how many instructions the busiest thread runs, if one group does all the work."""
+    def instructions(self, target: GpuTarget) -> int:
+        """About how many instructions the busiest thread runs, if one workgroup does all the work."""
         raise NotImplementedError
 
-    def emit(self, group: Group, number: Value) -> None:
-        """Emits the work of one group. All its threads enter and leave together."""
+    def emit(self, workgroup: Workgroup, number: Value) -> None:
+        """Emits the work of one workgroup. All its threads enter and leave together."""
         raise NotImplementedError
 
 
@@ -50,37 +51,43 @@ class StageKernel(Kernel):
     def stages(self) -> list[Stage]:
         return [self.stage]
 
-    def busy_threads(self, target: GpuTarget) -> int:
-        """Of one group."""
+    def active_threads(self, target: GpuTarget) -> int:
+        """Of one workgroup."""
         return min(self.stage.points, target.threads)
 
-    def steps(self, target: GpuTarget) -> int:
+    def instructions(self, target: GpuTarget) -> int:
         work = sum(
             self.stage.trips(x.axes.union(x.reduction.axes) if x.op is Form.REDUCE else x.axes)
-            * (_TRANSCENDENTAL_STEPS if x.op in TRANSCENDENTAL else 1)
+            * (_TRANSCENDENTAL_INSTRUCTIONS if x.op in TRANSCENDENTAL else 1)
             for x in self.stage.nodes
         )
-        return max(len(self.stage.nodes), work // self.busy_threads(target))
+        return max(len(self.stage.nodes), work // self.active_threads(target))
 
     def may_overwrite(self, written: Array, read: Array) -> bool:
         return self.stage.may_overwrite(written, read)
 
 
-def with_threads(target: GpuTarget, threads: int | None) -> GpuTarget:
+def with_workgroup_size(target: GpuTarget, threads: int) -> GpuTarget:
     return next((other for other in target.other_sizes if other.threads == threads), target)
 
 
-def groups_for(teams: int, size: int, target: GpuTarget) -> int:
-    return -(-teams * size // target.threads)
+def workgroups_for(rows: int, threads_per_row: int, target: GpuTarget) -> int:
+    return -(-rows * threads_per_row // target.threads)
 
 
-def emit_groups(kernel: Kernel, group: Group, pointers: list[Value], first: Value, launched: int) -> None:
-    """Emits the kernel for `launched` groups, which go round again if the kernel has work for more."""
-    target = group.target
-    group.evaluator.pointers.update(zip((*kernel.reads, *kernel.writes), pointers, strict=True))
-    group.evaluator.changing = kernel.writes
-    count = kernel.groups(target)
-    with group.function.section(), group.frame(), group.share_out(count, first, launched) as number:
-        kernel.emit(group, number)
+def emit_workgroups(
+    kernel: Kernel, workgroup: Workgroup, pointers: list[Value], first: Value, launched: int
+) -> None:
+    """Emits the kernel for `launched` workgroups, with a grid-stride loop if it has work for more."""
+    target = workgroup.target
+    workgroup.evaluator.pointers.update(zip((*kernel.reads, *kernel.writes), pointers, strict=True))
+    workgroup.evaluator.changing = kernel.writes
+    count = kernel.workgroups(target)
+    with (
+        workgroup.function.section(),
+        workgroup.shared_scope(),
+        workgroup.strided_loop(count, first, launched) as number,
+    ):
+        kernel.emit(workgroup, number)
         if count > launched and kernel.shared_bytes(target):
-            group.barrier()
+            workgroup.barrier()

@@ -12,8 +12,8 @@ from jax_tenon.compiler.llvm.machine import ANY_GPU
 from jax_tenon.compiler.llvm.objects import simplified
 from jax_tenon.compiler.llvm.values import DEVICE_POINTER, Value, type_text
 from jax_tenon.compiler.targets.gpu.target import GpuTarget
-from jax_tenon.compiler.targets.gpu.values import WIDEST_ACCESS_BYTES
-from jax_tenon.compiler.targets.gpu.workgroup import Group
+from jax_tenon.compiler.targets.gpu.values import MAX_ACCESS_BYTES
+from jax_tenon.compiler.targets.gpu.workgroup import Workgroup
 from jax_tenon.support.dump import dump
 
 _UNNAMED = "tenon.unnamed"
@@ -28,13 +28,13 @@ class Modules:
         self._symbols: set[str] = set()
         self._room = 0
 
-    def define(self, arguments: int, body: Callable[[Group, list[Value]], None]) -> str:
+    def define(self, arguments: int, body: Callable[[Workgroup, list[Value]], None]) -> str:
         """Returns the kernel's symbol, which is a hash of its code."""
         target = self._target
         function = Function(Module(ANY_GPU), _UNNAMED, [DEVICE_POINTER] * arguments)
-        group = Group(function, target)
-        body(group, function.parameters)
-        assert group.shared_bytes <= target.shared_bytes, group.shared_bytes
+        workgroup = Workgroup(function, target)
+        body(workgroup, function.parameters)
+        assert workgroup.shared_bytes <= target.shared_bytes, workgroup.shared_bytes
         function.finish(linkage=target.convention, attributes=target.attributes)
         text = function.module.definitions.pop(_UNNAMED)
         if not target.has_float64 and type_text(F64) in text:
@@ -42,9 +42,9 @@ class Modules:
                 "This GPU has no float64, which the program uses. Turn jax_enable_x64 off, convert the "
                 "arrays to float32 or complex64 before the call, or run it on the CPU."
             )
-        if group.shared_bytes:
-            memory = f"[{group.shared_bytes // 4} x i32] undef, align {WIDEST_ACCESS_BYTES}"
-            text = f"{group.shared_symbol} = internal addrspace(3) global {memory}\n{text}"
+        if workgroup.shared_bytes:
+            memory = f"[{workgroup.shared_bytes // 4} x i32] undef, align {MAX_ACCESS_BYTES}"
+            text = f"{workgroup.shared_symbol} = internal addrspace(3) global {memory}\n{text}"
         symbol = "tenon_" + hashlib.blake2b(f"{target.threads} {text}".encode(), digest_size=12).hexdigest()
         if symbol not in self._symbols:
             self._symbols.add(symbol)

@@ -1,4 +1,4 @@
-"""A team of threads for each row of a running fold. They take it a stretch at a time."""
+"""The prefix scan: the threads of a row scan one chunk of it at a time, and carry the total to the next."""
 
 from __future__ import annotations
 
@@ -7,94 +7,107 @@ from dataclasses import dataclass
 from jax_tenon.compiler.llvm.arithmetic import apply
 from jax_tenon.compiler.llvm.values import Value
 from jax_tenon.compiler.loops.accumulators import Accumulator
+from jax_tenon.compiler.loops.contraction import points
 from jax_tenon.compiler.loops.expr import Array
 from jax_tenon.compiler.loops.index import Axis
 from jax_tenon.compiler.loops.stage import Stage
-from jax_tenon.compiler.targets.gpu.axes import far_to_near, nearest_axis, power_of_two_from, volume
-from jax_tenon.compiler.targets.gpu.kernel import StageKernel, groups_for
+from jax_tenon.compiler.targets.gpu.axes import coalesced_order, contiguous_axis, next_power_of_two
+from jax_tenon.compiler.targets.gpu.kernel import StageKernel, workgroups_for
+from jax_tenon.compiler.targets.gpu.schedule import KernelSchedule
 from jax_tenon.compiler.targets.gpu.target import GpuTarget
-from jax_tenon.compiler.targets.gpu.values import WIDEST_ACCESS_BYTES
-from jax_tenon.compiler.targets.gpu.workgroup import Group, divide, least
+from jax_tenon.compiler.targets.gpu.values import MAX_ACCESS_BYTES
+from jax_tenon.compiler.targets.gpu.workgroup import Workgroup, divide, smin
 
 _MIN_LENGTH = 32
 
 
+@dataclass(frozen=True)
+class ScanSchedule(KernelSchedule):
+    row_axes: tuple[Axis, ...]
+    threads_per_row: int
+
+
 @dataclass(eq=False)
 class Scan(StageKernel):
-    rows: tuple[Axis, ...]
-    team: int
+    schedule: ScanSchedule
 
-    def groups(self, target: GpuTarget) -> int:
-        return groups_for(volume(self.rows), self.team, target)
+    def workgroups(self, target: GpuTarget) -> int:
+        return workgroups_for(points(self.schedule.row_axes), self.schedule.threads_per_row, target)
 
     def shared_bytes(self, target: GpuTarget) -> int:
-        each = max(WIDEST_ACCESS_BYTES, 8 * target.threads // target.subgroup)
-        return each if self.team > target.subgroup else 0
+        each = max(MAX_ACCESS_BYTES, 8 * target.threads // target.subgroup)
+        return each if self.schedule.threads_per_row > target.subgroup else 0
 
     def may_overwrite(self, written: Array, read: Array) -> bool:
         """Threads past the end read the last row or element again, while another may be storing it."""
         return False
 
     def describe_schedule(self) -> str:
-        return f"a scan by {self.team} threads for each row"
+        return f"a scan by {self.schedule.threads_per_row} threads for each row"
 
-    def emit(self, group: Group, number: Value) -> None:
+    def emit(self, workgroup: Workgroup, number: Value) -> None:
         assert self.stage.scan is not None
         (axis, op), (store,) = self.stage.scan, self.stage.stores
-        row, member, has_work = group.team(number, self.team, volume(self.rows))
-        carried = Accumulator.empty(group.function, op, store.dtype)
-        whole = -(-axis.extent // self.team) * self.team  # so that the team stays together
-        with group.at(self.rows, row), group.share_out(whole, member.like(0), self.team, [carried]) as start:
-            position = start + member.cast(start.dtype)
-            with group.at([axis], least(position, axis.extent - 1)):
-                running, total = self._across_team(group, group.values(store.operands)[0])
-                with group.when(has_work & (position < axis.extent)):
-                    group.evaluator.store([store], [carried.prefix(running)])
+        threads = self.schedule.threads_per_row
+        row, rank, is_active = workgroup.assign_rows(number, threads, points(self.schedule.row_axes))
+        carried = Accumulator.empty(workgroup.function, op, store.dtype)
+        padded = -(-axis.extent // threads) * threads  # so that all threads reach every shuffle and barrier
+        with (
+            workgroup.at(self.schedule.row_axes, row),
+            workgroup.strided_loop(padded, rank.like(0), threads, [carried]) as start,
+        ):
+            position = start + rank.cast(start.dtype)
+            with workgroup.at([axis], smin(position, axis.extent - 1)):
+                running, total = self._scan_across_threads(workgroup, workgroup.values(store.operands)[0])
+                with workgroup.when(is_active & (position < axis.extent)):
+                    workgroup.evaluator.store([store], [carried.prefix(running)])
             carried.add(total)
 
-    def _join(self, earlier: Value, later: Value) -> Value:
+    def _combine(self, earlier: Value, later: Value) -> Value:
         assert self.stage.scan is not None
         return apply(self.stage.scan[1], [earlier, later], later.dtype)
 
-    def _sklansky_step(self, group: Group, value: Value, position: Value, source: Value, half: int) -> Value:
-        """The second half of each block takes in the last of the first, as that lane has it in `source`.
+    def _sklansky_step(
+        self, workgroup: Workgroup, value: Value, position: Value, source: Value, half: int
+    ) -> Value:
+        """The second half of each block adds the `source` of the last lane of the first half.
 
-        Every prefix is so grouped as the one before it is, which keeps a running total from falling.
+        Consecutive prefixes then round alike, so a cumsum of positive floats never decreases.
         """
-        earlier = group.shuffle(source, (position & -half) - 1 & group.target.subgroup - 1)
-        return (position & half).ne(0).select(self._join(earlier, value), value)
+        earlier = workgroup.shuffle(source, (position & -half) - 1 & workgroup.target.subgroup - 1)
+        return (position & half).ne(0).select(self._combine(earlier, value), value)
 
-    def _across_team(self, group: Group, value: Value) -> tuple[Value, Value]:
-        """The fold up to this member, and the whole team's."""
-        subgroup = group.target.subgroup
-        for half in _halves(min(self.team, subgroup)):
-            value = self._sklansky_step(group, value, group.lane, value, half)
-        if self.team <= subgroup:
-            return value, group.shuffle(value, group.lane | self.team - 1)
-        count, (own, lane) = self.team // subgroup, divide(group.thread, subgroup)
-        totals = group.shared(value.dtype, (group.target.threads // subgroup,))
-        with group.when(lane.eq(subgroup - 1)):
-            group.write(totals, own, value)
-        group.barrier()
-        sums = group.read(totals, own & -count | lane & count - 1)
-        group.barrier()
+    def _scan_across_threads(self, workgroup: Workgroup, value: Value) -> tuple[Value, Value]:
+        """The inclusive scan up to this thread, and the total of the row's threads."""
+        subgroup = workgroup.target.subgroup
+        for half in _halves(min(self.schedule.threads_per_row, subgroup)):
+            value = self._sklansky_step(workgroup, value, workgroup.lane, value, half)
+        if self.schedule.threads_per_row <= subgroup:
+            return value, workgroup.shuffle(value, workgroup.lane | self.schedule.threads_per_row - 1)
+        count, (own, lane) = self.schedule.threads_per_row // subgroup, divide(workgroup.thread, subgroup)
+        totals = workgroup.shared_array(value.dtype, (workgroup.target.threads // subgroup,))
+        with workgroup.when(lane.eq(subgroup - 1)):
+            workgroup.write(totals, own, value)
+        workgroup.barrier()
+        sums = workgroup.read(totals, own & -count | lane & count - 1)
+        workgroup.barrier()
         for half in _halves(count):
-            value = self._sklansky_step(group, value, own & count - 1, sums, half)
-            sums = self._sklansky_step(group, sums, lane, sums, half)
-        return value, group.shuffle(sums, lane.like(count - 1))
+            value = self._sklansky_step(workgroup, value, own & count - 1, sums, half)
+            sums = self._sklansky_step(workgroup, sums, lane, sums, half)
+        return value, workgroup.shuffle(sums, lane.like(count - 1))
 
 
 def _halves(count: int) -> list[int]:
     return [1 << i for i in range(count.bit_length() - 1)]
 
 
-def scan(stage: Stage, target: GpuTarget) -> Scan | None:
+def plan_scan(stage: Stage, target: GpuTarget) -> Scan | None:
     """None if a thread for each row does better."""
     assert stage.scan is not None
     axis, store = stage.scan[0], stage.stores[0]
-    rows = far_to_near((x for x in stage.axes if x is not axis), store)
-    is_along_memory = nearest_axis(store, stage.axes) is axis
-    if stage.ordered or axis.extent < _MIN_LENGTH or not (is_along_memory or volume(rows) < target.threads):
+    rows = coalesced_order((x for x in stage.axes if x is not axis), store)
+    is_along_memory = contiguous_axis(store, stage.axes) is axis
+    if stage.ordered or axis.extent < _MIN_LENGTH or not (is_along_memory or points(rows) < target.threads):
         return None
-    most = target.subgroup if volume(rows) * target.subgroup >= target.busy_threads else target.threads
-    return Scan(stage, rows, min(most, power_of_two_from(axis.extent)))
+    limit = target.subgroup if points(rows) * target.subgroup >= target.saturating_threads else target.threads
+    return Scan(ScanSchedule(target.threads, rows, min(limit, next_power_of_two(axis.extent))), stage)

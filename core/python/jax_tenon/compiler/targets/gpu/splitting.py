@@ -1,4 +1,4 @@
-"""Recasts a stage whose one kernel would repeat work, leave the device idle, or take too many arrays."""
+"""Splits a stage whose one kernel would repeat work, leave compute units idle, or take too many arrays."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from jax_tenon.compiler.loops.expr import Access, Array, Combiner, Expr, Form, R
 from jax_tenon.compiler.loops.index import ZERO, Axis
 from jax_tenon.compiler.loops.stage import Stage
 from jax_tenon.compiler.loops.substitution import Substitution
-from jax_tenon.compiler.targets.gpu.axes import busiest, far_to_near
-from jax_tenon.compiler.targets.gpu.reduction import is_monoid
+from jax_tenon.compiler.targets.gpu.axes import coalesced_order, dominant_access
+from jax_tenon.compiler.targets.gpu.reduction import is_monoid, monoid_op
 
 _SHORT_AXIS = 4
 _MAX_UNROLLED_NODES = 400
@@ -34,7 +34,7 @@ def _stored(values: Sequence[Expr], axes: tuple[Axis, ...], whole: Stage) -> tup
 
 
 def _axes_of(x: Expr) -> tuple[Axis, ...]:
-    return far_to_near(sorted(x.axes, key=lambda axis: axis.serial), busiest([x]))
+    return coalesced_order(sorted(x.axes, key=lambda axis: axis.serial), dominant_access([x]))
 
 
 def only_stores(stage: Stage, x: Expr) -> bool:
@@ -56,8 +56,8 @@ def extract(stage: Stage, x: Expr) -> list[Stage]:
 
 
 def split_reduction(stage: Stage, x: Expr, wanted: int) -> list[Stage] | None:
-    """A stage that reduces about `wanted` parts of `x` separately, and one that finishes them."""
-    (axes, combiner, dense), count = x.detail, len(x.operands) // 2
+    """Split reduction, or split-K: a stage reduces about `wanted` parts of `x`, another combines them."""
+    (axes, combiner, dense), count = x.reduction, len(x.operands) // 2
     axis = max(axes, key=lambda axis: axis.extent) if is_monoid(x) else axes[0]
     fewer = range(min(wanted, axis.extent), 1, -1)
     if not fewer:
@@ -69,7 +69,7 @@ def split_reduction(stage: Stage, x: Expr, wanted: int) -> list[Stage] | None:
     elements = Substitution({axis: position.clamp(axis.extent - 1)})(x.operands[count:])
     inside = e.within(position, axis.extent)
     inner = tuple(y for y in (within if y is axis else y for y in axes) if y.extent > 1)
-    if is_monoid(x):
+    if isinstance(combiner, Op):
         start = e.constant(0 if dense else identity(combiner, x.dtype), x.dtype)
         operands = start, _masked(x, elements[0], inside)
         results = [Expr(Form.REDUCE, x.dtype, operands, Reduction(inner, combiner, dense))]
@@ -86,7 +86,7 @@ def split_reduction(stage: Stage, x: Expr, wanted: int) -> list[Stage] | None:
 
 
 def _optional(combiner: Combiner) -> Combiner:
-    """The combiner with one more operand, which says whether the others are there. So it has an identity."""
+    """Adds a validity flag to the combiner's operands, which gives it an identity to pad with."""
     count = len(combiner.results)
     earlier, later = combiner.arguments[:count], combiner.arguments[count:]
     has_earlier, has_later = Expr(Form.ARGUMENT, BOOL), Expr(Form.ARGUMENT, BOOL)
@@ -100,15 +100,15 @@ def _optional(combiner: Combiner) -> Combiner:
 
 def _masked(reduction: Expr, element: Expr, inside: Expr) -> Expr:
     dtype = element.dtype
-    if reduction.reduction.dense:  # it must stay a product of two factors
+    if reduction.reduction.dense:  # a matmul must keep the form lhs * rhs
         factors = (e.apply(Op.SELECT, dtype, inside, x, e.constant(0, dtype)) for x in element.operands)
         return Expr(Op.MUL, dtype, tuple(factors))
-    neutral = e.constant(identity(reduction.reduction.combiner, dtype), dtype)
+    neutral = e.constant(identity(monoid_op(reduction), dtype), dtype)
     return e.apply(Op.SELECT, dtype, inside, element, neutral)
 
 
 def unroll_short_axis(stage: Stage) -> Stage | None:
-    """Gives one thread all of a short axis, if much of the work is the same all along it."""
+    """Unrolls a short axis into one thread, if most of the work is invariant along it."""
     for axis in (axis for axis in stage.axes if axis.extent <= _SHORT_AXIS):
         work = [x for x in stage.nodes if isinstance(x.op, Op) and x.axes]
         shared = sum(axis not in x.axes for x in work)

@@ -6,18 +6,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-# From a lane of the sub-group and a position in its vector to a row and a column of a matrix. The
+# From a lane of the subgroup and a position in its vector to a row and a column of a matrix. The
 # lane is not always an int, so use only +, and *, // and % by ints.
 Layout: TypeAlias = Callable[[Any, int], tuple[Any, Any]]
 
 
 @dataclass(frozen=True)
 class MatrixInstruction:
-    """totals[rows, columns] += left[rows, depth] @ right[depth, columns], by one whole sub-group.
+    """totals[rows, columns] += left[rows, depth] @ right[depth, columns], by one whole subgroup.
+
+    These are the accumulator, the lhs and the rhs, and `rows`, `columns` and `depth` are M, N and K.
 
     The target's prelude defines `function` as (left, right, totals) -> totals. Each is a vector of
-    one lane's share: the totals as float, and the operands as integers that hold their bits. A lane's
-    share of an operand must be neighbours along one axis.
+    one lane's fragment: the totals as float, and the operands as integers that hold their bits. A lane's
+    fragment of an operand must be consecutive along one axis.
     """
 
     function: str
@@ -36,11 +38,11 @@ class GpuTarget:
 
     `prelude` is LLVM IR that defines these as `internal` and `alwaysinline`, or declares them:
 
-        i32 @tenon.group()                  the group's number in a grid of one dimension
-        i32 @tenon.thread()                 the thread's number in its group
-        void @tenon.barrier()               waits for the group, and orders its use of shared memory
+        i32 @tenon.group()                  the workgroup's number in a grid of one dimension
+        i32 @tenon.thread()                 the thread's number in its workgroup
+        void @tenon.barrier()               waits for the workgroup, and orders its use of shared memory
         void @tenon.device_barrier()        also orders its use of device memory
-        i32 @tenon.shuffle(i32 x, i32 lane) the x of that lane of the sub-group
+        i32 @tenon.shuffle(i32 x, i32 lane) the x of that lane of the subgroup
 
     `compile` gets a module as LLVM prints it, with no triple, after inlining and with no variable
     left in memory. It returns an object for the driver's `module_load`.
@@ -49,11 +51,11 @@ class GpuTarget:
     prelude: str
     convention: str  # a kernel's linkage and calling convention
     compile: Callable[[str], bytes]
-    subgroup: int  # threads that run in step
-    shared_bytes: int  # that a group may use
-    units: int  # that run groups side by side
-    threads: int = 256  # in every group; a power of two, from `subgroup` to its square
-    most_totals: int = 32  # 32-bit registers that a thread can spare for a product's totals
+    subgroup: int  # threads in a subgroup, which is also called a warp or a wave
+    shared_bytes: int  # of shared memory (LDS) that a workgroup may use
+    units: int  # compute units, which run workgroups side by side
+    threads: int = 256  # in every workgroup; a power of two, from `subgroup` to its square
+    most_totals: int = 32  # 32-bit registers that a thread can spare for a matmul's accumulators
     most_arguments: int = 240
     matrix_instructions: tuple[MatrixInstruction, ...] = ()
     attributes: str = ""  # of a kernel
@@ -64,6 +66,6 @@ class GpuTarget:
     float_atomics: tuple[str, ...] = ()  # the types that `atomicrmw fadd` takes, of float32 and float64
 
     @property
-    def busy_threads(self) -> int:
+    def saturating_threads(self) -> int:
         """About how many threads it takes to hide the latency of memory."""
         return 4 * self.units * self.threads

@@ -1,4 +1,4 @@
-"""What a group of threads has to hand while its kernel is being emitted."""
+"""What kernels are emitted with: thread ids, barriers, shuffles, shared memory (LDS) and strided loops."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from jax_tenon.compiler.loops.index import Axis
 from jax_tenon.compiler.loops.nest import emit_nest, emit_values
 from jax_tenon.compiler.loops.schedule import Schedule, Split
 from jax_tenon.compiler.loops.stage import Stage
-from jax_tenon.compiler.targets.gpu.axes import busiest, far_to_near
+from jax_tenon.compiler.targets.gpu.axes import coalesced_order, dominant_access
 from jax_tenon.compiler.targets.gpu.target import GpuTarget
-from jax_tenon.compiler.targets.gpu.values import WIDEST_ACCESS_BYTES, ThreadEvaluator, counter_type
+from jax_tenon.compiler.targets.gpu.values import MAX_ACCESS_BYTES, ThreadEvaluator, counter_type
 
-_UNROLLED = 4
+_UNROLL = 4
 _MAX_UNROLLED_NODES = 256
 
 
@@ -38,11 +38,11 @@ def divide(number: Value, divisor: int) -> tuple[Value, Value]:
     return parts[0].bitcast(number.dtype), parts[1].bitcast(number.dtype)
 
 
-def least(value: Value, limit: Value | int) -> Value:
+def smin(value: Value, limit: Value | int) -> Value:
     return value.function.intrinsic("smin", value, limit)
 
 
-class Group:
+class Workgroup:
     def __init__(self, function: Function, target: GpuTarget) -> None:
         self.function, self.target = function, target
         self.evaluator = ThreadEvaluator(function, {})
@@ -50,7 +50,7 @@ class Group:
         self.thread = function.effect("call i32 @tenon.thread()", I32)
         self.shared_symbol = f"@{function.name}.shared"
         self.shared_bytes = 0  # at the peak
-        self._taken_bytes = 0
+        self._allocated_bytes = 0
 
     # Threads.
 
@@ -65,7 +65,7 @@ class Group:
         return self.thread & self.target.subgroup - 1
 
     def shuffle(self, value: Value, lane: Value) -> Value:
-        """The value that another lane has. The whole sub-group must come here together."""
+        """The value that another lane has. The whole subgroup must come here together."""
 
         def word(bits: Value) -> Value:
             return self.function.effect(f"call i32 @tenon.shuffle({bits.cast(U32)}, {lane})", U32)
@@ -77,18 +77,18 @@ class Group:
             return (word(bits >> 32).cast(U64) << 32 | word(bits).cast(U64)).bitcast(value.dtype)
         return word(bits).cast(bits.dtype).bitcast(value.dtype)
 
-    def team(self, number: Value, size: int, count: int) -> tuple[Value, Value, Value]:
-        """For teams of `size` threads, of which `count` have work: the team, the member, and whether it has.
+    def assign_rows(self, number: Value, size: int, count: int) -> tuple[Value, Value, Value]:
+        """Gives `size` threads to each of `count` rows. Returns the row, the rank in it, and if it exists.
 
-        A team with none gets the last one's number, so that it can go through the same barriers.
+        Threads past the end get the last row, so that they reach the same barriers.
         """
-        per_group = self.target.threads // size
-        local, member = divide(self.thread, size)
+        rows_per_workgroup = self.target.threads // size
+        local, rank = divide(self.thread, size)
         dtype = counter_type(count)
-        team = number.cast(dtype) * per_group + local.cast(dtype)
-        if count % per_group == 0:
-            return team, member, self.function.constant(True, BOOL)
-        return least(team, count - 1), member, team < count
+        row = number.cast(dtype) * rows_per_workgroup + local.cast(dtype)
+        if count % rows_per_workgroup == 0:
+            return row, rank, self.function.constant(True, BOOL)
+        return smin(row, count - 1), rank, row < count
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
@@ -96,11 +96,11 @@ class Group:
             yield
 
     @contextmanager
-    def share_out(
-        self, count: int, member: Value, size: int, accumulators: Accumulators = (), terms: int = 1
+    def strided_loop(
+        self, count: int, rank: Value, size: int, accumulators: Accumulators = (), terms: int = 1
     ) -> Iterator[Value]:
-        """Gives the numbers below `count` to `size` members in turn. Each adds `terms` to an accumulator."""
-        first, trips = member.cast(counter_type(count)), -(-count // size)
+        """for i in range(rank, count, size). Each iteration adds `terms` to each accumulator."""
+        first, trips = rank.cast(counter_type(count)), -(-count // size)
         (blocks,) = plan_blocks([trips], terms)
         with self.when(first < count if count < size else self.function.constant(True, BOOL)):
             with blocked_loop(accumulators, blocks, first, first.like(count), size, trips) as number:
@@ -108,23 +108,23 @@ class Group:
 
     # Shared memory.
 
-    def take(self, size: int) -> Value:
-        """Shared memory, until the end of the enclosing `frame`."""
-        start = self._taken_bytes
-        self._taken_bytes += -(-size // WIDEST_ACCESS_BYTES) * WIDEST_ACCESS_BYTES
-        self.shared_bytes = max(self.shared_bytes, self._taken_bytes)
+    def allocate_shared(self, size: int) -> Value:
+        """It is freed at the end of the enclosing `shared_scope`."""
+        start = self._allocated_bytes
+        self._allocated_bytes += -(-size // MAX_ACCESS_BYTES) * MAX_ACCESS_BYTES
+        self.shared_bytes = max(self.shared_bytes, self._allocated_bytes)
         return memory.advance(Value(self.function, SHARED_POINTER, 1, self.shared_symbol, 0), start, U8)
 
-    def shared(self, dtype: DType, shape: Shape) -> Array:
+    def shared_array(self, dtype: DType, shape: Shape) -> Array:
         array = Array(dtype, shape)
-        self.evaluator.pointers[array] = self.take(array.bytes)
+        self.evaluator.pointers[array] = self.allocate_shared(array.bytes)
         return array
 
     @contextmanager
-    def frame(self) -> Iterator[None]:
-        taken = self._taken_bytes
+    def shared_scope(self) -> Iterator[None]:
+        allocated = self._allocated_bytes
         yield
-        self._taken_bytes = taken
+        self._allocated_bytes = allocated
 
     def read(self, array: Array, position: Value) -> Value:
         address = memory.advance(self.evaluator.pointers[array], position, array.dtype)
@@ -137,7 +137,7 @@ class Group:
 
     @contextmanager
     def at(self, axes: Sequence[Axis], point: Value) -> Iterator[None]:
-        """Binds the axes to their point of that number, in row-major order."""
+        """Delinearises `point` in row-major order, and binds the axes to the result."""
         with ExitStack() as stack:
             stack.enter_context(self.evaluator.scope())
             for axis in reversed(axes):
@@ -146,23 +146,24 @@ class Group:
             yield
 
     def values(self, roots: Sequence[Expr]) -> list[Value]:
-        """The thread works out by itself any reduction that is not known yet."""
-        return emit_values(self.evaluator, list(roots), self._alone((), roots))
+        """A reduction that is not known yet becomes a serial loop in this thread."""
+        return emit_values(self.evaluator, list(roots), self._serial_schedule((), roots))
 
     def run(self, stage: Stage, axes: tuple[Axis, ...] = ()) -> None:
         """The thread runs the stage along `axes`, in order. The stage's other axes are bound."""
-        emit_nest(self.evaluator, replace(stage, axes=axes), self._alone(axes, stage.roots), False)
+        emit_nest(self.evaluator, replace(stage, axes=axes), self._serial_schedule(axes, stage.roots), False)
 
-    def _alone(self, axes: tuple[Axis, ...], roots: Sequence[Expr]) -> Schedule:
-        schedule = Schedule(list(axes))
+    def _serial_schedule(self, axes: tuple[Axis, ...], roots: Sequence[Expr]) -> Schedule:
+        loops = list(axes)
+        splits: dict[Axis, Split] = {}
         nodes = post_order(roots, self.evaluator.known)
         reductions = [x for x in nodes if x.op is Form.REDUCE]
         for x in reductions:
             order = x.reduction.axes
             if isinstance(x.reduction.combiner, Op):
-                order = far_to_near(order, busiest(x.operands))
-            schedule.order += [axis for axis in order if axis not in schedule.order]
+                order = coalesced_order(order, dominant_access(x.operands))
+            loops += [axis for axis in order if axis not in loops]
             is_innermost = not any(y.reduces for y in x.operands)
-            if order and is_innermost and len(nodes) * _UNROLLED <= _MAX_UNROLLED_NODES:
-                schedule.splits[order[-1]] = Split(unroll=min(order[-1].extent, _UNROLLED))
-        return schedule
+            if order and is_innermost and len(nodes) * _UNROLL <= _MAX_UNROLLED_NODES:
+                splits[order[-1]] = Split(unroll=min(order[-1].extent, _UNROLL))
+        return Schedule(loops, splits)
