@@ -13,8 +13,3 @@ def test_the_copies_are_equal(plugin):
     assert (copies / "driver.h").is_file()
     for copy in copies.iterdir():
         assert copy.read_text() == (ROOT / "core/include/tenon" / copy.name).read_text()
-
-
-def test_the_copy_of_the_llvm_parser_is_equal():
-    copy = ROOT / "plugins/oneapi/src/jax_tenon_oneapi/translation/llvm_text.py"
-    assert copy.read_text() == (ROOT / "core/python/jax_tenon/compiler/llvm/text.py").read_text()

@@ -15,6 +15,14 @@ from jax_tenon.api.kernel_library import (
 )
 from jax_tenon.compiler.llvm.machine import Machine
 from jax_tenon.compiler.llvm.objects import compile_object
+from jax_tenon.compiler.llvm.text import (
+    LlvmFunction,
+    LlvmInstruction,
+    LlvmOperand,
+    llvm_functions,
+    llvm_operands,
+    llvm_types,
+)
 from jax_tenon.compiler.targets.cpu.generator import CpuCodeGenerator
 from jax_tenon.compiler.targets.cpu.target import CpuTarget
 from jax_tenon.compiler.targets.generator import CodeGenerator
@@ -38,6 +46,9 @@ __all__ = [
     "GroupedProduct",
     "KernelLibrary",
     "LibraryKernel",
+    "LlvmFunction",
+    "LlvmInstruction",
+    "LlvmOperand",
     "Machine",
     "MatrixInstruction",
     "MatrixProduct",
@@ -46,4 +57,7 @@ __all__ = [
     "PortableTarget",
     "ScaledProduct",
     "compile_object",
+    "llvm_functions",
+    "llvm_operands",
+    "llvm_types",
 ]

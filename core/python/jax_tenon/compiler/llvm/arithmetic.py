@@ -46,7 +46,7 @@ def _intrinsic(name: str) -> Callable[..., Value]:
 
 
 def _multiply_add(a: Value, b: Value, c: Value) -> Value:
-    """Another compiler's own choice may promise no accuracy at all."""
+    """Avoids `llvm.fmuladd` for other compilers, which may lower it with no promise of accuracy."""
     machine = a.function.machine
     if machine.is_gpu or machine.is_portable:
         return floats.mul_add(a, b, c)
@@ -110,12 +110,12 @@ _FLOAT: Rules = {
     Op.POW: power.power,
     Op.ATAN2: trigonometry.atan2,
 }
-# These take a subnormal for zero, and go wrong on a chip whose comparisons do not.
+# These assume that subnormals compare as zero, so a chip that keeps them must flush the operands.
 _READING_EXPONENTS = frozenset({Op.REM, Op.CBRT, Op.POW, Op.ATAN2})
 
 
 def apply(op: Op, operands: Sequence[Value], dtype: DType) -> Value:
-    """Computes an elementwise primitive whose result has type `dtype`. Scalars meet vectors."""
+    """Computes an elementwise primitive whose result has type `dtype`. Scalars are splatted."""
     if op is Op.CONVERT:
         return conversions.convert(operands[0], dtype)
     if op is Op.BITCAST:

@@ -144,7 +144,7 @@ def _widen_e8m0(x: Value, dtype: DType) -> Value:
 
 
 def _sticky_float(x: Value) -> Value:
-    """An integer as a float32 of at least 11 bits. Those dropped set the last one, so ties stay honest."""
+    """An integer as a float32 of at least 11 bits, with a sticky bit against double rounding."""
     result = x
     for bits in range(24, x.dtype.bits, 14):
         dropped = (1 << bits - 10) - 1
@@ -172,7 +172,7 @@ def _narrow_float(x: Value, dtype: DType) -> Value:
 
 
 def _add_for_rounding(bits: Value, dropped: int, offset: int) -> Value:
-    """Adds `offset`, and what makes cutting off the low bits round to even."""
+    """Adds `offset`, and the bias with which truncating the low bits rounds to nearest even."""
     return bits + (shift_right_logical(bits, dropped) & 1) + ((1 << dropped - 1) - 1 + offset)
 
 

@@ -1,7 +1,7 @@
 """Builds one LLVM function from structured loops and branches.
 
-A pure instruction is made once, in the outermost scope that its operands allow. So emitters need
-not share or hoist anything themselves, and LLVM has little left to do.
+The builder does CSE and loop-invariant code motion as it goes: a pure instruction is emitted once, in
+the outermost scope that its operands allow. So emitters do neither, and LLVM has little left to do.
 """
 
 from __future__ import annotations
@@ -141,7 +141,7 @@ class Function:
         self._scopes[-1].lines.append(text)
 
     def pure(self, text: str, dtype: DType, lanes: int, depth: int) -> Value:
-        """An instruction with no effect, whose deepest operand is at `depth`."""
+        """An instruction with no side effect, which is CSE'd and hoisted to its deepest operand's `depth`."""
         depth = max(depth, self._scopes[-1].floor)
         scope = self._scopes[depth]
         value = scope.known.get(text)
@@ -154,7 +154,7 @@ class Function:
         return value
 
     def effect(self, text: str, dtype: DType, lanes: int = 1) -> Value:
-        """An instruction that stays where it is put."""
+        """An instruction with a side effect, which is neither CSE'd nor hoisted."""
         value = Value(self, dtype, lanes, "%" + self.fresh(), len(self._scopes) - 1)
         self.line(f"{value.text} = {text}")
         return value
@@ -189,7 +189,7 @@ class Function:
         return Value(self, dtype, len(numbers), f"<{elements}>", 0)
 
     def unify(self, *operands: Operand, lanes: int = 1) -> list[Value]:
-        """Makes Python numbers into constants, and scalars into vectors where others are."""
+        """Makes Python numbers into constants, and splats scalars if another operand is a vector."""
         values = [x for x in operands if isinstance(x, Value)]
         lanes = max(lanes, *[x.lanes for x in values])
         dtype = values[0].dtype
@@ -244,7 +244,7 @@ class Function:
 
     @contextmanager
     def section(self) -> Iterator[None]:
-        """Nothing is hoisted out of a section or shared with it, since memory may change around it."""
+        """A fence for CSE and hoisting, since memory may change around the section."""
         with self._scope(hoist=False):
             yield
 
@@ -270,7 +270,7 @@ class Function:
     ) -> list[Value]:
         """`usual`, or in the rare case that `condition` holds, what `otherwise` makes.
 
-        The branch is shared and hoisted as a pure instruction is. So `otherwise` must be determined
+        The branch is CSE'd and hoisted as a pure instruction is. So `otherwise` must be determined
         by these operands and `tag`, and use no value from a deeper scope than theirs.
         """
         depth = max(self._scopes[-1].floor, condition.depth, *(x.depth for x in usual))

@@ -67,7 +67,7 @@ def shift(op: Op, a: Value, b: Value) -> Value:
 
 
 def _for_negative_exponent(base: Value, exponent: Value, result: Value) -> Value:
-    """The reciprocal truncates to zero unless the base is 1 or -1, which are their own."""
+    """A negative power truncates to zero, unless the base is 1 or -1."""
     if not base.dtype.is_signed:
         return result
     return ((exponent < 0) & base.ne(1) & base.ne(-1)).select(0, result)

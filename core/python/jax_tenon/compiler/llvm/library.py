@@ -53,7 +53,7 @@ class Library:
         return symbol
 
     def share(self, symbol: str, define: Callable[[Module], None]) -> None:
-        """Provides a function whose name says all that there is to say about it."""
+        """Provides a function whose name determines its body, so that it needs no hash."""
         if not self._has(symbol):
             module = Module(self._machine)
             define(module)

@@ -32,7 +32,7 @@ class Machine:
 
     @property
     def lists_extras(self) -> bool:
-        """Whether it can fuse, round and convert halves only if its features say so."""
+        """Whether FMA, rounding and float16 conversion are optional, and so must be in `features`."""
         return self.is_x86 or self.is_portable
 
     @property
@@ -41,7 +41,7 @@ class Machine:
 
     @property
     def has_quick_float64(self) -> bool:
-        """Whether float32 math may lean on it. Many GPUs have little, and some have none."""
+        """Whether float32 math may use float64 inside. Many GPUs have little, and some have none."""
         return not self.is_gpu
 
     @property

@@ -24,7 +24,7 @@ def _target_machine(machine: Machine) -> llvm.TargetMachine:
 
 
 def _simplify(module: llvm.ModuleRef, text: str, target: llvm.TargetMachine) -> None:
-    """The builder has already shared and hoisted, so calls and variables are all that is left."""
+    """Inlining and SROA. The builder has already done CSE and loop-invariant code motion."""
     module.verify()
     if "alloca" in text or "alwaysinline" in text:
         passes = llvm.create_new_module_pass_manager()
@@ -36,14 +36,14 @@ def _simplify(module: llvm.ModuleRef, text: str, target: llvm.TargetMachine) -> 
 
 
 def simplified(text: str) -> str:
-    """For a GPU's compiler, which may not be this LLVM."""
+    """The module after inlining and SROA, as text for a GPU's compiler, which may be an older LLVM."""
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         _simplify(module, text, _target_machine(ANY_GPU))
         return _without_implied_attributes(str(module))
 
 
 def _without_implied_attributes(text: str) -> str:
-    """Every LLVM knows those of an intrinsic, and an older one refuses any that it has not heard of."""
+    """Drops intrinsics' attributes: every LLVM implies them, and an older one refuses newer ones."""
     text = _INTRINSIC.sub(lambda found: _CAPTURES.sub("", found[1]), text)
     return _ATTRIBUTES.sub(
         lambda found: found[0] if len(re.findall(rf"{found[1]}\b", text)) > 1 else "", text

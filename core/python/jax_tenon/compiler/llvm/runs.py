@@ -1,4 +1,4 @@
-"""Verifies, on the loops as they are emitted, that no accumulator takes a long run of terms."""
+"""Verifies, on the loops as they are emitted, that no accumulator sums more than MAX_RUN terms."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class Run:
     """Counts the terms that one accumulator can take, from the point where it starts."""
 
     def __init__(self, trips: list[float], limit: int = MAX_RUN) -> None:
-        """`trips` is the function's own list, of the most trips of each open loop."""
+        """`trips` is the function's live list of the maximum trip count of each open loop."""
         self._trips, self._outside = trips, len(trips)
         self._limit, self._terms = limit, 0.0
 

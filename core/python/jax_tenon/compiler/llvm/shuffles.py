@@ -61,7 +61,7 @@ def reduce_lanes(op: Op, x: Value, neutral: int | float) -> Value:
 
 
 def scan_lanes(op: Op, x: Value, neutral: int | float) -> Value:
-    """Each lane becomes the fold of itself and those before it."""
+    """An inclusive prefix scan across the lanes, in Sklansky's pattern."""
     lanes, span = x.lanes, 1
     while span < lanes:
         # The second half of each block of 2 * span takes in the last lane of the first half.

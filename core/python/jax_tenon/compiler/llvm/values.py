@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Operand: TypeAlias = "Value | int | float"
 
 POINTER = DType("pointer", Kind.UNSIGNED, 64)
-# A GPU's own memory, and what the threads of one group share.
+# A GPU's own memory, and a workgroup's shared memory (LDS).
 DEVICE_POINTER = DType("device pointer", Kind.UNSIGNED, 64)
 SHARED_POINTER = DType("shared pointer", Kind.UNSIGNED, 32)
 
@@ -168,7 +168,7 @@ class Value:
         )
 
     def splat(self, lanes: int) -> Value:
-        """A scalar repeated. A vector of that many lanes is returned as it is."""
+        """Broadcasts a scalar. A vector of that many lanes is returned as it is."""
         if self.lanes == lanes:
             return self
         f = self.function

@@ -5,23 +5,31 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from jax_tenon_oneapi.translation import codes, llvm_text
+from jax_tenon.codegen import (
+    LlvmFunction,
+    LlvmInstruction,
+    LlvmOperand,
+    llvm_functions,
+    llvm_operands,
+    llvm_types,
+)
+from jax_tenon_oneapi.translation import codes
 from jax_tenon_oneapi.translation.codes import Capability, Code, Mode, Scope, Semantics
-from jax_tenon_oneapi.translation.llvm_text import TYPE, VALUE, Function, Instruction, Operand, operands
 from jax_tenon_oneapi.translation.module import STORAGE_OF, Module, string
 
-_INCOMING = re.compile(rf"\[ ({VALUE}), (%[\w.]+) \]")
+_INCOMING = re.compile(r"\[ (.+?), (%[\w.]+) \]")
+_SHARED = re.compile(r"(@[\w.]+) = internal addrspace\(3\) global \[(\d+) x i32\] undef, align (\d+)")
 _CALLEE = re.compile(r"@([\w.]+)\((.*)\)")
 _LABEL = re.compile(r"label (%[\w.]+)")
 
 
 def translate(text: str, threads: int, subgroup: int) -> bytes:
     module = Module()
-    functions = list(llvm_text.functions(text))
+    functions = list(llvm_functions(text))
     symbols = {f"@{function.name}": module.new_id() for function in functions}
     pointees = {}
-    for name, words, alignment in llvm_text.shared_variables(text):
-        symbols[name], pointees[name] = module.shared_variable(words, alignment)
+    for name, words, alignment in _SHARED.findall(text):
+        symbols[name], pointees[name] = module.shared_variable(int(words), int(alignment))
     for function in functions:
         _Translation(module, symbols, pointees).write(function)
         if function.is_kernel:
@@ -35,7 +43,7 @@ def _add_entry_point(module: Module, function: int, name: str, threads: int, sub
     module.capabilities.add(Capability.SUBGROUP_DISPATCH)
     module.modes.add(Code.EXECUTION_MODE, function, Mode.LOCAL_SIZE, threads, 1, 1)
     module.modes.add(Code.EXECUTION_MODE, function, Mode.SUBGROUP_SIZE, subgroup)
-    # The core has chosen which products to fuse with their sums.
+    # The core has chosen where to contract to an FMA.
     module.modes.add(Code.EXECUTION_MODE, function, Mode.CONTRACTION_OFF)
 
 
@@ -46,7 +54,7 @@ class _Translation:
         self._module, self._code = module, module.code
         self._ids, self._pointees = dict(symbols), dict(pointees)
 
-    def write(self, function: Function) -> None:
+    def write(self, function: LlvmFunction) -> None:
         module, types = self._module, [x.type for x in function.parameters]
         signature = module.function_type(function.result_type, types)
         self._add(Code.FUNCTION, function.result_type, f"@{function.name}", 0, signature)
@@ -64,11 +72,15 @@ class _Translation:
             self._ids[name] = self._module.new_id()
         return self._ids[name]
 
-    def _value(self, operand: Operand) -> int:
-        return self._id(operand.text) if operand.text[0] in "%@" else self._module.constant(*operand)
+    def _value(self, operand: LlvmOperand) -> int:
+        return (
+            self._id(operand.text)
+            if operand.text[0] in "%@"
+            else self._module.constant(operand.type, operand.text)
+        )
 
     def _values(self, text: str) -> list[int]:
-        return list(map(self._value, operands(text)))
+        return list(map(self._value, llvm_operands(text)))
 
     def _add(self, code: int, type: str | int, result: str, *arguments: int) -> int:
         type_id, result_id = self._module.type(type) if isinstance(type, str) else type, self._id(result)
@@ -82,15 +94,15 @@ class _Translation:
 
     def _pair(self, text: str) -> tuple[str, int, int]:
         """The type of two operands, which stands only before the first, and their ids."""
-        first = operands(text)[0]
-        second = Operand(first.type, text.rpartition(", ")[2])
+        first = llvm_operands(text)[0]
+        second = LlvmOperand(first.type, text.rpartition(", ")[2])
         return first.type, self._value(first), self._value(second)
 
-    def arithmetic(self, x: Instruction) -> None:
+    def arithmetic(self, x: LlvmInstruction) -> None:
         type, left, right = self._pair(x.rest)
         self._add((codes.LOGIC if type == "i1" else codes.ARITHMETIC)[x.opcode], type, x.result, left, right)
 
-    def compare(self, x: Instruction) -> None:
+    def compare(self, x: LlvmInstruction) -> None:
         predicate, (type, left, right) = x.rest.split()[0], self._pair(x.rest)
         if type == "i1":
             left, right = (self._number_of(truth, "i32", "") for truth in (left, right))
@@ -99,34 +111,34 @@ class _Translation:
     def _number_of(self, truth: int, type: str, result: str) -> int:
         return self._add(Code.SELECT, type, result, truth, *(self._module.constant(type, n) for n in (1, 0)))
 
-    def convert(self, x: Instruction) -> None:
+    def convert(self, x: LlvmInstruction) -> None:
         source, _, type = x.rest.rpartition(" to ")
-        (operand,) = operands(source)
+        (operand,) = llvm_operands(source)
         if operand.type == "i1":
             assert x.opcode in ("zext", "uitofp"), x
             self._number_of(self._value(operand), type, x.result)
         else:
             self._add(codes.CONVERSIONS[x.opcode], type, x.result, self._value(operand))
 
-    def negate(self, x: Instruction) -> None:
-        self._add(Code.F_NEGATE, operands(x.rest)[0].type, x.result, *self._values(x.rest))
+    def negate(self, x: LlvmInstruction) -> None:
+        self._add(Code.F_NEGATE, llvm_operands(x.rest)[0].type, x.result, *self._values(x.rest))
 
-    def select(self, x: Instruction) -> None:
-        self._add(Code.SELECT, operands(x.rest)[1].type, x.result, *self._values(x.rest))
+    def select(self, x: LlvmInstruction) -> None:
+        self._add(Code.SELECT, llvm_operands(x.rest)[1].type, x.result, *self._values(x.rest))
 
-    def extract(self, x: Instruction) -> None:
-        vector, position = operands(x.rest)
+    def extract(self, x: LlvmInstruction) -> None:
+        vector, position = llvm_operands(x.rest)
         element = vector.type.strip(">").split()[-1]
         self._add(Code.COMPOSITE_EXTRACT, element, x.result, self._value(vector), int(position.text))
 
-    def insert(self, x: Instruction) -> None:
-        vector, element, position = operands(x.rest)
+    def insert(self, x: LlvmInstruction) -> None:
+        vector, element, position = llvm_operands(x.rest)
         parts = self._value(element), self._value(vector), int(position.text)
         self._add(Code.COMPOSITE_INSERT, vector.type, x.result, *parts)
 
     # Memory.
 
-    def _pointer(self, operand: Operand, type: str) -> int:
+    def _pointer(self, operand: LlvmOperand, type: str) -> int:
         pointee, value = self._module.type(type), self._value(operand)
         if self._pointees.get(operand.text, self._module.type("i8")) == pointee:
             return value
@@ -134,29 +146,29 @@ class _Translation:
             Code.BITCAST, self._module.pointer_type(STORAGE_OF[operand.type], pointee), "", value
         )
 
-    def advance(self, x: Instruction) -> None:
+    def advance(self, x: LlvmInstruction) -> None:
         type, _, rest = x.rest.partition(", ")
-        base, offset = operands(rest)
+        base, offset = llvm_operands(rest)
         self._pointees[x.result] = self._module.type(type)
         result = self._module.pointer_type(STORAGE_OF[base.type], self._module.type(type))
         self._add(Code.PTR_ACCESS_CHAIN, result, x.result, self._pointer(base, type), self._value(offset))
 
-    def load(self, x: Instruction) -> None:
+    def load(self, x: LlvmInstruction) -> None:
         type, address, alignment = x.rest.split(", ")
-        pointer = self._pointer(operands(address)[0], type)
+        pointer = self._pointer(llvm_operands(address)[0], type)
         self._add(Code.LOAD, type, x.result, pointer, codes.ALIGNED, int(alignment.split()[1]))
 
-    def store(self, x: Instruction) -> None:
-        (value, address), alignment = operands(x.rest), int(x.rest.split()[-1])
+    def store(self, x: LlvmInstruction) -> None:
+        (value, address), alignment = llvm_operands(x.rest), int(x.rest.split()[-1])
         pointer = self._pointer(address, value.type)
         self._code.add(Code.STORE, pointer, self._value(value), codes.ALIGNED, alignment)
 
-    def _atomic_place(self, address: Operand, type: str) -> list[int]:
+    def _atomic_place(self, address: LlvmOperand, type: str) -> list[int]:
         self._module.capabilities.update([Capability.INT64_ATOMICS] * (type == "i64"))
         return [self._pointer(address, type), *self._integers(Scope.DEVICE, Semantics.RELAXED)]
 
-    def update_atomically(self, x: Instruction) -> None:
-        (address, value), name = operands(x.rest), x.rest.split()[0]
+    def update_atomically(self, x: LlvmInstruction) -> None:
+        (address, value), name = llvm_operands(x.rest), x.rest.split()[0]
         code = Code.ATOMIC_F_ADD if name == "fadd" else codes.ATOMICS[name]
         if name == "fadd":
             is_double = value.type == "double"
@@ -166,41 +178,42 @@ class _Translation:
             )
         self._add(code, value.type, x.result, *self._atomic_place(address, value.type), self._value(value))
 
-    def compare_and_swap(self, x: Instruction) -> None:
+    def compare_and_swap(self, x: LlvmInstruction) -> None:
         """The result stands for the value that was found, which is all that is ever extracted."""
-        address, expected, new = operands(x.rest)
+        address, expected, new = llvm_operands(x.rest)
         place = *self._atomic_place(address, new.type), *self._integers(Semantics.RELAXED)
         self._add(
             Code.ATOMIC_COMPARE_EXCHANGE, new.type, x.result, *place, *map(self._value, (new, expected))
         )
 
-    def extract_found(self, x: Instruction) -> None:
+    def extract_found(self, x: LlvmInstruction) -> None:
         *_, pair, position = x.rest.replace(",", "").split()
         assert position == "0", x
-        self._add(Code.COPY_OBJECT, TYPE.findall(x.rest)[0], x.result, self._id(pair))
+        self._add(Code.COPY_OBJECT, llvm_types(x.rest)[0], x.result, self._id(pair))
 
     # Control flow.
 
-    def label(self, x: Instruction) -> None:
+    def label(self, x: LlvmInstruction) -> None:
         self._code.add(Code.LABEL, self._id(x.result))
 
-    def phi(self, x: Instruction) -> None:
-        type = TYPE.findall(x.rest)[0]
+    def phi(self, x: LlvmInstruction) -> None:
+        type = llvm_types(x.rest)[0]
         pairs = (
-            (self._value(Operand(type, value)), self._id(block)) for value, block in _INCOMING.findall(x.rest)
+            (self._value(LlvmOperand(type, value)), self._id(block))
+            for value, block in _INCOMING.findall(x.rest)
         )
         self._add(Code.PHI, type, x.result, *(part for pair in pairs for part in pair))
 
-    def branch(self, x: Instruction) -> None:
+    def branch(self, x: LlvmInstruction) -> None:
         condition, targets = self._values(x.rest), map(self._id, _LABEL.findall(x.rest))
         self._code.add(Code.BRANCH_CONDITIONAL if condition else Code.BRANCH, *condition, *targets)
 
-    def leave(self, x: Instruction) -> None:
+    def leave(self, x: LlvmInstruction) -> None:
         result = self._values(x.rest)
         self._code.add(Code.RETURN_VALUE if result else Code.RETURN, *result)
 
-    def call(self, x: Instruction) -> None:
-        ((name, given),), type, module = _CALLEE.findall(x.rest), TYPE.findall(x.rest)[0], self._module
+    def call(self, x: LlvmInstruction) -> None:
+        ((name, given),), type, module = _CALLEE.findall(x.rest), llvm_types(x.rest)[0], self._module
         arguments = self._values(given)
         if name.startswith("llvm."):
             intrinsic = name.split(".")[1]
@@ -219,12 +232,12 @@ class _Translation:
             module.extensions.add("SPV_INTEL_subgroups")
             self._add(Code.SUBGROUP_SHUFFLE_INTEL, type, x.result, *arguments)
         else:
-            types = [operand.type for operand in operands(given)]
+            types = [operand.type for operand in llvm_operands(given)]
             function = self._ids.get(f"@{name}") or module.imported_function(name, type, types)
             self._add(Code.FUNCTION_CALL, type, x.result, function, *arguments)
 
 
-_HANDLERS: dict[str, Callable[[_Translation, Instruction], None]] = {
+_HANDLERS: dict[str, Callable[[_Translation, LlvmInstruction], None]] = {
     **dict.fromkeys(codes.ARITHMETIC, _Translation.arithmetic),
     **dict.fromkeys(codes.CONVERSIONS, _Translation.convert),
     **dict.fromkeys(("icmp", "fcmp"), _Translation.compare),

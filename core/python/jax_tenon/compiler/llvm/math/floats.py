@@ -120,13 +120,13 @@ def upper_half(x: Value) -> Value:
 
 
 def exact_sum(large: Value, small: Value) -> tuple[Value, Value]:
-    """The rounded sum and what the rounding lost."""
+    """Fast2Sum: the rounded sum and its rounding error."""
     total = large + small
     return total, (large - total) + small
 
 
 def exact_product(a: Value, b: Value) -> tuple[Value, Value]:
-    """The rounded product and what the rounding lost."""
+    """TwoProduct: the rounded product and its rounding error."""
     product = a * b
     if a.function.machine.has_fma:
         return product, mul_add(a, b, -product)

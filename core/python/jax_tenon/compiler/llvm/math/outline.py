@@ -1,4 +1,4 @@
-"""Long functions, which a module defines once and calls."""
+"""Outlining: a module defines each long math function once, and calls it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Writes an angle as n pi/2 + r, with |r| at most about pi/4."""
+"""Range reduction: writes an angle as n pi/2 + r, with |r| at most about pi/4."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def reduce_widened(x: Value) -> Reduced:
 
 
 def reduce_with_tail(x: Value) -> Reduced:
-    """Keeps what the subtractions lose. For a float32 it needs a fused multiply-add."""
+    """Cody-Waite reduction that keeps the rounding errors. For a float32 it needs an FMA."""
     quadrant, n = _nearest(x)
     if x.dtype is F32:
         first, second, last = _FULL_PIECES[F32]

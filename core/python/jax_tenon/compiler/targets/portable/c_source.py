@@ -6,7 +6,14 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from jax_tenon.compiler.llvm.text import TYPE, VALUE, Function, Instruction, Operand, functions, operands
+from jax_tenon.compiler.llvm.text import (
+    LlvmFunction,
+    LlvmInstruction,
+    LlvmOperand,
+    llvm_functions,
+    llvm_operands,
+    llvm_types,
+)
 from jax_tenon.compiler.targets.portable import c_scalars as scalars
 from jax_tenon.compiler.targets.portable.c_scalars import BITS, C_TYPES
 
@@ -16,13 +23,13 @@ _ARRAY = re.compile(r"\[(\d+) x (\w+)\]")
 _LOCAL = re.compile(r"%[\w.]+")
 _NAME = re.compile(r"\b[vm]\d+\b")
 _CALLEE = re.compile(r"@([\w.]+)\(")
-_INCOMING = re.compile(rf"\[({VALUE}), (%[\w.]+)\]")
+_INCOMING = re.compile(r"\[(.+?), (%[\w.]+)\]")
 _ALIGNMENT = re.compile(r", align (\d+)")
 
 
 def c_source(text: str) -> str:
     """A unit defines each function before its first use."""
-    bodies = "\n".join(_Writer(function).text() for function in functions(text))
+    bodies = "\n".join(_Writer(function).text() for function in llvm_functions(text))
     helpers = [helper for name, helper in scalars.HELPERS.items() if f"{name}(" in bodies]
     return "\n".join([scalars.PRELUDE, *helpers, bodies])
 
@@ -44,12 +51,10 @@ def _identifier(name: str) -> str:
 
 
 def _first_type(text: str) -> str:
-    found = _ARRAY.match(text) or TYPE.search(text)
-    assert found is not None, text
-    return found[0]
+    return (_ARRAY.match(text) or llvm_types(text))[0]
 
 
-def _registers(body: Sequence[Instruction]) -> set[str]:
+def _registers(body: Sequence[LlvmInstruction]) -> set[str]:
     """The stack slots that are only ever loaded and stored whole."""
     types = {x.result: _first_type(x.rest) for x in body if x.opcode == "alloca" and x.rest[0] != "["}
     other_uses: Counter[str] = Counter()
@@ -62,7 +67,7 @@ def _registers(body: Sequence[Instruction]) -> set[str]:
 
 
 class _Writer:
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: LlvmFunction) -> None:
         self._function = function
         self._values: dict[str, list[str]] = {}  # a variable or a constant for each lane
         self._statements: list[
@@ -73,7 +78,7 @@ class _Writer:
         self._registers = _registers(function.body)
         # What is assigned more than once: registers, and what each phi will be.
         self._mutable: dict[str, list[str]] = {}
-        self._leaving: dict[str, list[tuple[str, Operand]]] = defaultdict(list)  # phis to set, by block
+        self._leaving: dict[str, list[tuple[str, LlvmOperand]]] = defaultdict(list)  # phis to set, by block
         self._targets = {name for x in function.body if x.opcode == "br" for name in _LOCAL.findall(x.rest)}
 
     def text(self) -> str:
@@ -90,7 +95,8 @@ class _Writer:
 
     def _head(self) -> str:
         function, parameters = self._function, []
-        for number, (type, name) in enumerate(function.parameters):
+        for number, parameter in enumerate(function.parameters):
+            type, name = parameter.type, parameter.text
             if function.is_kernel:
                 parameters.append(_KERNEL_PARAMETERS[number])
                 self._values[name] = self._define(type, [f"({C_TYPES[type]}){parameters[-1].split()[-1]}"])
@@ -103,7 +109,7 @@ class _Writer:
         )
 
     def _needed(self) -> list[str]:
-        """Shuffles leave many lanes unused, and the compiler need not read those."""
+        """Dead code elimination: shuffles leave many lanes unused."""
         used: set[str] = set()
         kept = []
         for name, statement in reversed(self._statements):
@@ -128,35 +134,35 @@ class _Writer:
             self._statements.append((name, f"{C_TYPES[element]} {name} = {expression};"))
         return names
 
-    def _lanes(self, operand: Operand) -> list[str]:
+    def _lanes(self, operand: LlvmOperand) -> list[str]:
         if operand.text[0] == "%":
             return self._values[operand.text]
         if operand.text[0] == "<":
-            return [scalars.literal(text, type) for type, text in operands(operand.text)]
+            return [scalars.literal(x.text, x.type) for x in llvm_operands(operand.text)]
         count, element = _split(operand.type)
         return [scalars.literal(operand.text, element)] * count
 
-    def _declare(self, x: Instruction) -> None:
+    def _declare(self, x: LlvmInstruction) -> None:
         type = _first_type(x.rest)
         count, element = _split(type)
         names = self._mutable[x.result] = [self._fresh("m") for _ in range(count)]
         self._do(f"{C_TYPES[element]} {', '.join(f'{name} = 0' for name in names)};")
         for value, block in _INCOMING.findall(x.rest):
-            self._leaving[block].append((x.result, Operand(type, value)))
+            self._leaving[block].append((x.result, LlvmOperand(type, value)))
 
-    def _assign(self, mutable: str, value: Operand) -> None:
+    def _assign(self, mutable: str, value: LlvmOperand) -> None:
         for name, lane in zip(self._mutable[mutable], self._lanes(value), strict=True):
             self._do(f"{name} = {lane};")
 
     # Instructions.
 
-    def _translate(self, x: Instruction) -> list[str] | None:
+    def _translate(self, x: LlvmInstruction) -> list[str] | None:
         opcode, rest = x.opcode, x.rest
-        given = operands(rest)
+        given = llvm_operands(rest)
         if opcode in scalars.BINARY or opcode in ("icmp", "fcmp"):
-            type, first = given[0]
+            type, first = given[0].type, given[0].text
             second, element = rest.partition(f"{type} {first}, ")[2], _split(type)[1]
-            pairs = zip(self._lanes(given[0]), self._lanes(Operand(type, second)), strict=True)
+            pairs = zip(self._lanes(given[0]), self._lanes(LlvmOperand(type, second)), strict=True)
             if opcode in scalars.BINARY:
                 return self._define(element, (scalars.binary(opcode, element, *pair) for pair in pairs))
             predicate = rest.partition(" ")[0]
@@ -211,20 +217,20 @@ class _Writer:
                 raise NotImplementedError(f"no C for {opcode} {rest}")
         return None
 
-    def _side_by_side(self, given: Sequence[Operand]) -> Iterable[tuple[str, ...]]:
-        """A scalar is repeated to meet a vector."""
+    def _side_by_side(self, given: Sequence[LlvmOperand]) -> Iterable[tuple[str, ...]]:
+        """The operands' lanes, zipped. A scalar is splatted."""
         columns = list(map(self._lanes, given))
         count = max(map(len, columns))
         return zip(*(column * (count // len(column)) for column in columns), strict=True)
 
-    def _branch(self, condition: Sequence[Operand], names: Sequence[str]) -> None:
+    def _branch(self, condition: Sequence[LlvmOperand], names: Sequence[str]) -> None:
         for phi, value in self._leaving[self._block]:
             self._assign(phi, value)
         if condition:
             self._do(f"if ({self._lanes(condition[0])[0]}) goto {_identifier(names[-2])};")
         self._do(f"goto {_identifier(names[-1])};")
 
-    def _bitcast(self, value: Operand, type: str) -> list[str]:
+    def _bitcast(self, value: LlvmOperand, type: str) -> list[str]:
         source, (count, target) = _split(value.type)[1], _split(type)
         words = [scalars.to_bits(lane, source) for lane in self._lanes(value)]
         have, want, word_type = BITS[source], BITS[target], C_TYPES[f"i{BITS[target]}"]
@@ -238,7 +244,7 @@ class _Writer:
     def _call(self, rest: str) -> list[str] | None:
         callee = _CALLEE.search(rest)
         assert callee is not None, rest
-        given, element = operands(rest[callee.end() :]), _split(_first_type(rest))[1]
+        given, element = llvm_operands(rest[callee.end() :]), _split(_first_type(rest))[1]
         match callee[1].split("."):
             case ["llvm", "prefetch", *_]:
                 pass
@@ -276,11 +282,11 @@ class _Writer:
         self._statements.append((name, f"_Alignas({max(8, int(alignment[1]) if alignment else 0)}) {room};"))
         return self._define("ptr", [f"(uintptr_t){name}"])
 
-    def _addresses(self, pointer: Operand, type: str) -> list[str]:
+    def _addresses(self, pointer: LlvmOperand, type: str) -> list[str]:
         (start,), (count, element) = self._lanes(pointer), _split(type)
         return [start, *(f"({start} + {i} * {_size(element)})" for i in range(1, count))]
 
-    def _load(self, type: str, pointer: Operand, is_volatile: bool) -> list[str]:
+    def _load(self, type: str, pointer: LlvmOperand, is_volatile: bool) -> list[str]:
         element = _split(type)[1]
         if pointer.text in self._registers:
             return self._define(element, self._mutable[pointer.text])
@@ -298,7 +304,7 @@ class _Writer:
         self._statements.append((name, f"{declared} {copy}"))
         return name
 
-    def _store(self, value: Operand, pointer: Operand) -> None:
+    def _store(self, value: LlvmOperand, pointer: LlvmOperand) -> None:
         if pointer.text in self._registers:
             self._assign(pointer.text, value)
             return
