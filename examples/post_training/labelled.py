@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import charset_normalizer
-import clevercsv  # type: ignore[import-untyped]
+import clevercsv
 
 Rows = Iterator[tuple[str, object, object]]  # where, text, label
 # Colour codes, control characters other than spaces, invisible marks, and halves of an emoji that was cut.
