@@ -61,7 +61,8 @@ def test_a_thread_with_a_small_stack_compiles_in_its_own_context(run_python):
     import contextvars
     from concurrent.futures import ThreadPoolExecutor
     from jax_tenon.compiler import compilation
-    variable, seen, build = contextvars.ContextVar("variable", default=False), set(), compilation.build_program
+    variable, seen = contextvars.ContextVar("variable", default=False), set()
+    build = compilation.build_program
     def through_c(levels):
         return levels and max(map(through_c, [levels - 1]))
     compilation.build_program = lambda *given: through_c(600) or seen.add(variable.get()) or build(*given)

@@ -21,9 +21,9 @@ _NAN_SCALE = 255
 
 
 def mxfp4_matmul(left: ArrayLike, right: ArrayLike) -> jax.Array:
-    """`jnp.matmul` of two operands that are first rounded to MXFP4, in blocks of 32 along the contracted axis.
+    """`jnp.matmul` of operands that are first rounded to MXFP4, in blocks of 32 along the contracted axis.
 
-    Both gradients are MXFP4 products too, whose factors first go through a 16-point Hadamard transform.
+    Both gradients are MXFP4 products too, whose operands first go through a 16-point Hadamard transform.
     The factors are bfloat16, float16 or float32. Sums are in float32, and the result has the factors'
     common type. A NaN or an infinity makes every result that it takes part in NaN.
     """
