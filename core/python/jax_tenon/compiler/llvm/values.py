@@ -67,7 +67,7 @@ def _operator(op: Op, swap: bool = False) -> Callable[[Value, Operand], Value]:
 class Value:
     """Operators are the machine's own: dividing by zero or shifting by the width is undefined.
 
-    A Python number takes the other operand's type, and a scalar is repeated to meet a vector.
+    A Python number takes the other operand's type, and a scalar beside a vector is splatted.
     """
 
     __slots__ = ("depth", "dtype", "function", "lanes", "number", "text", "type")

@@ -49,7 +49,7 @@ class ThreadEvaluator(Evaluator):
     def _load(self, access: Access) -> Value:
         return self.load_vector(access.array, _clamped_offset(access), 1)
 
-    def _load_together(self, loads: list[Expr]) -> None:
+    def _load_interleaved(self, loads: list[Expr]) -> None:
         for run, start in _vector_accesses([x for x in loads if all(y in self.known for y in x.inputs)]):
             vector = self.load_vector(run[0].access.array, start, len(run))
             self.known.update((x, vector.lane(i)) for i, x in enumerate(run))
