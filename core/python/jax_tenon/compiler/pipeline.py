@@ -1,13 +1,25 @@
-"""The passes, in order."""
+"""Every pass, in order. After each, TENON_DUMP_DIR gets the IR and TENON_VERIFY=on checks it."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
+from typing import NamedTuple, TypeVar
 
+from jax_tenon.compiler.bufferize.assignment import assign_buffers
+from jax_tenon.compiler.bufferize.printer import format_steps
+from jax_tenon.compiler.bufferize.reuse import reuse_buffers
+from jax_tenon.compiler.bufferize.signature import Signature, signature_of
+from jax_tenon.compiler.bufferize.steps import StepWriter
+from jax_tenon.compiler.bufferize.verifier import verify_buffers, verify_steps
+from jax_tenon.compiler.frontend.module import Source
+from jax_tenon.compiler.fusion.fuse import fuse
 from jax_tenon.compiler.fusion.layout import choose_layouts
 from jax_tenon.compiler.fusion.lower import lower
+from jax_tenon.compiler.fusion.order import read_before_update
+from jax_tenon.compiler.fusion.printer import format_fusion
+from jax_tenon.compiler.fusion.verifier import verify_fusion
 from jax_tenon.compiler.graph.builder import Rules
 from jax_tenon.compiler.graph.ir import Graph
 from jax_tenon.compiler.graph.ops import Op
@@ -15,8 +27,10 @@ from jax_tenon.compiler.graph.printer import format_graph
 from jax_tenon.compiler.graph.rewrite import chain, rewrite
 from jax_tenon.compiler.graph.types import BOOL
 from jax_tenon.compiler.graph.verifier import verify
-from jax_tenon.compiler.loops.block import Block
-from jax_tenon.compiler.loops.stage import Stage
+from jax_tenon.compiler.loops.block import Block, Item
+from jax_tenon.compiler.loops.dead_stores import eliminate_dead_stores
+from jax_tenon.compiler.loops.printer import format_block
+from jax_tenon.compiler.loops.verifier import verify_block
 from jax_tenon.compiler.targets.generator import CodeGenerator
 from jax_tenon.compiler.transforms import control_flow
 from jax_tenon.compiler.transforms.accuracy import ACCURACY
@@ -26,11 +40,71 @@ from jax_tenon.compiler.transforms.fma_contraction import contract_fmas
 from jax_tenon.compiler.transforms.library_calls import Offer, claim_library_kernels
 from jax_tenon.compiler.transforms.narrow import WIDENING
 from jax_tenon.compiler.transforms.simplify import SIMPLIFICATIONS
+from jax_tenon.executable.program import Program
 from jax_tenon.support.dump import dump
 
+IR = TypeVar("IR")
 
-def decompose(graph: Graph, rules: Rules) -> Graph:
-    return rewrite(graph, rules)
+
+class Lowered(NamedTuple):
+    program: Program
+    signature: Signature
+    launched: dict[int, Item]  # the item behind each launch, by the step's identity
+
+
+def run_passes(source: Source, generator: CodeGenerator, offers: list[Offer]) -> Lowered:
+    """Adds to `offers` each pattern that is offered to a kernel library."""
+    # StableHLO to the graph IR. `read_program` has parsed the module and partitioned it over devices.
+    graph = _after_graph("read_stablehlo", source.graph)
+
+    # Graph to graph. Libraries go first, while their patterns are whole. Rewrites also simplify and do CSE.
+    rules = chain(SIMPLIFICATIONS, generator.rules, ACCURACY, DECOMPOSITIONS)
+    if generator.libraries:
+        graph = _after_graph("library_calls", claim_library_kernels(graph, generator.libraries, offers))
+    graph = _after_graph("decompose", rewrite(graph, rules))
+    graph = _after_graph("split_complex_numbers", split_complex_numbers(graph, rules))
+    graph = _after_graph("widen_narrow_types", widen_narrow_types(graph, rules))
+    graph = _after_graph("restructure_control_flow", restructure_control_flow(graph))
+    graph = _after_graph("contract_fmas", contract_fmas(graph))
+    graph = _after_graph("read_before_update", read_before_update(graph))
+
+    # Fusion, and lowering to the loop IR. From here on the passes change the block in place.
+    fusion = _after("fuse", fuse(graph, generator.lanes), format_fusion, verify_fusion)
+    block = _after_loops("lower", lower(fusion))
+    eliminate_dead_stores(block)
+    _after_loops("eliminate_dead_stores", block)
+    choose_layouts(block, generator.lanes)
+    _after_loops("choose_layouts", block)
+
+    # Kernel planning, which is the target's: tile fusion, split reductions and split-K, and schedules.
+    generator.make_kernels(block)
+    _after_loops("make_kernels", block)
+
+    # Bufferisation: in-place updates and copy elision, and then buffer reuse.
+    signature = signature_of(source.graph, source.donations)
+    check_buffers = partial(verify_buffers, destinations=signature.results)
+    assign_buffers(block, signature)
+    _after_loops("assign_buffers", block, check_buffers)
+    reuse_buffers(block, signature)
+    _after_loops("reuse_buffers", block, check_buffers)
+
+    # Steps, with double buffering of loop carries. The target emits each kernel's LLVM IR as it is launched.
+    writer = StepWriter(generator)
+    parameters, outputs = writer.interface(source, signature)
+    steps = writer.steps(block)
+    slots = writer.slots()
+    _after("write_steps", steps, partial(format_steps, slots=slots), partial(verify_steps, slots=slots))
+
+    # Machine code, from LLVM or the backend's own compiler. The target dumps its input, as `kernels.ll`.
+    objects = writer.objects()
+    for code in objects:
+        dump("object.bin", partial(bytes, code))
+
+    program = Program(source.name, objects, slots, parameters, outputs, steps, source.spread)
+    return Lowered(program, signature, writer.launched)
+
+
+# These passes skip a graph that they would not change, since a rewrite rebuilds every value.
 
 
 def split_complex_numbers(graph: Graph, rules: Rules) -> Graph:
@@ -52,22 +126,9 @@ def widen_narrow_types(graph: Graph, rules: Rules) -> Graph:
     return rewrite(graph, chain(rules, WIDENING)) if found else graph
 
 
-def restructure_control_flow(graph: Graph, _rules: Rules) -> Graph:
+def restructure_control_flow(graph: Graph) -> Graph:
     found = any(value.op in (Op.WHILE, Op.CASE) for value in graph.walk())
     return rewrite(graph, _control_flow_rules()) if found else graph
-
-
-def fuse_multiply_adds(graph: Graph, _rules: Rules) -> Graph:
-    return contract_fmas(graph)
-
-
-GRAPH_PASSES: tuple[Callable[[Graph, Rules], Graph], ...] = (
-    decompose,
-    split_complex_numbers,
-    widen_narrow_types,
-    restructure_control_flow,
-    fuse_multiply_adds,
-)
 
 
 @cache
@@ -75,24 +136,20 @@ def _control_flow_rules() -> Rules:
     return chain(SIMPLIFICATIONS, control_flow.RULES)
 
 
-def run_passes(graph: Graph, generator: CodeGenerator, offers: list[Offer]) -> Block:
-    """From the frontend's graph to a block of kernels, whose arrays have layouts but no buffers yet."""
-    rules = chain(SIMPLIFICATIONS, generator.rules, ACCURACY, DECOMPOSITIONS)
-    _inspect("frontend", graph)
-    if generator.libraries:
-        graph = claim_library_kernels(graph, generator.libraries, offers)
-        _inspect(claim_library_kernels.__name__, graph)
-    for graph_pass in GRAPH_PASSES:
-        graph = graph_pass(graph, rules)
-        _inspect(graph_pass.__name__, graph)
-    block = lower(graph, generator.lanes)
-    choose_layouts(block, generator.lanes)
-    dump("stages.txt", lambda: "\n".join(item.describe() for item in block.walk() if isinstance(item, Stage)))
-    generator.make_kernels(block)
-    return block
-
-
-def _inspect(name: str, graph: Graph) -> None:
-    dump(f"{name}.txt", lambda: format_graph(graph))
+def _after(name: str, ir: IR, to_text: Callable[[IR], str], check: Callable[[IR], None]) -> IR:
+    """The dump comes first, so that it shows the IR that a failed check is about."""
+    dump(f"{name}.txt", lambda: to_text(ir) + "\n")
     if os.environ.get("TENON_VERIFY") == "on":
-        verify(graph)
+        try:
+            check(ir)
+        except AssertionError as error:
+            raise type(error)(f"after {name}: {error}") from error
+    return ir
+
+
+def _after_graph(name: str, graph: Graph) -> Graph:
+    return _after(name, graph, format_graph, verify)
+
+
+def _after_loops(name: str, block: Block, check: Callable[[Block], None] = verify_block) -> Block:
+    return _after(name, block, format_block, check)

@@ -12,6 +12,7 @@ _numbers = itertools.count()
 
 
 def dump(name: str, content: Callable[[], str | bytes]) -> None:
+    """Writes `PID-NUMBER-name`, numbered in the order of writing. Calls `content` only if dumps are on."""
     folder = os.environ.get("TENON_DUMP_DIR")
     if not folder:
         return

@@ -1,11 +1,15 @@
-"""Gives every array a buffer, updating in place and writing straight to results wherever that is safe."""
+"""Buffer assignment, with in-place updates.
+
+An array takes over the buffer of an operand that dies at the item that writes it. A result is written
+straight to its destination if that is dead by then, which is copy elision.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 
-from jax_tenon.compiler.bufferize.reuse import lend_results
+from jax_tenon.compiler.bufferize.signature import Signature
 from jax_tenon.compiler.loops.block import Alias, Block, Branch, Item, Loop, Move
 from jax_tenon.compiler.loops.expr import Array, Buffer
 
@@ -13,15 +17,9 @@ from jax_tenon.compiler.loops.expr import Array, Buffer
 _MIN_OVERWRITTEN_BYTES = 64 << 10
 
 
-def assign_buffers(
-    block: Block,
-    parameters: Sequence[Buffer],
-    writable: Sequence[Buffer],
-    destinations: Sequence[Buffer],
-) -> None:
-    """Adds the moves that the entry block needs to leave its results in `destinations`."""
-    _Assignment(block, parameters, writable).run(destinations)
-    lend_results(block, parameters, destinations)
+def assign_buffers(block: Block, signature: Signature) -> None:
+    """Adds a move wherever an update cannot be in place, or a result cannot be written to its own buffer."""
+    _Assignment(block, signature.arguments, signature.donated).run(signature.results)
 
 
 class _Assignment:
@@ -32,8 +30,8 @@ class _Assignment:
             self._last_read.update(dict.fromkeys([*item.reads, *item.updates.values()], time))
         self._last_read.update(dict.fromkeys(block.results, math.inf))
         self._writable = set(writable)
-        self._born: dict[Buffer, tuple[int, Array]] = {}  # buffers made here, with their first contents
-        self._busy_until: dict[Buffer, float] = {}
+        self._allocated: dict[Buffer, tuple[int, Array]] = {}  # by this block: when, and for which array
+        self._live_until: dict[Buffer, float] = {}
         self._placed: set[Array] = set()
         for array, buffer in zip(block.parameters, parameters, strict=True):
             self._place(array, buffer, -1)
@@ -47,14 +45,14 @@ class _Assignment:
         sources = [self._buffer(array) for array in self._block.results]
         if destinations is not None:
             for source, destination in zip(sources, destinations, strict=True):
-                self._redirect(source, destination)
+                self._elide_copy(source, destination)
             items += _parallel_moves([(s.final, d) for s, d in zip(sources, destinations, strict=True)])
         self._block.items = items
 
     def _place(self, array: Array, buffer: Buffer, time: int) -> None:
         array.buffer = buffer
         self._placed.add(array)
-        self._busy_until[buffer] = max(self._busy_until.get(buffer, -1), self._last_read.get(array, -1), time)
+        self._live_until[buffer] = max(self._live_until.get(buffer, -1), self._last_read.get(array, -1), time)
 
     def _buffer(self, array: Array) -> Buffer:
         if array not in self._placed:  # nothing writes it: a constant, a token or an empty array
@@ -64,7 +62,7 @@ class _Assignment:
 
     def _place_new(self, array: Array, item: Item, time: int) -> Buffer:
         buffer = Buffer(array.bytes, f"{array.dtype}{list(array.shape)}")
-        self._born[buffer] = time, array
+        self._allocated[buffer] = time, array
         self._writable.add(buffer)
         self._place(array, buffer, time)
         return buffer
@@ -74,7 +72,7 @@ class _Assignment:
         if isinstance(item, Alias):
             self._place(item.writes[0], used[0], time)
             return []
-        free = [x for x in used if x in self._writable and self._busy_until[x] <= time]
+        free = [x for x in used if x in self._writable and self._live_until[x] <= time]
         moves: list[Item] = []
         for array in item.writes:
             if array in self._placed:  # another part of a concatenation came first
@@ -95,7 +93,7 @@ class _Assignment:
     def _overwritable(self, array: Array, item: Item, free: list[Buffer]) -> Buffer | None:
         if array.bytes < _MIN_OVERWRITTEN_BYTES or item.updates or self._last_read.get(array) == math.inf:
             return None
-        candidates = (x for x in free if x in self._born and x.size == array.bytes)
+        candidates = (x for x in free if x in self._allocated and x.size == array.bytes)
         return next((x for x in candidates if _may_share(item, array, x)), None)
 
     def _assign_inner(self, item: Item) -> None:
@@ -108,15 +106,15 @@ class _Assignment:
             for block in item.blocks:
                 _Assignment(block, [array.buffer for array in item.arguments], results).run(results)
 
-    def _redirect(self, source: Buffer, destination: Buffer) -> None:
-        """Makes a result's buffer the destination itself, if what that held is dead by then."""
-        if source not in self._born or source.replacement is not None or source.size != destination.size:
+    def _elide_copy(self, source: Buffer, destination: Buffer) -> None:
+        """Copy elision: makes a result's buffer the destination itself, if that is dead by then."""
+        if source not in self._allocated or source.replacement is not None or source.size != destination.size:
             return
-        time, first = self._born[source]
-        busy, item = self._busy_until.get(destination, -1), self._block.items[time]
-        if busy < time or (busy == time and not item.updates and _may_share(item, first, destination)):
+        time, first = self._allocated[source]
+        live, item = self._live_until.get(destination, -1), self._block.items[time]
+        if live < time or (live == time and not item.updates and _may_share(item, first, destination)):
             source.replacement = destination
-            self._busy_until[destination] = math.inf
+            self._live_until[destination] = math.inf
 
 
 def _may_share(item: Item, written: Array, buffer: Buffer) -> bool:
@@ -126,7 +124,7 @@ def _may_share(item: Item, written: Array, buffer: Buffer) -> bool:
 
 
 def _parallel_moves(pairs: list[tuple[Buffer, Buffer]]) -> list[Item]:
-    """Moves that act as if all happened at once."""
+    """Sequentialises a parallel copy of (source, target) pairs, breaking each cycle with a spare buffer."""
     pending = {target: source for source, target in pairs if source is not target and target.size}
     moves: list[Item] = []
     while pending:

@@ -6,13 +6,15 @@ from itertools import takewhile
 
 from jax_tenon.api.errors import TenonError
 from jax_tenon.api.kernel_library import LibraryKernel
+from jax_tenon.compiler.bufferize.signature import Signature
+from jax_tenon.compiler.frontend.module import Source
 from jax_tenon.compiler.graph.ops import TensorType
 from jax_tenon.compiler.loops.block import Alias, Block, Branch, Call, Item, Loop, Move
 from jax_tenon.compiler.loops.expr import Array, Buffer
 from jax_tenon.compiler.targets.generator import CodeGenerator
 from jax_tenon.executable import program
 
-_LONGEST_PERIOD = 6
+_MAX_PERIOD = 6
 _MIN_SWAPPED_BYTES = 4096
 
 
@@ -33,22 +35,23 @@ def _swappable_moves(body: Block, carries: list[Buffer]) -> list[Move]:
     return swaps[::-1]
 
 
-def _swap(standing_in: dict[Buffer, Buffer], move: Move) -> None:
+def _swap(swapped: dict[Buffer, Buffer], move: Move) -> None:
     source, target = move.source.final, move.target.final
-    standing_in[source], standing_in[target] = (
-        standing_in.get(target, target),
-        standing_in.get(source, source),
+    swapped[source], swapped[target] = (
+        swapped.get(target, target),
+        swapped.get(source, source),
     )
 
 
 def _period(swaps: list[Move]) -> int:
-    standing_in: dict[Buffer, Buffer] = {}
-    for period in range(1, _LONGEST_PERIOD + 1):
+    """The number of trips after which the swaps put every buffer back."""
+    swapped: dict[Buffer, Buffer] = {}
+    for period in range(1, _MAX_PERIOD + 1):
         for move in swaps:
-            _swap(standing_in, move)
-        if all(a is b for a, b in standing_in.items()):
+            _swap(swapped, move)
+        if all(a is b for a, b in swapped.items()):
             return period
-    return _LONGEST_PERIOD + 1
+    return _MAX_PERIOD + 1
 
 
 def array_type(type: TensorType) -> program.ArrayType:
@@ -56,10 +59,12 @@ def array_type(type: TensorType) -> program.ArrayType:
 
 
 class StepWriter:
+    """Numbers the slots, and has the code generator emit each kernel as it writes its launch."""
+
     def __init__(self, generator: CodeGenerator) -> None:
         self._generator = generator
         self._slots: dict[Buffer, int] = {}
-        self._standing_in: dict[Buffer, Buffer] = {}
+        self._swapped: dict[Buffer, Buffer] = {}
         self._library_code: dict[str, bytes] = {}  # by symbol
         self.launched: dict[int, Item] = {}  # by the step's identity, since equal steps differ
 
@@ -67,10 +72,24 @@ class StepWriter:
         return (*self._generator.objects(), *dict.fromkeys(self._library_code.values()))
 
     def slot(self, buffer: Buffer) -> int:
-        return self._slots.setdefault(self._standing_in.get(buffer.final, buffer.final), len(self._slots))
+        return self._slots.setdefault(self._swapped.get(buffer.final, buffer.final), len(self._slots))
 
     def slots(self) -> tuple[program.Slot, ...]:
         return tuple(program.Slot(buffer.size, buffer.label, buffer.constant) for buffer in self._slots)
+
+    def interface(
+        self, source: Source, signature: Signature
+    ) -> tuple[tuple[program.Parameter, ...], tuple[program.Output, ...]]:
+        graph, donated = source.graph, set(signature.donated)
+        arguments = zip(graph.parameters, signature.arguments, source.parameter_memories, strict=True)
+        results = zip(graph.results, signature.results, source.result_memories, strict=True)
+        parameters = tuple(
+            program.Parameter(array_type(x.type), self.slot(buffer), buffer in donated, memory)
+            for x, buffer, memory in arguments
+        )
+        return parameters, tuple(
+            program.Output(array_type(x.type), self.slot(buffer), memory) for x, buffer, memory in results
+        )
 
     def steps(self, block: Block) -> tuple[program.Step, ...]:
         return tuple(step for item in block.items for step in self._steps(item))
@@ -107,15 +126,18 @@ class StepWriter:
         )
 
     def _repeat(self, trips: int, body: Block, carries: list[Buffer]) -> list[program.Step]:
-        """Rather than copy a carry back, unrolls the loop until the buffers have traded places and back."""
+        """Double buffering: swaps a carry's two buffers where the body would copy one to the other.
+
+        Steps have fixed slots, so the loop is unrolled until every buffer is back in its first role.
+        """
         swaps = _swappable_moves(body, carries)
         period = _period(swaps)
-        if not swaps or period > min(trips, _LONGEST_PERIOD):
+        if not swaps or period > min(trips, _MAX_PERIOD):
             return [program.Repeat(trips, self.steps(body))]
         unrolled: list[program.Step] = []
         for item in body.items * period:
             if isinstance(item, Move) and item in swaps:
-                _swap(self._standing_in, item)
+                _swap(self._swapped, item)
             else:
                 unrolled += self._steps(item)
         rest = [program.Repeat(trips % period, self.steps(body))] if trips % period else []

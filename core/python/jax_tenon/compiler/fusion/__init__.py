@@ -1,1 +1,1 @@
-"""From a graph to stages: which values are stored, and which loop nest computes each."""
+"""From a graph to stages: which values are stored, and which fusion group computes each."""

@@ -1,4 +1,4 @@
-"""What one element of each primitive is, in terms of elements of its operands."""
+"""Defines one element of each primitive from elements of its operands, like XLA's elemental emitter."""
 
 from __future__ import annotations
 
@@ -39,9 +39,9 @@ def combiner(region: Graph) -> Combiner:
     return Combiner(arguments, evaluate_region(region, arguments))
 
 
-def contraction(left: Expr, right: Expr, axes: tuple[Axis, ...], dense: bool) -> Expr:
-    dtype: DType = left.dtype
-    product = e.apply(Op.MUL, dtype, left, right)
+def _dot_element(lhs: Expr, rhs: Expr, axes: tuple[Axis, ...], dense: bool) -> Expr:
+    dtype: DType = lhs.dtype
+    product = e.apply(Op.MUL, dtype, lhs, rhs)
     return (
         e.reduce(dtype, (e.constant(0, dtype), product), Reduction(axes, Op.ADD, dense)) if axes else product
     )
@@ -55,7 +55,7 @@ class Elements:
         self._reduction_axes: dict[tuple[Shape, int], tuple[Axis, ...]] = {}
 
     def define(self, value: Value, at: Indices) -> Expr:
-        """For a tuple of results, this is what its RESULTs pick from."""
+        """The element at these indices. For a tuple of results, the expression that its RESULTs pick from."""
         special = _SPECIAL.get(value.op)
         if special is None:
             fetch = self._fetch
@@ -83,14 +83,14 @@ class Elements:
         return e.literal(value.literal.array, value.dtype)
 
     def _iota(self, value: Value, at: Indices) -> Expr:
-        position = e.position(at[value.attribute])
+        position = e.position(at[value.axis])
         return position if position.dtype is value.dtype else e.apply(Op.CONVERT, value.dtype, position)
 
     def _gather(self, value: Value, at: Indices) -> Expr:
-        return self._fetch(value.operands[0], self.locate(value.attribute, value.operands[1:], at))
+        return self._fetch(value.operands[0], self.locate(value.window, value.operands[1:], at))
 
     def _reshape(self, value: Value, at: Indices) -> Expr:
-        """Each run of axes with an equal product is reshaped alone, so the others keep plain indices."""
+        """Delinearises each run of axes of equal total size alone, so the others keep affine indices."""
         (x,) = value.operands
         place = [ZERO] * x.rank
         d, end, size, start = x.rank, value.rank, 1, value.rank
@@ -112,18 +112,18 @@ class Elements:
     def _pad(self, value: Value, at: Indices) -> Expr:
         x, filler = value.operands
         inside, place = e.constant(True, BOOL), []
-        for index, (low, _, gap), size in zip(at, value.attribute, x.shape, strict=True):
+        for index, (low, _, gap), size in zip(at, value.padding, x.shape, strict=True):
             source, phase = (index - low).divmod(gap + 1)
             inside = e.apply(
                 Op.AND, BOOL, inside, e.apply(Op.AND, BOOL, e.within(source, size), e.within(phase, 1))
             )
             place.append(source)
         if inside.op is Form.CONSTANT:
-            return self._fetch(x, tuple(place)) if inside.detail else self._fetch(filler, ())
+            return self._fetch(x, tuple(place)) if inside.number else self._fetch(filler, ())
         return e.apply(Op.SELECT, value.dtype, inside, self._fetch(x, tuple(place)), self._fetch(filler, ()))
 
     def _concatenate(self, value: Value, at: Indices) -> Expr:
-        axis, end, result = value.attribute, value.shape[value.attribute], None
+        axis, end, result = value.axis, value.shape[value.axis], None
         for part in reversed(value.operands):
             end -= part.shape[axis]
             element = self._fetch(part, (*at[:axis], at[axis] - end, *at[axis + 1 :]))
@@ -134,10 +134,10 @@ class Elements:
 
     def _reduce(self, value: Value, at: Indices) -> Expr:
         count, shape = len(value.types), value.operands[0].shape
-        axes = self._new_axes(tuple(shape[d] for d in value.attribute), at)
+        axes = self._new_axes(tuple(shape[d] for d in value.axes), at)
         inner, outer = iter(axes), iter(at)
         place = tuple(
-            next(outer) if d not in value.attribute else next(inner).index if n > 1 else ZERO
+            next(outer) if d not in value.axes else next(inner).index if n > 1 else ZERO
             for d, n in enumerate(shape)
         )
         initial = [self._fetch(x, ()) for x in value.operands[count:]]
@@ -150,25 +150,23 @@ class Elements:
     def _result(self, value: Value, at: Indices) -> Expr:
         whole = self._fetch(value.operands[0], at)
         is_general = whole.op is Form.REDUCE and isinstance(whole.reduction.combiner, Combiner)
-        return Expr(Form.PICK, value.dtype, (whole,), value.attribute) if is_general else whole
+        return Expr(Form.PICK, value.dtype, (whole,), value.position) if is_general else whole
 
     def _dot(self, value: Value, at: Indices) -> Expr:
-        batch, contracted = value.attribute
+        batch, contracted = value.dot_axes
         axes = self._new_axes(tuple(value.operands[0].shape[d] for d, _ in contracted), at)
-        if is_dense(value):  # it is emitted apart from any other reduction
+        if is_dense(value):  # a matmul never shares its K loop with another reduction
             axes = tuple(Axis(axis.extent, axis.nesting) for axis in axes)
         inner = iter(axes)
         shared = [
             *at[: len(batch)],
             *(next(inner).index if value.operands[0].shape[d] > 1 else ZERO for d, _ in contracted),
         ]
-        free, factors = iter(at[len(batch) :]), []
+        free, sides = iter(at[len(batch) :]), []
         for side, x in enumerate(value.operands):
             given = {pair[side]: index for pair, index in zip((*batch, *contracted), shared, strict=True)}
-            factors.append(
-                self._fetch(x, tuple(given[d] if d in given else next(free) for d in range(x.rank)))
-            )
-        return contraction(factors[0], factors[1], axes, is_dense(value))
+            sides.append(self._fetch(x, tuple(given[d] if d in given else next(free) for d in range(x.rank))))
+        return _dot_element(sides[0], sides[1], axes, is_dense(value))
 
 
 _SPECIAL: dict[Op, Callable[[Elements, Value, Indices], Expr]] = {

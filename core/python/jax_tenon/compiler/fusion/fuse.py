@@ -1,7 +1,9 @@
-"""Decides which values are stored, and which loop nest computes each.
+"""Fusion: decides which values are stored, and which fusion group computes each.
 
-The graph is walked from its results backwards. Each value learns at which indices which nests want
-it, and so how often it would be computed. It is inlined there unless that repeats real work.
+The graph is walked from its results backwards. Each value collects its uses: the groups that read it, and
+at which indices. They say how often it would be computed. It is inlined into them (producer-consumer
+fusion) unless that repeats real work. A value that is stored joins an existing group if it can
+(multi-output fusion), and otherwise starts a new one.
 """
 
 from __future__ import annotations
@@ -31,38 +33,42 @@ from jax_tenon.compiler.loops.index import Axis, Index
 from jax_tenon.compiler.transforms.operand_layout import LAID_OUT, MIN_INTERLEAVED
 from jax_tenon.compiler.transforms.simplify.views import keeps_order
 
-_DEEPEST = 150  # keeps recursion over an expression well inside Python's limit
-_MAX_COPIES = 12
+_MAX_DEPTH = 150  # keeps recursion over an expression well inside Python's limit
+_MAX_DUPLICATES = 12  # times that a cheap value may be recomputed
 _MAX_NESTED_DIVISIONS = 4
 _MAX_OUTPUTS = 8
-_MAX_PARTS = 64  # of a concatenation in one nest. Work that two nests share has to be stored
-_MAX_REDUCTIONS = 8  # in one nest, since each keeps totals in registers
-_SIBLINGS_TRIED = 3
+_MAX_PARTS = 64  # of a concatenation in one group. Work that two groups share has to be stored
+_MAX_REDUCTIONS = 8  # in one group, since each keeps accumulators in registers
+_MAX_SIBLINGS = 3
 _SHORT_AXIS = 4  # the scheduler unrolls a last axis this short, so work is shared along it
 _SHORT_REDUCTION = 64
-_SMALL = 16384
+_SMALL = 16384  # elements
 _MAX_SCALAR_OPS = 12
 _MAX_RECOMPUTED_TERMS = 8
 
 
 class Use(NamedTuple):
+    """The context in which a fusion group reads a value at one tuple of indices."""
+
     loops: tuple[Axis, ...]  # those that the value would be computed in, outermost first
-    depth: int
+    depth: int  # of the expression tree above it
     in_reduction: bool
-    in_product: bool  # in a factor of a dense product, which may be packed more than once
-    in_inner_loop: bool  # of a small product or a gather, where even cheap work shows
+    in_matmul: bool  # in the lhs or rhs of a dense matmul, which may be packed more than once
+    in_inner_loop: bool  # of a small dot or a gather, where even cheap work shows
     # It varies along only some axes of a reduction, whose schedule may compute it again along the others.
     splits_reduction: bool = False
 
 
 class Copy(NamedTuple):
-    """Names the array that one operand of one consumer gets for itself."""
+    """The key of a private array for one operand of one consumer."""
 
-    consumer: Value | None
+    consumer: Value | None  # None for the graph's results
     position: int
 
 
 class Reshaped(NamedTuple):
+    """A reshape that moves no data, and so becomes an alias of its source."""
+
     target: Copy
     shape: Shape
     source: Hashable
@@ -70,27 +76,37 @@ class Reshaped(NamedTuple):
 
 @dataclass
 class Fusion:
+    """The fusion groups of a graph. A step that is a `Value` is unfusable: a sort, loop, branch or call."""
+
+    graph: Graph
     steps: list[FusionGroup | Value | Reshaped] = field(default_factory=list)  # in running order
     stored: set[Value] = field(default_factory=set)
     copies: dict[Copy, Value] = field(default_factory=dict)
+    regions: dict[Value, list[Fusion]] = field(default_factory=dict)  # of its loops and branches
 
 
 def fuse(graph: Graph, lanes: int) -> Fusion:
-    return _Fuser(graph, lanes).run()
+    fusion = _Fuser(graph, lanes).run()
+    for value in graph.values:
+        if value.op in (Op.WHILE, Op.CASE):
+            fusion.regions[value] = [fuse(region, lanes) for region in value.regions]
+    return fusion
 
 
 class _Fuser:
     def __init__(self, graph: Graph, lanes: int) -> None:
         self._graph, self._lanes = graph, lanes
         self._cheap, self._deadlines = cheap_values(graph), deadlines(graph)
-        self._fusion = Fusion()
-        self._demands: dict[Value, dict[tuple[FusionGroup, Indices], Use]] = {}
-        self._stand_ins: dict[tuple[Value, FusionGroup, Indices], Expr] = {}
+        self._fusion = Fusion(graph)
+        self._uses: dict[Value, dict[tuple[FusionGroup, Indices], Use]] = {}
+        self._placeholders: dict[tuple[Value, FusionGroup, Indices], Expr] = {}
         self._elements: dict[FusionGroup, Elements] = {}
-        self._turns: dict[FusionGroup, int] = {}  # steps are made backwards, so a later turn runs earlier
-        self._needed_in_memory: dict[Value, int] = {}  # by which turn
+        self._step_numbers: dict[
+            FusionGroup, int
+        ] = {}  # in `steps`, which is built backwards: higher runs earlier
+        self._materialised: dict[Value, int] = {}  # the highest step number that loads it
         self._position = len(graph.values)
-        self._site: FusionGroup
+        self._group: FusionGroup
         self._context = Use((), 0, False, False, False)
 
     def run(self) -> Fusion:
@@ -106,46 +122,47 @@ class _Fuser:
     def _changes_layout(self, value: Value) -> bool:
         return value.size <= _SMALL and preferred_order(value.shape, self._lanes) is not None
 
-    # Steps.
+    # Building groups and steps.
 
-    def _pass_array(self, use: Copy, value: Value, own_copy: bool = False) -> None:
+    def _pass_array(self, key: Copy, value: Value, own_copy: bool = False) -> None:
         """Arranges for a consumer, which is the latest step made, to find its operand in memory."""
         if not own_copy and keeps_order(value) and value.operands[0].op is not Op.IOTA:
-            self._fusion.copies[use] = value
-            self._fusion.steps.append(Reshaped(use, value.shape, value.operands[0]))
-            self._need(value.operands[0])
+            self._fusion.copies[key] = value
+            self._fusion.steps.append(Reshaped(key, value.shape, value.operands[0]))
+            self._materialise(value.operands[0])
         elif value.size and (own_copy or value.op in VIEWS or value.op is Op.IOTA or value.splat is not None):
-            self._fusion.copies[use] = value
-            self._write(self._new_site(value, value.shape), Output(use, value))
+            self._fusion.copies[key] = value
+            self._write(self._new_group(value, value.shape), Output(key, value))
         else:
-            self._need(value)
+            self._materialise(value)
 
-    def _need(self, value: Value) -> None:
-        self._needed_in_memory[value] = len(self._fusion.steps)
+    def _materialise(self, value: Value) -> None:
+        self._materialised[value] = len(self._fusion.steps)
 
-    def _new_site(self, value: Value, shape: Shape, special: Value | None = None) -> FusionGroup:
-        site = FusionGroup(self._position, shape, value.origin, special)
-        self._turns[site] = len(self._fusion.steps)
-        self._fusion.steps.append(site)
-        self._elements[site] = Elements(self._record)
-        return site
+    def _new_group(self, value: Value, shape: Shape, special: Value | None = None) -> FusionGroup:
+        group = FusionGroup(self._position, shape, value.origin, special)
+        self._step_numbers[group] = len(self._fusion.steps)
+        self._fusion.steps.append(group)
+        self._elements[group] = Elements(self._record)
+        return group
 
-    def _enter(self, site: FusionGroup) -> None:
-        is_product = site.special is not None and site.special.op is Op.GROUPED_DOT
-        self._site, self._context = site, Use(site.axes, 0, False, is_product, False)
+    def _enter(self, group: FusionGroup) -> None:
+        is_matmul = group.special is not None and group.special.op is Op.GROUPED_DOT
+        self._group, self._context = group, Use(group.axes, 0, False, is_matmul, False)
 
-    def _write(self, site: FusionGroup, output: Output) -> None:
-        site.outputs.append(output)
-        self._enter(site)
-        self._record(output.source, site.at)
+    def _write(self, group: FusionGroup, output: Output) -> None:
+        group.outputs.append(output)
+        self._enter(group)
+        self._record(output.source, group.at)
 
     def _record(self, value: Value, at: Indices) -> Expr:
-        site, context = self._site, self._context
-        stand_in = self._stand_ins.get((value, site, at))
+        """Records a use by the current group, and returns a placeholder for the element."""
+        group, context = self._group, self._context
+        placeholder = self._placeholders.get((value, group, at))
         used = frozenset().union(*[index.axes for index in at])
-        if stand_in is None:
-            stand_in = self._stand_ins[value, site, at] = Expr(Form.ARGUMENT, value.dtype)
-            stand_in.axes = used
+        if placeholder is None:
+            placeholder = self._placeholders[value, group, at] = Expr(Form.ARGUMENT, value.dtype)
+            placeholder.axes = used
         loops = context.loops
         if len(used) != len(loops) or not used.issuperset(loops):
             loops += tuple(sorted(used.difference(loops), key=lambda axis: axis.serial))
@@ -153,28 +170,28 @@ class _Fuser:
                 loops, last = loops[:-1], loops[-1]
                 if last.nesting and any(axis.nesting == last.nesting for axis in used):
                     context = context._replace(splits_reduction=True)
-        demands = self._demands.setdefault(value, {})
-        if (site, at) not in demands or demands[site, at].depth <= context.depth:
-            demands[site, at] = Use(loops, context.depth + 1, *context[2:])
-        return stand_in
+        uses = self._uses.setdefault(value, {})
+        if (group, at) not in uses or uses[group, at].depth <= context.depth:
+            uses[group, at] = Use(loops, context.depth + 1, *context[2:])
+        return placeholder
 
     def _visit(self, value: Value) -> None:
         if can_inline(value):
-            demands = self._demands.get(value, {})
-            if value in self._needed_in_memory or not self._should_inline(value, demands):
-                self._store(value, demands)
+            uses = self._uses.get(value, {})
+            if value in self._materialised or not self._should_inline(value, uses):
+                self._store(value, uses)
             else:
-                for (site, at), demand in demands.items():
-                    self._inline(value, site, at, demand)
+                for (group, at), use in uses.items():
+                    self._inline(value, group, at, use)
             return
         self._fusion.stored.add(value)
         if value.op in (Op.SCATTER, Op.SCAN, Op.GROUPED_DOT):
             self._visit_special(value)
         elif value.op not in (Op.CONSTANT, Op.RESULT, Op.AFTER_ALL):
             self._fusion.steps.append(value)
-            unset = value.attribute.overwritten if value.op is Op.WHILE and value.attribute else ()
+            uninitialised = value.trips.overwritten if value.op is Op.WHILE and value.trips else ()
             for position, x in enumerate(value.operands):
-                if position in unset:
+                if position in uninitialised:
                     continue
                 is_carry = value.op is Op.WHILE and position < len(value.types)
                 is_given = x.op in (Op.PARAMETER, Op.CONSTANT)
@@ -184,138 +201,144 @@ class _Fuser:
         shape = value.operands[1].shape if value.op is Op.SCATTER else value.shape
         if value.op is Op.GROUPED_DOT and not value.attribute:
             shape = (value.operands[1].shape[0], *shape)
-        site = self._new_site(value, shape, value)
-        self._enter(site)
-        site.build(self._elements[site], self._record, lambda _: Array(value.dtype, value.shape))
+        group = self._new_group(value, shape, value)
+        self._enter(group)
+        group.build(self._elements[group], self._record, lambda _: Array(value.dtype, value.shape))
         if value.op is Op.SCAN and value.size > _SMALL and self._is_costly(value.operands[0]):
-            self._need(value.operands[0])  # a scan waits for each step before the next
+            self._materialise(value.operands[0])  # a scan waits for each step before the next
         if value.op is Op.SCATTER:
             updates, _, *starts = value.operands[1:]
             is_scalar = all(shape[d] <= _SHORT_AXIS for terms in value.window.terms for d, _ in terms)
             for operand in [*starts, *[updates] * is_scalar]:
                 x = operand.operands[0] if operand.op is Op.VIEW else operand
                 if x.size > _SHORT_REDUCTION and self._is_costly(x):
-                    self._need(x)  # so that it is computed with vectors
+                    self._materialise(x)  # so that it is computed with vectors
             self._pass_array(Copy(value, 0), value.operands[0])
 
     def _is_costly(self, value: Value) -> bool:
-        return can_inline(value) and inlined_cost(value, self._needed_in_memory) > _MAX_SCALAR_OPS
+        return can_inline(value) and inlined_cost(value, self._materialised) > _MAX_SCALAR_OPS
 
-    def _inline(self, value: Value, site: FusionGroup, at: Indices, demand: Use) -> None:
-        self._site, self._context = site, demand
-        site.direction = site.direction or _direction(value)
+    def _inline(self, value: Value, group: FusionGroup, at: Indices, use: Use) -> None:
+        self._group, self._context = group, use
+        group.members.add(value)
+        group.direction = group.direction or _direction(value)
         if value.op is Op.REDUCE or value.op is Op.DOT:
             dense = is_dense(value)
-            site.has_matmul |= dense
-            site.reductions += 1
-            site.origin = value.origin if value.op is Op.DOT else site.origin
-            self._context = demand._replace(
+            group.has_matmul |= dense
+            group.reductions += 1
+            group.origin = value.origin if value.op is Op.DOT else group.origin
+            self._context = use._replace(
                 in_reduction=True,
-                in_product=dense or demand.in_product,
+                in_matmul=dense or use.in_matmul,
                 in_inner_loop=value.op is Op.DOT and not dense,
             )
         elif value.op is Op.GATHER and value.size > _SMALL:
-            self._context = demand._replace(in_inner_loop=True)
-        self._elements[site].define(value, at)
+            self._context = use._replace(in_inner_loop=True)
+        self._elements[group].define(value, at)
 
-    def _store(self, value: Value, demands: dict[tuple[FusionGroup, Indices], Use]) -> None:
+    def _store(self, value: Value, uses: dict[tuple[FusionGroup, Indices], Use]) -> None:
         self._fusion.stored.add(value)
         if value.size == 0:
             return
         if value.op is Op.CONCATENATE:
             self._store_parts(value)
             return
-        site = self._host(value, demands) or self._new_site(value, value.shape)
-        site.outputs.append(Output(value, value))
-        depth = demands[site, site.at].depth if (site, site.at) in demands else 0
-        self._inline(value, site, site.at, Use(site.axes, depth, False, False, False))
+        group = self._multi_output_group(value, uses) or self._new_group(value, value.shape)
+        group.outputs.append(Output(value, value))
+        depth = uses[group, group.at].depth if (group, group.at) in uses else 0
+        self._inline(value, group, group.at, Use(group.axes, depth, False, False, False))
 
     def _store_parts(self, value: Value) -> None:
-        sites: dict[Shape, FusionGroup] = {}
+        groups: dict[Shape, FusionGroup] = {}
         offsets = [0] * value.rank
         for part in value.operands:
-            if part.shape not in sites or len(sites[part.shape].outputs) == _MAX_PARTS:
-                sites[part.shape] = self._new_site(value, part.shape)
-            self._write(sites[part.shape], Output(value, part, tuple(offsets)))
-            offsets[value.attribute] += part.shape[value.attribute]
+            if part.shape not in groups or len(groups[part.shape].outputs) == _MAX_PARTS:
+                groups[part.shape] = self._new_group(value, part.shape)
+            self._write(groups[part.shape], Output(value, part, tuple(offsets)))
+            offsets[value.axis] += part.shape[value.axis]
 
-    def _host(self, value: Value, demands: dict[tuple[FusionGroup, Indices], Use]) -> FusionGroup | None:
-        """A nest that can also write this value, and shares work or loads with it."""
-        first_use = max([self._needed_in_memory.get(value, 0), *(self._turns[site] for site, _ in demands)])
+    def _multi_output_group(
+        self, value: Value, uses: dict[tuple[FusionGroup, Indices], Use]
+    ) -> FusionGroup | None:
+        """Multi-output fusion: a consumer or a sibling that can also write the value, and shares work."""
+        first_use = max([self._materialised.get(value, 0), *(self._step_numbers[group] for group, _ in uses)])
         steps = self._fusion.steps
-        recent = steps[max(first_use, len(steps) - _SIBLINGS_TRIED) :]
-        for site in [*steps[first_use : first_use + 1], *recent]:
-            if not isinstance(site, FusionGroup) or site.special is not None or site.shape != value.shape:
+        recent = steps[max(first_use, len(steps) - _MAX_SIBLINGS) :]
+        for group in [*steps[first_use : first_use + 1], *recent]:
+            if not isinstance(group, FusionGroup) or group.special is not None or group.shape != value.shape:
                 continue
             if max(
-                len(site.outputs), site.reductions
-            ) >= _MAX_OUTPUTS or site.position >= self._deadlines.get(value, math.inf):
+                len(group.outputs), group.reductions
+            ) >= _MAX_OUTPUTS or group.position >= self._deadlines.get(value, math.inf):
                 continue
-            mine = {at: demand for (user, at), demand in demands.items() if user is site}
-            if site.direction and _direction(value) not in (None, site.direction):
+            own_uses = {at: use for (user, at), use in uses.items() if user is group}
+            if group.direction and _direction(value) not in (None, group.direction):
                 continue
-            if is_dense(value) and (site.has_matmul or not mine):
+            if is_dense(value) and (group.has_matmul or not own_uses):
                 continue
-            if list(mine) == [site.at] and mine[site.at].depth < _DEEPEST and not mine[site.at].in_reduction:
-                return site
-            if not mine and not site.has_matmul and self._shares_inputs(value, site):
-                return site
+            if (
+                list(own_uses) == [group.at]
+                and own_uses[group.at].depth < _MAX_DEPTH
+                and not own_uses[group.at].in_reduction
+            ):
+                return group
+            if not own_uses and not group.has_matmul and self._shares_inputs(value, group):
+                return group
         return None
 
-    def _shares_inputs(self, value: Value, site: FusionGroup) -> bool:
+    def _shares_inputs(self, value: Value, group: FusionGroup) -> bool:
         frontier = [value]
         for x in frontier:
             if is_dense(x):
                 return False
-            if can_inline(x) and not is_broadcast(x) and len(frontier) < 4 * _MAX_COPIES:
+            if can_inline(x) and not is_broadcast(x) and len(frontier) < 4 * _MAX_DUPLICATES:
                 frontier += [y for y in x.operands if y.op is not Op.CONSTANT and y not in frontier]
         large = (x for x in frontier if (x.size >= value.size or x.types) and not is_broadcast(x))
-        return any(user is site for x in large for user, _ in self._demands.get(x, ()))
+        return any(user is group for x in large for user, _ in self._uses.get(x, ()))
 
-    # Decisions.
+    # The inlining rule.
 
-    def _should_inline(self, value: Value, demands: dict[tuple[FusionGroup, Indices], Use]) -> bool:
+    def _should_inline(self, value: Value, uses: dict[tuple[FusionGroup, Indices], Use]) -> bool:
         op = value.op
         if value.attribute is LAID_OUT:
             return False
         # A tuple goes wherever its results do.
-        if not demands or op is Op.REDUCE or op is Op.CONSTANT or op is Op.IOTA or is_broadcast(value):
+        if not uses or op is Op.REDUCE or op is Op.CONSTANT or op is Op.IOTA or is_broadcast(value):
             return True
         deadline = self._deadlines.get(value)
-        if deadline is not None and any(site.position >= deadline for site, _ in demands):
+        if deadline is not None and any(group.position >= deadline for group, _ in uses):
             return False
-        if any(demand.depth > _DEEPEST for demand in demands.values()):
+        if any(use.depth > _MAX_DEPTH for use in uses.values()):
             return False
-        if _is_column(value) and any(_rereads(value, *use, demand) for use, demand in demands.items()):
+        if _is_column(value) and any(_rereads(value, *place, use) for place, use in uses.items()):
             return False
         if op in VIEWS:
-            return all(index.depth <= _MAX_NESTED_DIVISIONS for _, at in demands for index in at)
-        trips = sum(_trips(site, at, demand) for (site, at), demand in demands.items())
-        if value in self._cheap and len(demands) <= _MAX_COPIES:
-            in_inner_loop = any(demand.in_inner_loop for demand in demands.values())
+            return all(index.depth <= _MAX_NESTED_DIVISIONS for _, at in uses for index in at)
+        trips = sum(_trips(group, at, use) for (group, at), use in uses.items())
+        if value in self._cheap and len(uses) <= _MAX_DUPLICATES:
+            in_inner_loop = any(use.in_inner_loop for use in uses.values())
             if op is Op.PAD and in_inner_loop and _pads_rows(value):
-                return (
-                    trips <= _MAX_COPIES * value.size
-                )  # past that, masking each load costs more than a copy
+                # Past this, masking each load costs more than a copy.
+                return trips <= _MAX_DUPLICATES * value.size
             if op is Op.CONCATENATE:
                 is_plain = all(
-                    at[value.attribute].is_affine and not d.in_reduction for (_, at), d in demands.items()
+                    at[value.axis].is_affine and not use.in_reduction for (_, at), use in uses.items()
                 )
                 return value.size > _SMALL and is_plain
             return trips <= value.size or not in_inner_loop or op in (Op.CONVERT, Op.GATHER, Op.PAD)
         if op is Op.CONCATENATE or trips > value.size:
             return False
-        if len(demands) > 1:
-            return len(demands) <= _MAX_COPIES and 4 * trips <= value.size and op not in (Op.DOT, Op.RESULT)
-        (((site, at), demand),) = demands.items()
+        if len(uses) > 1:
+            return len(uses) <= _MAX_DUPLICATES and 4 * trips <= value.size and op not in (Op.DOT, Op.RESULT)
+        (((group, at), use),) = uses.items()
         if is_dense(value):
-            return _fits_as_product(value, site, at, demand)
-        return op not in (Op.DOT, Op.RESULT) or _fits_as_reduction(value, site, demand)
+            return _fits_as_epilogue(value, group, at, use)
+        return op not in (Op.DOT, Op.RESULT) or _fits_as_reduction(value, group, use)
 
 
 def _pads_rows(pad: Value) -> bool:
     last = max([d for d, size in enumerate(pad.shape) if size > 1], default=0)
-    return any(pad.attribute[last])
+    return any(pad.padding[last])
 
 
 def _is_column(value: Value) -> bool:
@@ -327,70 +350,71 @@ def _is_column(value: Value) -> bool:
     return value.size < source.size and all(value.shape[d] == 1 for d, _ in value.window.terms[last])
 
 
-def _rereads(value: Value, site: FusionGroup, at: Indices, demand: Use) -> bool:
-    return demand.in_reduction and _trips(site, at, demand) > _MAX_COPIES * value.size
+def _rereads(value: Value, group: FusionGroup, at: Indices, use: Use) -> bool:
+    return use.in_reduction and _trips(group, at, use) > _MAX_DUPLICATES * value.size
 
 
-def _trips(site: FusionGroup, at: Indices, demand: Use) -> int:
-    loops = demand.loops
-    last = site.axes[-1] if site.axes else None
-    shared = last and last.extent <= _SHORT_AXIS and not demand.in_inner_loop and site.special is None
+def _trips(group: FusionGroup, at: Indices, use: Use) -> int:
+    """How many times this use would compute an element of the value."""
+    loops = use.loops
+    last = group.axes[-1] if group.axes else None
+    shared = last and last.extent <= _SHORT_AXIS and not use.in_inner_loop and group.special is None
     if shared and not any(last in index.axes for index in at):
         loops = tuple(axis for axis in loops if axis is not last)
     return math.prod([axis.extent for axis in loops])
 
 
-def _fits_as_product(value: Value, site: FusionGroup, at: tuple[Index, ...], demand: Use) -> bool:
-    """Whether the nest can be the epilogue of this matrix product."""
+def _fits_as_epilogue(value: Value, group: FusionGroup, at: tuple[Index, ...], use: Use) -> bool:
+    """Epilogue fusion: whether the group reads each element of the matmul exactly once."""
     in_bounds = all(i.is_affine and i.low >= 0 and i.high < n for i, n in zip(at, value.shape, strict=True))
-    one_to_one = math.prod(site.shape) == value.size and sum(len(i.axes) for i in at) == len(site.axes)
-    plain = site.special is None and not site.has_matmul and not demand.in_reduction
-    is_whole = plain and in_bounds and one_to_one and len(demand.loops) == len(site.axes)
-    return is_whole and not _scatters_product(value, site, at)
+    one_to_one = math.prod(group.shape) == value.size and sum(len(i.axes) for i in at) == len(group.axes)
+    plain = group.special is None and not group.has_matmul and not use.in_reduction
+    is_whole = plain and in_bounds and one_to_one and len(use.loops) == len(group.axes)
+    return is_whole and not _scatters_matmul(value, group, at)
 
 
-def _scatters_product(dot: Value, site: FusionGroup, at: Indices) -> bool:
-    """Whether the product's blocks would write one element of each cache line of the nest's result."""
-    if not site.axes or site.axes[-1].extent < MIN_INTERLEAVED:
+def _scatters_matmul(dot: Value, group: FusionGroup, at: Indices) -> bool:
+    """Whether the matmul's tiles would write only one element of each cache line of the group's output."""
+    if not group.axes or group.axes[-1].extent < MIN_INTERLEAVED:
         return False
     batch = len(dot.dot_axes.batch)
-    rows = batch + len(free_axes(dot.operands[0], dot.attribute, 0))
-    along = [d for d, index in enumerate(at) if index.axis is site.axes[-1]]
+    rows = batch + len(free_axes(dot.operands[0], dot.dot_axes, 0))
+    along = [d for d, index in enumerate(at) if index.axis is group.axes[-1]]
     if not along or along[0] < batch:
         return bool(along)
     later = dot.shape[along[0] + 1 : rows if along[0] < rows else None]
     return dot.size > _SMALL and math.prod(later) >= MIN_INTERLEAVED
 
 
-def _fits_as_reduction(value: Value, site: FusionGroup, demand: Use) -> bool:
-    """A long reduction stays outermost, to be streamed and shared out, unless it runs along rows."""
+def _fits_as_reduction(value: Value, group: FusionGroup, use: Use) -> bool:
+    """A long reduction must stay outermost, where it can be split over tasks, unless it reduces rows."""
     direction = _direction(value)
-    if demand.splits_reduction and _terms(value) > _MAX_RECOMPUTED_TERMS:
+    if use.splits_reduction and _terms(value) > _MAX_RECOMPUTED_TERMS:
         return False
-    if site.reductions >= _MAX_REDUCTIONS or demand.in_product:
+    if group.reductions >= _MAX_REDUCTIONS or use.in_matmul:
         return False
     if direction is None:
         return True
-    if site.direction not in (None, direction):
+    if group.direction not in (None, direction):
         return False
-    is_outermost = not demand.in_reduction and math.prod(site.shape) == value.size and site.special is None
+    is_outermost = not use.in_reduction and math.prod(group.shape) == value.size and group.special is None
     return is_outermost or (value.size > 1 and direction == "rows")
 
 
 def _terms(value: Value) -> int:
-    """Of each element of a reduction or a matmul."""
+    """How many terms each element of a reduction or a matmul combines."""
     if value.op is Op.DOT:
         return matmul_sizes(value)[2]
     return value.operands[0].operands[0].size // value.size
 
 
 def _direction(value: Value) -> str | None:
-    """Which way a long reduction walks its largest operand. None for any other value."""
+    """Whether a long reduction is a row or a column reduction of its largest operand. Otherwise None."""
     if value.op is Op.DOT:
         side = int(value.operands[1].size > value.operands[0].size)
         source, axes = value.operands[side], [pair[side] for pair in value.dot_axes.contracted]
     elif value.op is Op.RESULT:
-        source, axes = value.operands[0].operands[0], value.operands[0].attribute
+        source, axes = value.operands[0].operands[0], list(value.operands[0].axes)
     else:
         return None
     if source.size <= _SMALL or math.prod(source.shape[d] for d in axes) <= _SHORT_REDUCTION:

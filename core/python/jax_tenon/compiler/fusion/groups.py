@@ -1,4 +1,4 @@
-"""The stages that fusion has chosen, and how each becomes a loop nest."""
+"""Fusion groups, and how each becomes a stage."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ class FusionGroup:
     origin: Origin
     special: Value | None = None
     outputs: list[Output] = field(default_factory=list)
+    members: set[Value] = field(default_factory=set)  # the values that are inlined into it
     has_matmul: bool = False
     reductions: int = 0
     direction: str | None = None  # of its long reductions, which should all walk memory the same way
@@ -52,24 +53,24 @@ class FusionGroup:
         return Stage(self.axes, tuple(stores), origin=self.origin)
 
     def _scatter(self, value: Value, elements: Elements, fetch: Fetch, array: Array) -> Stage:
-        _, updates, keep, *starts = value.operands
-        window = value.attribute
+        _, updates, mask, *starts = value.operands
+        window = value.window
         access = Access(array, elements.locate(window, starts, self.at))
-        new, kept = fetch(updates, self.at), fetch(keep, self.at)
+        new, predicate = fetch(updates, self.at), fetch(mask, self.at)
         if value.regions:
             (new,) = evaluate_region(value.regions[0], [e.load(access), new])
         axes = self.all_axes
         ordered = frozenset(self.axes).difference(axes[d] for terms in window.terms for d, _ in terms)
-        # Windows at different starts overlap, so threads may share out only axes that no start moves along.
+        # Windows at different starts overlap, so only axes that no start moves along may be parallel.
         moved = {axes[d] for axis, _ in window.dynamic for d, _ in window.terms[axis]} if ordered else set()
-        always = kept.op is Form.CONSTANT and kept.detail
+        always = predicate.op is Form.CONSTANT and predicate.number
         stores = (e.store(access, new),)
         return Stage(
-            self.axes, stores, None if always else kept, ordered, ordered | moved, origin=self.origin
+            self.axes, stores, None if always else predicate, ordered, ordered | moved, origin=self.origin
         )
 
     def _scan(self, value: Value, _elements: Elements, fetch: Fetch, array: Array) -> Stage:
-        d, reverse, op, sequential = value.attribute
+        d, reverse, op, sequential = value.scan
         at = (*self.at[:d], self.at[d] * -1 + (self.shape[d] - 1), *self.at[d + 1 :]) if reverse else self.at
         stores = (e.store(Access(array, at), fetch(value.operands[0], at)),)
         axis = self.all_axes[d]
@@ -78,27 +79,27 @@ class FusionGroup:
         return Stage(self.axes, stores, None, ordered, serial, (axis, op), origin=self.origin)
 
     def _grouped_dot(self, value: Value, _elements: Elements, fetch: Fetch, array: Array) -> Stage:
-        left, right, bounds = value.operands
+        lhs, rhs, bounds = value.operands
         group, row, column = self.at
-        depth = Axis(left.shape[1], 1)
-        splits_sum = value.attribute
-        factors = (
-            fetch(left, (row, depth.index)),
-            fetch(right, (group,) * (not splits_sum) + (depth.index, column)),
+        k = Axis(lhs.shape[1], 1)
+        ragged_k = bool(value.attribute)
+        elements = (
+            fetch(lhs, (row, k.index)),
+            fetch(rhs, (group,) * (not ragged_k) + (k.index, column)),
         )
-        operands = e.constant(0, value.dtype), e.apply(Op.MUL, value.dtype, *factors)
-        total = e.reduce(value.dtype, operands, Reduction((depth,), Op.ADD, dense=True))
-        ragged = depth if splits_sum else self.all_axes[1]
+        operands = e.constant(0, value.dtype), e.apply(Op.MUL, value.dtype, *elements)
+        dot = e.reduce(value.dtype, operands, Reduction((k,), Op.ADD, dense=True))
+        ragged = k if ragged_k else self.all_axes[1]
         low, high = (e.position(e.lookup(fetch(bounds, (group + i,)), ragged.extent), I32) for i in (0, 1))
-        keep = None
-        if not splits_sum:
+        predicate = None
+        if not ragged_k:
             ends = (
                 e.apply(Op.LE, BOOL, low, e.position(row, I32)),
                 e.apply(Op.LT, BOOL, e.position(row, I32), high),
             )
-            keep = e.apply(Op.AND, BOOL, *ends)
-        stores = (e.store(Access(array, self.at if splits_sum else (row, column)), total),)
+            predicate = e.apply(Op.AND, BOOL, *ends)
+        stores = (e.store(Access(array, self.at if ragged_k else (row, column)), dot),)
         serial = frozenset([ragged])
         return Stage(
-            self.axes, stores, keep, serial=serial, ragged=Ragged(ragged, low, high), origin=self.origin
+            self.axes, stores, predicate, serial=serial, ragged=Ragged(ragged, low, high), origin=self.origin
         )

@@ -1,4 +1,4 @@
-"""Chooses the order in memory of each temporary's axes, so that a short last axis still fills vectors."""
+"""Layout assignment: orders each temporary's axes in memory, so that the minor axis fills vectors."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ from collections.abc import Container, Iterator
 
 from jax_tenon.compiler.graph.ops import Shape
 from jax_tenon.compiler.loops.block import Block, Branch, Item, Loop
-from jax_tenon.compiler.loops.expr import Array
-from jax_tenon.compiler.loops.index import Lookup
+from jax_tenon.compiler.loops.expr import Array, Lookup
 from jax_tenon.compiler.loops.stage import Stage
 from jax_tenon.support.union_find import linked_groups
 
@@ -21,7 +20,7 @@ def preferred_order(shape: Shape, lanes: int, looked_up: Container[int] = ()) ->
 
 
 def choose_layouts(entry: Block, lanes: int) -> None:
-    # Arrays that share memory or are copied to each other need one layout.
+    # Union-find over arrays that share memory or are copied to each other, since they need one layout.
     families = linked_groups(pair for item in entry.walk() for pair in sharing(item))
     pinned = {*entry.parameters, *entry.results}
     looked_up: dict[Array, set[int]] = {}
@@ -29,7 +28,7 @@ def choose_layouts(entry: Block, lanes: int) -> None:
         if not isinstance(item, Stage | Loop | Branch) or (isinstance(item, Stage) and item.sort):
             pinned.update(item.reads, item.writes)
         for x in item.accesses if isinstance(item, Stage) else ():
-            array, indices, _ = x.detail
+            array, indices, _ = x.access
             families.setdefault(array, [array])
             for d, index in enumerate(indices):
                 if any(isinstance(atom, Lookup) for atom in index.atoms()):

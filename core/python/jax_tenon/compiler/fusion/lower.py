@@ -1,18 +1,16 @@
-"""Turns a graph into a block of loop nests, as fusion decides."""
+"""Lowers fusion groups to the loop IR: a stage for each group, and an array for each stored value."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import replace
 
 import numpy as np
 
 from jax_tenon.compiler.fusion.elements import Elements, Indices, combiner
-from jax_tenon.compiler.fusion.fuse import Copy, Reshaped, fuse
+from jax_tenon.compiler.fusion.fuse import Copy, Fusion, Reshaped
 from jax_tenon.compiler.fusion.groups import FusionGroup
-from jax_tenon.compiler.fusion.order import read_before_update
 from jax_tenon.compiler.fusion.recompute import VIEWS
-from jax_tenon.compiler.graph.ir import Graph, Value
+from jax_tenon.compiler.graph.ir import Value
 from jax_tenon.compiler.graph.ops import Op
 from jax_tenon.compiler.loops import expr as e
 from jax_tenon.compiler.loops.block import Alias, Block, Branch, Call, Item, Loop
@@ -23,17 +21,16 @@ from jax_tenon.compiler.loops.stage import Stage
 _UNLISTED = VIEWS | {Op.CONSTANT, Op.RESULT}
 
 
-def lower(graph: Graph, lanes: int) -> Block:
-    return _Lowering(read_before_update(graph), lanes).block()
+def lower(fusion: Fusion) -> Block:
+    return _Lowering(fusion).block()
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, lanes: int) -> None:
-        self._graph, self._lanes = graph, lanes
-        self._fusion = fuse(graph, lanes)
+    def __init__(self, fusion: Fusion) -> None:
+        self._graph, self._fusion = fusion.graph, fusion
         self._arrays: dict[Hashable, Array] = {}
         self._items: list[Item] = []
-        self._positions = {value: i for i, value in enumerate(graph.values)}
+        self._positions = {value: i for i, value in enumerate(fusion.graph.values)}
 
     def block(self) -> Block:
         for step in self._fusion.steps:
@@ -43,16 +40,14 @@ class _Lowering:
                 self._items.append(Alias(reads=[self._array(step.source)], writes=[self._array(step.target)]))
             else:
                 is_sort = step.op in (Op.SORT_KEYS, Op.SORT_ORDER)
-                self._items.append(self._sort(step) if is_sort else self._opaque(step))
+                self._items.append(self._sort(step) if is_sort else self._unfused(step))
                 self._items[-1].origin, self._items[-1].fused = step.origin, [step.origin]
         results = [self._operand(None, i, x) for i, x in enumerate(self._graph.results)]
-        return Block(
-            [self._array(p) for p in self._graph.parameters], _without_unread(self._items, results), results
-        )
+        return Block([self._array(p) for p in self._graph.parameters], self._items, results)
 
     def _array(self, key: Hashable) -> Array:
         if isinstance(key, Value) and key.op is Op.RESULT and key.operands[0].op is not Op.REDUCE:
-            return self._result(key.operands[0], key.attribute)
+            return self._result(key.operands[0], key.position)
         if key not in self._arrays:
             value = self._fusion.copies[key] if isinstance(key, Copy) else key
             assert isinstance(value, Value)
@@ -69,16 +64,17 @@ class _Lowering:
         return self._arrays[key]
 
     def _operand(self, consumer: Value | None, position: int, value: Value) -> Array:
-        use = Copy(consumer, position)
-        return self._array(use if use in self._fusion.copies else value)
+        key = Copy(consumer, position)
+        return self._array(key if key in self._fusion.copies else value)
 
-    def _add_stage(self, site: FusionGroup) -> None:
-        computed_here = {output.source for output in site.outputs if output.target is output.source}
+    def _add_stage(self, group: FusionGroup) -> None:
+        computed_here = {output.source for output in group.outputs if output.target is output.source}
         stored = self._fusion.stored
-        computed = set() if site.special is None else {site.special}
+        computed = set() if group.special is None else {group.special}
         known: dict[tuple[Value, Indices], Expr] = {}
 
         def fetch(value: Value, at: Indices) -> Expr:
+            """Memoised, which is the stage's CSE: a value at equal indices is one expression."""
             expr = known.get((value, at))
             if expr is None:
                 in_memory = (value in stored or value.op is Op.PARAMETER) and value not in computed_here
@@ -89,14 +85,13 @@ class _Lowering:
             return expr
 
         elements = Elements(fetch)
-        stage, special = site.build(elements, fetch, self._array), site.special
+        stage, special = group.build(elements, fetch, self._array), group.special
         stage.fused = list(dict.fromkeys(x.origin for x in sorted(computed, key=self._positions.__getitem__)))
         if special is not None and special.op is Op.SCATTER:
             stage.updates = {self._array(special): self._operand(special, 0, special.operands[0])}
         elif stage.ragged is not None and stage.predicate is not None:
-            stage.updates = {
-                stage.writes[0]: self._zeros_like(stage.writes[0])
-            }  # for rows that are in no group
+            # Rows outside every ragged group stay zero.
+            stage.updates = {stage.writes[0]: self._zeros_like(stage.writes[0])}
         self._items.append(stage)
 
     def _zeros_like(self, array: Array) -> Array:
@@ -116,25 +111,25 @@ class _Lowering:
         row = e.store(Access(self._array(value), (*at, ZERO)), Expr(Form.SORT, value.dtype, keys, sorting))
         return Stage(tuple(axis for axis in rows if axis.extent > 1), (row,))
 
-    def _opaque(self, value: Value) -> Item:
-        unset = value.attribute.overwritten if value.op is Op.WHILE and value.attribute else ()
+    def _unfused(self, value: Value) -> Item:
+        uninitialised = value.trips.overwritten if value.op is Op.WHILE and value.trips else ()
         operands = [self._operand(value, i, x) for i, x in enumerate(value.operands)]
         results = [self._result(value, i) for i in range(len(value.types))]
-        blocks = [lower(region, self._lanes) for region in value.regions]
+        blocks = [lower(region) for region in self._fusion.regions.get(value, ())]
         if value.op is Op.WHILE:
-            carries = {result: operands[i] for i, result in enumerate(results) if i not in unset}
-            trips = value.attribute and value.attribute.known
+            carries = {result: operands[i] for i, result in enumerate(results) if i not in uninitialised}
+            trips = value.trips.known if value.trips else None
             return Loop(trips, reads=operands[len(results) :], writes=results, updates=carries, blocks=blocks)
         pairs = _passed_through(blocks) if value.op is Op.CASE else value.call.aliases
         updates = {results[result]: operands[operand] for operand, result in pairs}
-        standing = {operand: results[result] for operand, result in pairs}
-        reads = [x for i, x in enumerate(operands) if i not in standing]
-        operands = [standing.get(i, x) for i, x in enumerate(operands)]
+        aliased = {operand: results[result] for operand, result in pairs}
+        reads = [x for i, x in enumerate(operands) if i not in aliased]
+        operands = [aliased.get(i, x) for i, x in enumerate(operands)]
         if value.op is Op.CASE:
             return Branch(
                 operands[0], operands[1:], reads=reads, writes=results, updates=updates, blocks=blocks
             )
-        return Call(value.attribute, operands, reads=reads, writes=results, updates=updates)
+        return Call(value.call, operands, reads=reads, writes=results, updates=updates)
 
 
 def _passed_through(branches: list[Block]) -> list[tuple[int, int]]:
@@ -149,17 +144,3 @@ def _passed_through(branches: list[Block]) -> list[tuple[int, int]]:
             if array in block.parameters and position not in pairs.values():
                 pairs.setdefault(1 + block.parameters.index(array), position)
     return list(pairs.items())
-
-
-def _without_unread(items: list[Item], results: list[Array]) -> list[Item]:
-    """Drops stores of values that in the end only their own nest uses."""
-    read, kept = set(results), []
-    for item in reversed(items):
-        if isinstance(item, Stage) and not read.issuperset(item.writes):
-            stores = tuple(x for x in item.stores if x.access.array in read)
-            if not stores:
-                continue
-            item = replace(item, stores=stores)
-        read.update(item.reads, item.updates.values())
-        kept.append(item)
-    return kept[::-1]

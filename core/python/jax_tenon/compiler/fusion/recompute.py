@@ -1,4 +1,4 @@
-"""What it costs to compute a value again, and until when that is possible."""
+"""The cost of rematerialising a value, and the in-place updates that it must not be moved past."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def is_broadcast(value: Value) -> bool:
 
 def cheap_values(graph: Graph) -> set[Value]:
     """Values that are a few quick ops on at most one array of their size. Storing one gains nothing."""
-    cones: dict[Value, tuple[int, frozenset[Value]]] = {}
+    cones: dict[Value, tuple[int, frozenset[Value]]] = {}  # the inlined cost, and the arrays that it loads
     for value in graph.values:
         if value.op is Op.IOTA or value.splat is not None or is_broadcast(value):
             cones[value] = 0, frozenset()
@@ -42,7 +42,7 @@ def cheap_values(graph: Graph) -> set[Value]:
             cones[value] = _MAX_OPS_OVER_AN_ARRAY, frozenset([value])
         elif value.op in VIEWS:
             cones[value] = cones.get(value.operands[0], (0,))[0], frozenset([value])
-        elif value.op in _POINTWISE or (value.op is Op.GATHER and _is_block(value)):
+        elif value.op in _POINTWISE or (value.op is Op.GATHER and _is_dynamic_slice(value)):
             parts = [
                 cones.get(x) or (0, frozenset([x] if x.size > 1 else []))
                 for x in dict.fromkeys(value.operands)
@@ -57,7 +57,7 @@ def cheap_values(graph: Graph) -> set[Value]:
 
 
 def inlined_cost(value: Value, stored: Container[Value]) -> int:
-    """About how many instructions one element takes if all that can be is inlined. Counts up to 64."""
+    """Estimates the instructions for one element with its producers inlined. Stops counting at 64."""
     found, cost = [value], 0
     for x in found:
         if cost < 64 and can_inline(x) and x not in stored and not is_broadcast(x):
@@ -66,7 +66,8 @@ def inlined_cost(value: Value, stored: Container[Value]) -> int:
     return cost
 
 
-def _is_block(gather: Value) -> bool:
+def _is_dynamic_slice(gather: Value) -> bool:
+    """Whether every start is uniform, as in a dynamic slice."""
     return all(
         start.size == 1 or (start.op is Op.VIEW and start.operands[0].size == 1)
         for start in gather.operands[1:]

@@ -1,1 +1,1 @@
-"""Kernels as loop nests, and their schedules."""
+"""The loop IR: blocks of loop nests over arrays, and their schedules."""

@@ -40,10 +40,10 @@ def plan_blocks(trips: Sequence[int], terms: int = 1, limit: int = BLOCK_TERMS) 
 
 
 class Accumulator:
-    """Of a monoid. `get` and `set` reach the innermost open level."""
+    """An accumulator for a monoid. `get` and `set` reach the innermost open level."""
 
     def __init__(self, op: Op, start: Value, *, carried: bool = True) -> None:
-        """Unless a loop carries it, it needs no variable, and can have no blocks."""
+        """One that is not loop-carried needs no variable, and cannot open blocks."""
         self._op, self._value, self._like = op, start, start
         # Each factor of a product adds its rounding error in any grouping, so blocks would gain nothing.
         self.rounds = rounds(op, start.dtype) and op is not Op.MUL
@@ -65,7 +65,7 @@ class Accumulator:
         self.set(apply(self._op, [self.get(), term], term.dtype))
 
     def prefix(self, last: Value) -> Value:
-        """All that it has taken, and then `last`.
+        """The inclusive prefix of a scan: every term so far, combined with `last`.
 
         Levels are joined from the inside, as the end of a block joins them. So a running total does not
         move when a block ends: it never falls without a negative term, and a zero leaves it unchanged.
@@ -84,7 +84,7 @@ class Accumulator:
 
 
 class FoldAccumulator:
-    """Of any combiner. Its identity is not known, so a block starts from its first element."""
+    """An accumulator for any combiner. With no known identity, a block starts from its first element."""
 
     def __init__(self, join: Join, start: Sequence[Value], *, rounds: bool, empty: bool = False) -> None:
         """If it is `empty`, `start` gives only the types."""

@@ -1,4 +1,4 @@
-"""A program after fusion: blocks of items that read and write arrays."""
+"""The loop IR's outer level: blocks of items that read and write arrays."""
 
 from __future__ import annotations
 
@@ -17,9 +17,11 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False, kw_only=True)
 class Item:
+    """A statement of a block: a stage, a target's kernel, or one of the kinds below."""
+
     reads: list[Array] = field(default_factory=list)
     writes: list[Array] = field(default_factory=list)
-    # Written arrays that start out as another's contents, and take over its memory if it is free.
+    # In-place updates, new to old. The new array starts as the old, and takes its buffer if that is dead.
     updates: dict[Array, Array] = field(default_factory=dict)
     origin: Origin = field(default_factory=Origin)
     fused: list[Origin] = field(default_factory=list)  # the operations that it computes, for people
@@ -42,7 +44,7 @@ class Item:
         return (inner for block in self.blocks for inner in block.walk())
 
     def buffers(self) -> list[Buffer]:
-        """Those that the item itself uses, once arrays have them."""
+        """The buffers that the item itself uses. Valid only after buffer assignment."""
         return [array.buffer.final for array in (*self.reads, *self.writes)]
 
 
@@ -68,7 +70,7 @@ class Alias(Item):
 class Loop(Item):
     """`updates` are the carries and `reads` the invariants. `blocks` are the condition and the body."""
 
-    trips: int | None
+    trips: int | None  # None if only the condition can tell
 
     def buffers(self) -> list[Buffer]:
         return super().buffers() + [array.buffer.final for array in self.blocks[0].results]
@@ -76,18 +78,24 @@ class Loop(Item):
 
 @dataclass(eq=False)
 class Branch(Item):
+    """Runs the block that `selector` numbers, or the last if that is out of range."""
+
     selector: Array
-    arguments: list[Array]  # of every block; those that are updated stand as their results
+    arguments: list[Array]  # of every block. An updated one is listed as its result
 
 
 @dataclass(eq=False)
 class Call(Item):
+    """A custom call, or a library's kernel."""
+
     call: ops.Call
-    operands: list[Array]  # an aliased one stands as its result
+    operands: list[Array]  # an aliased one is listed as its result
 
 
 @dataclass(eq=False)
 class Move(Item):
+    """A copy of a whole buffer, which buffer assignment inserts."""
+
     source: Buffer
     target: Buffer
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from enum import StrEnum, auto
 from typing import NamedTuple, TypeAlias
 
@@ -12,7 +12,7 @@ import numpy as np
 from jax_tenon.compiler.graph.ops import Op, Shape
 from jax_tenon.compiler.graph.rounding import rounds
 from jax_tenon.compiler.graph.types import BOOL, I32, I64, DType
-from jax_tenon.compiler.loops.index import Axis, Index, Lookup, combine, intern
+from jax_tenon.compiler.loops.index import Atom, Axis, Index, combine, intern
 
 
 class Buffer:
@@ -20,10 +20,11 @@ class Buffer:
 
     def __init__(self, size: int, label: str = "", constant: bytes | None = None) -> None:
         self.size, self.label, self.constant = size, label, constant
-        self.replacement: Buffer | None = None
+        self.replacement: Buffer | None = None  # the buffer that it has been merged into
 
     @property
     def final(self) -> Buffer:
+        """The buffer that is really allocated: the root, in union-find's terms."""
         return self if self.replacement is None else self.replacement.final
 
 
@@ -48,7 +49,7 @@ class Array:
         self.strides = tuple(strides)
 
     def like(self, shape: Shape | None = None) -> Array:
-        """A new array whose axes lie in the same order."""
+        """A new array with the same layout."""
         result = Array(self.dtype, shape or self.shape)
         result.arrange(sorted(range(len(self.shape)), key=lambda d: -self.strides[d]))
         return result
@@ -58,6 +59,8 @@ class Array:
 
 
 class Check(NamedTuple):
+    """A bounds check on one axis of a flattened access."""
+
     at: Index
     size: int
     stride: int
@@ -87,14 +90,16 @@ class Access(NamedTuple):
 
 
 class Combiner(NamedTuple):
-    arguments: tuple[Expr, ...]  # the totals, then the elements
+    """A scalar function: the reducer of a reduction, or the comparator of a sort."""
+
+    arguments: tuple[Expr, ...]  # the accumulators, then the elements
     results: tuple[Expr, ...]
 
 
 class Reduction(NamedTuple):
     axes: tuple[Axis, ...]
     combiner: Op | Combiner  # a monoid may be applied in any order; anything else goes in order
-    dense: bool = False  # a matrix product that is worth blocking and packing
+    dense: bool = False  # a matmul that is worth blocking and packing
 
 
 class Sorting(NamedTuple):
@@ -110,7 +115,7 @@ class Form(StrEnum):
     LOAD = auto()  # detail: Access
     STORE = auto()  # (value); detail: Access
     REDUCE = auto()  # (*initial, *elements); detail: Reduction
-    PICK = auto()  # (a REDUCE by a Combiner); detail: which total
+    PICK = auto()  # (a REDUCE by a Combiner); detail: which accumulator
     SORT = auto()  # (*loads) along one row; detail: Sorting. Its store stands for the whole row.
     ARGUMENT = auto()  # of a Combiner
 
@@ -123,7 +128,7 @@ class Bounds(NamedTuple):
 Detail: TypeAlias = "int | float | Index | Bounds | Access | Reduction | Sorting | None"
 
 _NO_AXES: frozenset[Axis] = frozenset()
-_LARGEST_POSITION = 1 << 60
+_MAX_POSITION = 1 << 60
 
 
 class Expr:
@@ -175,6 +180,19 @@ for _view in Expr.__annotations__:
     setattr(Expr, _view, vars(Expr)["detail"])
 
 
+class Lookup(Atom):
+    """An integer from the program's data, clamped to 0..high."""
+
+    __slots__ = ("expr",)
+
+    def __init__(self, expr: Expr, limit: int) -> None:
+        super().__init__(0, limit, expr.axes)
+        self.expr = expr
+
+    def __repr__(self) -> str:
+        return f"lookup{self.serial}"
+
+
 def _indices(x: Expr) -> tuple[Index, ...]:
     if x.op is Form.LOAD or x.op is Form.STORE:
         _, indices, checks = x.access
@@ -194,11 +212,11 @@ def apply(op: Op, dtype: DType, *operands: Expr) -> Expr:
     """Folds conditions, so that unrolling a pad or a concatenation leaves only the side that is taken."""
     first = operands[0]
     if op is Op.SELECT and first.op is Form.CONSTANT:
-        return operands[1] if first.detail else operands[2]
+        return operands[1] if first.number else operands[2]
     if op is Op.AND and dtype is BOOL:
         for x, other in (operands, operands[::-1]):
             if x.op is Form.CONSTANT:
-                return other if x.detail else x
+                return other if x.number else x
     if first.op is Form.POSITION or operands[-1].op is Form.POSITION:
         return _on_positions(op, dtype, operands) or Expr(op, dtype, operands)
     return Expr(op, dtype, operands)
@@ -208,10 +226,10 @@ def _on_positions(op: Op, dtype: DType, operands: tuple[Expr, ...]) -> Expr | No
     """Arithmetic on iotas stays an index, whose range and strides are known, unless it could overflow."""
     if any(x.op is not Form.POSITION and x.op is not Form.CONSTANT for x in operands) or dtype.is_narrow:
         return None
-    indices = [x.detail if x.op is Form.POSITION else Index((), x.detail) for x in operands]
+    indices = [x.index if x.op is Form.POSITION else Index((), int(x.number)) for x in operands]
     x, y = indices[0], indices[-1]
     result = None
-    if op in (Op.LT, Op.LE, Op.EQ) and max(x.high, y.high, -x.low, -y.low) < _LARGEST_POSITION:
+    if op in (Op.LT, Op.LE, Op.EQ) and max(x.high, y.high, -x.low, -y.low) < _MAX_POSITION:
         gap = y - x - (op is Op.LT)
         return within(gap, 1 if op is Op.EQ else max(gap.high, 0) + 1)
     if op is Op.ADD or op is Op.SUB:
@@ -225,7 +243,7 @@ def _on_positions(op: Op, dtype: DType, operands: tuple[Expr, ...]) -> Expr | No
             result = x.divmod(y.offset)[op is Op.REM]
         elif op is Op.SHIFT_RIGHT_LOGICAL and y.offset >= x.high.bit_length():
             result = Index((), 0)
-    if result is None or max(result.high, -result.low) >= _LARGEST_POSITION:
+    if result is None or max(result.high, -result.low) >= _MAX_POSITION:
         return None
     return (
         position(result, dtype) if dtype.limits[0] <= result.low <= result.high <= dtype.limits[1] else None
@@ -245,11 +263,11 @@ def within(index: Index, size: int) -> Expr:
 
 
 def lookup(start: Expr, limit: int) -> Index:
+    """A dynamic index: `start`, clamped to 0..limit."""
     if start.op is Form.CONSTANT:
-        return Index((), min(max(start.detail, 0), limit))
+        return Index((), min(max(int(start.number), 0), limit))
     if start.op is Form.POSITION:
-        index: Index = start.detail
-        return index.clamp(limit)
+        return start.index.clamp(limit)
     return intern(Lookup, start, limit).index
 
 
@@ -262,7 +280,7 @@ def load(access: Access) -> Expr:
 
 
 def reduce(dtype: DType, operands: tuple[Expr, ...], reduction: Reduction) -> Expr:
-    """The element of a dense reduction is always a product of two factors, even if that could be folded."""
+    """Keeps the element of a dense reduction in the form lhs * rhs, even if that could be folded."""
     if reduction.dense and operands[1].op is not Op.MUL:
         operands = operands[0], Expr(Op.MUL, dtype, (operands[1], constant(1, dtype)))
     return Expr(Form.REDUCE, dtype, operands, reduction)
@@ -285,13 +303,13 @@ def post_order(
     """Each expression once, after its inputs. What is `known` is left out, with all that only it needs."""
     order: list[Expr] = []
     seen: set[Expr] = set()
-    stack = [(None, iter(roots))]
+    stack: list[tuple[Expr | None, Iterator[Expr]]] = [(None, iter(roots))]
     while stack:
         for x in stack[-1][1]:
             if x not in seen and x not in known:
                 seen.add(x)
                 if x.inputs and (enter_reductions or x.op is not Form.REDUCE):
-                    stack.append((x, iter(x.inputs)))  # type: ignore[arg-type]
+                    stack.append((x, iter(x.inputs)))
                     break
                 order.append(x)
         else:

@@ -1,4 +1,4 @@
-"""Tells kernels that would be emitted alike, without emitting them."""
+"""Structural hashing of kernels: those with equal fingerprints have the same code."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import Any
 
 from jax_tenon.compiler.graph.types import DType
 from jax_tenon.compiler.loops.block import Item
-from jax_tenon.compiler.loops.expr import Array, Expr, post_order
-from jax_tenon.compiler.loops.index import Axis, Compound, Index, Lookup
+from jax_tenon.compiler.loops.expr import Array, Expr, Lookup, post_order
+from jax_tenon.compiler.loops.index import Axis, Compound, Index
 
 # Fields that are derived from others, or that only describe.
 _IGNORED = frozenset({"origin", "fused", "nodes", "blocks", "updates", "choices"})
@@ -25,7 +25,11 @@ def fingerprint(kernel: Item) -> Hashable:
 
 
 def lasting_name(value: object) -> str:
-    """The same in every process, whatever the constant arrays hold and however often the stages run."""
+    """A hash that is stable across processes, and keys the tuning records.
+
+    It ignores the contents of constant arrays and how often the stages run. It depends on the names of
+    classes and the order of their fields, so a change to either orphans the stored records.
+    """
     walk = _Walk(lasting=True)
     text = repr((walk.describe(value), walk.definitions))
     return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()

@@ -1,4 +1,4 @@
-"""Integer expressions over loop axes, kept as sums so that strides and ranges can be read off."""
+"""Quasi-affine index expressions, kept as sums so that strides and ranges can be read off."""
 
 from __future__ import annotations
 
@@ -6,17 +6,14 @@ import itertools
 import weakref
 from collections.abc import Iterable
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeVar
-
-if TYPE_CHECKING:
-    from jax_tenon.compiler.loops.expr import Expr
+from typing import Any, TypeVar
 
 _serials = itertools.count()
 _NO_AXES: frozenset[Axis] = frozenset()
 
 
 class Atom:
-    """A term of an index. Equal atoms are one object."""
+    """A term of an index. Atoms are hash-consed by `intern`, so equal ones are one object."""
 
     __slots__ = ("__weakref__", "axes", "high", "low", "serial")
 
@@ -108,24 +105,12 @@ class Clamped(Compound):
         return inner.clamp(self.number)
 
 
-class Lookup(Atom):
-    """An integer from the program's data, clamped to 0..high."""
-
-    __slots__ = ("expr",)
-
-    def __init__(self, expr: Expr, limit: int) -> None:
-        super().__init__(0, limit, expr.axes)
-        self.expr = expr
-
-    def __repr__(self) -> str:
-        return f"lookup{self.serial}"
-
-
 _atoms: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
 A = TypeVar("A", bound=Atom)
 
 
 def intern(kind: type[A], *arguments: Any) -> A:
+    """CSE by hash-consing: returns the one live atom with these arguments."""
     # The key holds no axis or expression strongly but through the atom's own arguments.
     key = (kind, *arguments)
     atom: A | None = _atoms.get(key)
@@ -170,7 +155,7 @@ class Index:
 
     @property
     def reach(self) -> int:
-        """A bound on the size of every partial sum."""
+        """A bound on the magnitude of every partial sum of its terms."""
         return abs(self.offset) + sum(abs(c) * max(-atom.low, atom.high) for atom, c in self.terms)
 
     @property

@@ -1,4 +1,4 @@
-"""Gives a stage flat addresses and the fewest, longest axes that keep its indices affine."""
+"""Flattens a stage's addresses, splits axes to make its indices affine, and then coalesces loops."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def _split(stage: Stage) -> Stage | None:
 
 
 def _merge(stage: Stage) -> Stage:
-    """Merges axes that every index walks as one."""
+    """Loop coalescing: merges two axes if, in every index, outer stride = inner stride * inner extent."""
     groups = dict.fromkeys([stage.axes, *(x.reduction.axes for x in stage.reductions)])
     if all(len(group) < 2 for group in groups):
         return stage
@@ -51,10 +51,10 @@ def _merge(stage: Stage) -> Stage:
             itertools.pairwise(group) if group in in_order else itertools.permutations(group, 2)
         ):
             free = outer not in inner_of and inner not in inner_of.values()
-            walks_as_one = any(steps[inner]) and steps[outer] == [
+            is_contiguous = any(steps[inner]) and steps[outer] == [
                 step * inner.extent for step in steps[inner]
             ]
-            if free and walks_as_one and stage.fixed_axes.isdisjoint((outer, inner)):
+            if free and is_contiguous and stage.fixed_axes.isdisjoint((outer, inner)):
                 inner_of[outer] = inner
     replaced: dict[Axis, Index] = {}
     renamed: dict[Axis, tuple[Axis, ...]] = {}

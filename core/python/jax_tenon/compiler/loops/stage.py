@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from jax_tenon.compiler.graph.ops import Op
 from jax_tenon.compiler.loops.block import Item
-from jax_tenon.compiler.loops.expr import Access, Array, Expr, Form, post_order
+from jax_tenon.compiler.loops.expr import Array, Expr, Form, post_order
 from jax_tenon.compiler.loops.index import Axis, Index
 from jax_tenon.compiler.loops.substitution import Substitution
 
 
 class Ragged(NamedTuple):
-    """Only the part of an axis from `low` up to `high` takes part in a product."""
+    """Only the part of an axis from `low` up to `high` takes part in a grouped matmul."""
 
     axis: Axis
     low: Expr
@@ -31,7 +31,7 @@ class Stage(Item):
     stores: tuple[Expr, ...]
     predicate: Expr | None = None  # points where this is false are skipped
     ordered: frozenset[Axis] = frozenset()  # run in order, as each step may need the last one's store
-    serial: frozenset[Axis] = frozenset()  # must not be shared out between threads
+    serial: frozenset[Axis] = frozenset()  # must not be parallelised
     scan: tuple[Axis, Op] | None = None  # stores the running fold of the value along this axis
     ragged: Ragged | None = None
     repeats: int = 1  # how often the loops around it are expected to run it
@@ -85,7 +85,7 @@ class Stage(Item):
     def flops(self) -> int:
         arithmetic = sum(self.trips(x.axes) for x in self.nodes if isinstance(x.op, Op) and x.dtype.is_float)
         total = arithmetic + sum(self.trips(x.axes.union(x.reduction.axes)) for x in self.reductions)
-        # The groups share the ragged axis out between them.
+        # The groups partition the ragged axis.
         return total // self.trips(self.ragged.low.axes) if self.ragged else total
 
     def trips(self, axes: frozenset[Axis]) -> int:
@@ -104,6 +104,7 @@ class Stage(Item):
         def rename(old: tuple[Axis, ...] | frozenset[Axis]) -> tuple[Axis, ...]:
             return tuple(new for axis in old for new in renamed.get(axis, (axis,)))
 
+        ragged = self.ragged
         return replace(
             self,
             axes=rename(self.axes),
@@ -111,12 +112,12 @@ class Stage(Item):
             predicate=self.predicate and substitution([self.predicate])[0],
             ordered=frozenset(rename(self.ordered)),
             serial=frozenset(rename(self.serial)),
-            ragged=self.ragged and Ragged(self.ragged.axis, *substitution(self.ragged[1:])),
+            ragged=ragged and Ragged(ragged.axis, *substitution([ragged.low, ragged.high])),
         )
 
     def may_overwrite(self, written: Array, read: Array) -> bool:
         """True if each element is read only by the iteration that then writes over it."""
-        places = [x.detail for x in self.stores if x.access.array is written]
+        places = [x.access for x in self.stores if x.access.array is written]
         if (
             len(places) > 1
             or written.dtype.size != read.dtype.size
@@ -124,14 +125,5 @@ class Stage(Item):
             or self.sort
         ):
             return False
-        loads: list[Access] = [x.detail for x in self.accesses if x.access.array is read]
+        loads = [x.access for x in self.accesses if x.access.array is read]
         return all(x.offset == places[0].offset and not x.flattened().checks for x in loads)
-
-    def describe(self) -> str:
-        names = {x: f"t{i}" for i, x in enumerate(self.nodes)}
-        lines = [f"for {', '.join(map(repr, self.axes))}:  # {self.origin.name}"]
-        for x in self.nodes:
-            detail = f"{x.access.array}{list(x.indices)}" if isinstance(x.detail, Access) else x.detail
-            operands = ", ".join(names[y] for y in x.operands)
-            lines.append(f"  {names[x]}: {x.dtype} = {x.op}({operands}) {'' if detail is None else detail}")
-        return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""Rewrites expressions in terms of other axes. Tiling, unrolling and vectorising are all this."""
+"""Rewrites expressions in terms of other axes. Tiling, unrolling and vectorisation all build on it."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 
 from jax_tenon.compiler.graph.ops import Op
 from jax_tenon.compiler.loops import expr as e
-from jax_tenon.compiler.loops.expr import Access, Expr, Form
-from jax_tenon.compiler.loops.index import Atom, Axis, Compound, Index, Lookup, combine
+from jax_tenon.compiler.loops.expr import Access, Expr, Form, Lookup
+from jax_tenon.compiler.loops.index import Atom, Axis, Compound, Index, combine
 
 
 class Substitution:
@@ -46,18 +46,18 @@ class Substitution:
         done, op = self._done, x.op
         operands = tuple([done.get(y, y) for y in x.operands])
         if op is Form.LOAD or op is Form.STORE:
-            access = self._access(x.detail)
-            if access == x.detail and operands == x.operands:
+            access = self._access(x.access)
+            if access == x.access and operands == x.operands:
                 return x
             return e.store(access, *operands) if operands else e.load(access)
         if op is Form.POSITION:
-            return e.position(self.index(x.detail), x.dtype)
+            return e.position(self.index(x.index), x.dtype)
         if op is Form.WITHIN:
-            return e.within(self.index(x.detail[0]), x.detail[1])
+            return e.within(self.index(x.bounds.at), x.bounds.size)
         if op is Form.REDUCE:
             axes = tuple(new for axis in x.reduction.axes for new in self._rebind.get(axis, (axis,)))
             assert self._changed.isdisjoint(axes), "a substitution reached an axis that a reduction binds"
-            return e.reduce(x.dtype, operands, x.detail._replace(axes=axes))
+            return e.reduce(x.dtype, operands, x.reduction._replace(axes=axes))
         if operands == x.operands:
             return x
         return (

@@ -1,4 +1,4 @@
-"""Emits expressions, indices and memory accesses, given the values of the open loops."""
+"""Emits LLVM IR for expressions, indices and memory accesses, given the counters of the open loops."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from jax_tenon.compiler.llvm.arithmetic import apply
 from jax_tenon.compiler.llvm.function import Function
 from jax_tenon.compiler.llvm.values import Value
 from jax_tenon.compiler.loops.accumulators import Accumulators, blocked_loop
-from jax_tenon.compiler.loops.expr import Access, Array, Combiner, Expr, Form, post_order
-from jax_tenon.compiler.loops.index import Atom, Axis, Clamped, Compound, Index, Lookup, Quotient, lane_in
+from jax_tenon.compiler.loops.expr import Access, Array, Combiner, Expr, Form, Lookup, post_order
+from jax_tenon.compiler.loops.index import Atom, Axis, Clamped, Compound, Index, Quotient, lane_in
 
-_WIDEST_SHUFFLED_STRIDE = 4
+_MAX_SHUFFLED_STRIDE = 4
 CACHE_LINE = 64
 
 
@@ -28,8 +28,10 @@ class Evaluator:
         self.bound: dict[Axis, Value] = {}
         self.known: dict[Expr, Value] = {}
         self.lookahead: dict[Array, int] = {}  # bytes to prefetch ahead of each vector load
-        self.changing: Sequence[Array] = ()  # arrays whose loads must stay where they are
-        self.accumulating: set[Array] = set()  # arrays that a reduction may add to, since its run is bounded
+        self.changing: Sequence[Array] = ()  # written meanwhile, so their loads must not be hoisted
+        self.accumulating: set[Array] = (
+            set()
+        )  # arrays that serve as accumulators, for a bounded number of terms
 
     @contextmanager
     def scope(self, axis: Axis | None = None, value: Value | None = None) -> Iterator[None]:
@@ -61,7 +63,7 @@ class Evaluator:
         """Reductions among the inputs must be known already."""
         known = self.known
         order = post_order(roots, known)
-        self._load_together([x for x in order if x.op is Form.LOAD])
+        self._load_interleaved([x for x in order if x.op is Form.LOAD])
         for x in order:
             if x not in known:
                 known[x] = self._evaluate(x)
@@ -77,13 +79,13 @@ class Evaluator:
         if isinstance(op, Op):
             return apply(op, [self.known[y] for y in x.operands], x.dtype)
         if op is Form.CONSTANT:
-            return self.function.constant(x.detail, x.dtype)
+            return self.function.constant(x.number, x.dtype)
         if op is Form.LOAD:
-            return self._load(x.detail)
+            return self._load(x.access)
         if op is Form.POSITION:
-            return self.index(x.detail).cast(x.dtype)
+            return self.index(x.index).cast(x.dtype)
         assert op is Form.WITHIN, op
-        return self._within(*x.detail)
+        return self._within(*x.bounds)
 
     # Indices.
 
@@ -159,7 +161,7 @@ class Evaluator:
         if lane is None or (step == 0 and mask is None):
             return memory.load(self.address(array, offset), dtype, steady=steady)
         lanes = lane.extent
-        is_run = step is not None and 0 < abs(step) <= _WIDEST_SHUFFLED_STRIDE
+        is_run = step is not None and 0 < abs(step) <= _MAX_SHUFFLED_STRIDE
         if step is None and mask is None:
             return memory.gather(*self._base_and_offsets(array, offset, lane), dtype, steady=steady)
         if step is None or (mask is not None and not is_run):
@@ -178,7 +180,7 @@ class Evaluator:
         return run if step == 1 else run.shuffle([i * step - lowest for i in range(lanes)])
 
     def _readable(self, array: Array, start: Index, length: int, lane: Axis) -> Value:
-        """The address of a run of elements, or if it sticks out of the array, of a copy of the rest of it."""
+        """The address of `length` elements. If they overrun the array, that of a padded copy on the stack."""
         f, address = self.function, self.address(array, start)
         start = Index(tuple(term for term in start.terms if term[0] is not lane), start.offset)
         if start.low >= 0 and start.high + length <= array.size:
@@ -198,11 +200,11 @@ class Evaluator:
             (first < 0) | (first > array.size - length), [address], copy, (length, array.dtype, array.size)
         )[0]
 
-    def _load_together(self, loads: list[Expr]) -> None:
-        """Four strided loads of neighbouring elements are one transposed block."""
-        for run, lanes, step in _runs(loads):
-            if abs(step) > _WIDEST_SHUFFLED_STRIDE and len(run) == 4 and lanes % 4 == 0:
-                array, (offset,), _ = run[0].detail
+    def _load_interleaved(self, loads: list[Expr]) -> None:
+        """Loads an interleave group of four strided vectors as contiguous rows, and transposes those."""
+        for run, lanes, step in _interleave_groups(loads):
+            if abs(step) > _MAX_SHUFFLED_STRIDE and len(run) == 4 and lanes % 4 == 0:
+                array, (offset,), _ = run[0].access
                 addresses = (self.address(array, offset + i * step) for i in range(lanes))
                 rows = [memory.load(p, array.dtype, 4, steady=array not in self.changing) for p in addresses]
                 self.known.update(zip(run, shuffles.rows_to_columns(rows), strict=True))
@@ -210,8 +212,8 @@ class Evaluator:
     def store(self, stores: Sequence[Expr], values: Sequence[Value]) -> None:
         pending = dict(zip(stores, values, strict=True))
         self.values([x for store in stores for x in store.index_inputs])
-        for run, lanes, step in _runs(stores):
-            array, (offset,), _ = run[0].detail
+        for run, lanes, step in _interleave_groups(stores):
+            array, (offset,), _ = run[0].access
             if step == len(run):
                 columns = [pending.pop(x).splat(lanes) for x in run]
                 memory.store(self.address(array, offset), shuffles.interleave(columns))
@@ -246,11 +248,11 @@ def _clamp(value: Value, reach: tuple[int, int], limit: int) -> Value:
     return apply(Op.MIN, [value, value.like(limit)], dtype) if reach[1] > limit else value
 
 
-def _runs(accesses: Sequence[Expr]) -> Iterator[tuple[list[Expr], int, int]]:
-    """Strided vector accesses, in runs of two to four at consecutive offsets, with their lanes and stride."""
+def _interleave_groups(accesses: Sequence[Expr]) -> Iterator[tuple[list[Expr], int, int]]:
+    """Interleave groups: two to four strided accesses at consecutive offsets, with lanes and stride."""
     families: dict[tuple[Array, object, int, int], dict[int, Expr]] = {}
     for x in accesses if len(accesses) > 1 else ():
-        array, (offset,), checks = x.detail
+        array, (offset,), checks = x.access
         lane = lane_in(offset.axes)
         step = offset.stride(lane) if lane else None
         if lane and step and abs(step) > 1 and not checks and not x.index_inputs:

@@ -7,11 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from jax_tenon.compiler import compilation as compiler
-from jax_tenon.compiler.frontend.module import Source
+from jax_tenon.compiler.compilation import Decisions, observing
 from jax_tenon.compiler.graph.ir import Origin
 from jax_tenon.compiler.loops.block import Branch, Call, Item, Loop
-from jax_tenon.compiler.targets.generator import CodeGenerator
 from jax_tenon.compiler.transforms.library_calls import Offer
 from jax_tenon.executable.format import encode
 from jax_tenon.executable.program import Program, walk
@@ -53,26 +51,16 @@ def _contents(item: Item) -> Contents:
 @contextmanager
 def capture() -> Iterator[dict[bytes, Captured]]:
     """Yields the programs by their encoding. Their runs are added when the block ends."""
-    # A program that comes from a cache never meets the compiler.
+    # A cache hit skips the compiler, which would leave nothing to observe.
     os.environ.update(TENON_CACHE="off", JAX_ENABLE_COMPILATION_CACHE="false")
     programs: dict[bytes, Captured] = {}
-    build_program = compiler.build_program
 
-    def build_and_watch(
-        source: Source, generator: CodeGenerator, decisions: compiler.Decisions | None = None
-    ) -> Program:
-        decisions = decisions or compiler.Decisions()
-        program = build_program(source, generator, decisions)
+    def observe(program: Program, decisions: Decisions) -> None:
         items = (decisions.launched.get(id(step)) for step in walk(program.steps))
         contents = {n: _contents(item) for n, item in enumerate(items) if item is not None}
         programs.setdefault(encode(program), Captured(contents, offers=decisions.offers))
-        return program
 
-    compiler.build_program = build_and_watch
-    try:
-        with inspection.record_runs() as runs:
-            yield programs
-    finally:
-        compiler.build_program = build_program
+    with observing(observe), inspection.record_runs() as runs:
+        yield programs
     for run in runs:
         programs.setdefault(run.encoded_program, Captured()).runs.append(run)
