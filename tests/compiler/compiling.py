@@ -4,6 +4,7 @@ import jax
 
 from jax_tenon.compiler.compilation import build_program
 from jax_tenon.compiler.frontend.module import read_program
+from jax_tenon.compiler.targets.cpu.matmul.schedule import MatmulSchedule
 from jax_tenon.executable.program import Branch, Repeat, While
 from jax_tenon_cpu.generator import CpuGenerator
 
@@ -18,10 +19,24 @@ TARGETS = {
 }
 
 
-def program_of(function, *arguments, target="avx2", threads=2, donate=()):
+def _compiled(function, *arguments, target="avx2", threads=2, donate=()):
     lowered = jax.jit(function, donate_argnums=donate, keep_unused=True).lower(*arguments)
-    description = f"{TARGETS[target]};threads={threads};l1=32768;l2=524288"
-    return build_program(read_program(lowered.as_text().encode()), CpuGenerator(description))
+    generator = CpuGenerator(f"{TARGETS[target]};threads={threads};l1=32768;l2=524288")
+    return build_program(read_program(lowered.as_text().encode()), generator), generator
+
+
+def program_of(*arguments, **options):
+    return _compiled(*arguments, **options)[0]
+
+
+def schedules_of(*arguments, **options):
+    """The `KernelSchedule` of each distinct kernel."""
+    return [schedule for _, schedule in _compiled(*arguments, **options)[1].launcher.schedules]
+
+
+def matmuls_of(*arguments, **options):
+    stages = (x for kernel in schedules_of(*arguments, **options) for x in kernel.tiles[0].stages)
+    return [schedule for _, schedule in stages if isinstance(schedule, MatmulSchedule)]
 
 
 def steps_of(steps, kind):

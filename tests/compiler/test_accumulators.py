@@ -14,7 +14,7 @@ from jax_tenon.compiler.llvm.runs import LongRunError
 from jax_tenon.compiler.loops import nest
 from jax_tenon.compiler.loops.accumulators import plan_blocks
 from jax_tenon.compiler.targets.cpu import tile_accumulator
-from jax_tenon.compiler.targets.cpu.matmul import blocked as product
+from jax_tenon.compiler.targets.cpu.matmul import blocked
 
 
 def f32(*shape):
@@ -75,7 +75,7 @@ def test_the_verifier_refuses_a_nest_that_adds_to_memory_uncounted(monkeypatch):
 
 
 def test_the_verifier_refuses_a_microkernel_without_blocks(monkeypatch):
-    monkeypatch.setattr(product, "MATMUL_BLOCK_TERMS", 1 << 30)
+    monkeypatch.setattr(blocked, "MATMUL_BLOCK_TERMS", 1 << 30)
     with pytest.raises(LongRunError, match="microkernel"):
         program_of(jnp.dot, f32(200, 1000), f32(1000, 64))
 

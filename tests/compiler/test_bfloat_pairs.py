@@ -57,4 +57,4 @@ def test_a_padded_convolution(layouts):
 def test_pairs_need_the_instruction_and_an_even_depth(target, depth, pairs):
     a, b = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((48, depth), (depth, 64)))
     objects = program_of(jnp.matmul, a, b, target=target).objects
-    assert any(b"tenon_product_float32_6x64x2" in code for code in objects) == pairs
+    assert any(b"tenon_gemm_float32_6x64_vdpbf16ps" in code for code in objects) == pairs

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiling import program_of
+from compiling import matmuls_of
 from jax import lax
 
 FORMS = ["mk,kn->mn", "mk,nk->nm", "bkm,bnk->bmn", "mbk,knb->bmn", "jmbk,bnkj->mn", "bmk,kjn->bmjn"]
@@ -54,6 +54,5 @@ def test_padding_adds_nothing_to_a_convolution():
 )
 def test_groups_of_four_need_the_instruction_and_the_depth(target, depth, group):
     a, b = (jax.ShapeDtypeStruct(shape, np.int8) for shape in ((48, depth), (depth, 64)))
-    objects = program_of(lambda a, b: product(FORMS[0], a, b), a, b, target=target).objects
-    name = f"x{64 if target == 'avx512' else 16}x{group}".encode()
-    assert any(name in code for code in objects)
+    (matmul,) = matmuls_of(lambda a, b: product(FORMS[0], a, b), a, b, target=target)
+    assert matmul.instruction.group == group

@@ -38,7 +38,7 @@ def points(axes: Iterable[Axis]) -> int:
 def contraction_dims(stage: Stage) -> ContractionDims | None:
     """None if the stage has no matmul. A broadcast or a tile of size 1 can leave M, N or K with no axis.
 
-    In a ragged matmul the axes that pick the group are batch axes, and the ragged axis is in K or is all of M.
+    In a ragged matmul the axes that pick the group are in the batch. The ragged axis is in K or is all of M.
     """
     if stage.matmul is None:
         return None

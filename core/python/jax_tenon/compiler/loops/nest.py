@@ -29,8 +29,9 @@ def emit_nest(evaluator: Evaluator, stage: Stage, schedule: Schedule, may_repeat
     """`may_repeat` says that running a point twice does no harm."""
     verify_accumulation(evaluator, stage)
     with evaluator.function.section(), evaluator.scope():
-        evaluator.changing = stage.writes
+        evaluator.changing, evaluator.lookahead = stage.writes, dict(schedule.prefetch_bytes)
         _Nest(evaluator, schedule).run(stage, may_repeat)
+        evaluator.lookahead = {}
 
 
 def emit_values(evaluator: Evaluator, roots: list[Expr], schedule: Schedule) -> list[Value]:
@@ -117,19 +118,19 @@ class _Nest:
         evaluator = self._evaluator
         dtype, split = stores[0].dtype, self._schedule.split(axis)
         neutral = identity(op, dtype)
-        totals = [Accumulator.empty(evaluator.function, op, dtype, _lanes(x)) for x in stores]
+        sums = [Accumulator.empty(evaluator.function, op, dtype, _lanes(x)) for x in stores]
 
         def body(copies: list[Expr]) -> None:
             values = []
             for i, value in enumerate(evaluator.values([x.operands[0] for x in copies])):
-                total, local = totals[i % len(totals)], value.splat(_lanes(copies[i]))
+                total, local = sums[i % len(sums)], value.splat(_lanes(copies[i]))
                 if split.lanes > 1:
                     local = shuffles.scan_lanes(op, local, neutral)
                 values.append(total.prefix(local))
                 total.add(local.lane(local.lanes - 1) if split.lanes > 1 else local)
             evaluator.store(copies, values)
 
-        self._iterate(_reduction_loops([axis], [split], totals), stores, body)
+        self._iterate(_reduction_loops([axis], [split], sums), stores, body)
 
     def reduce_ready(self, roots: list[Expr]) -> None:
         """Computes each reduction whose axes are all bound, with like ones sharing their loops."""
@@ -157,8 +158,8 @@ class _Nest:
                 self._reduce_monoids(axes, members, has_lane)
                 continue
             for member in members:
-                totals = self._fold(member)
-                evaluator.known.update((pick, totals[pick.detail]) for pick in picks[member])
+                sums = self._fold(member)
+                evaluator.known.update((pick, sums[pick.picked]) for pick in picks[member])
 
     def _splits(self, axes: Sequence[Axis], vectors: bool) -> tuple[list[Split], bool]:
         """The splits of a reduction's axes, and whether they leave a loop."""
@@ -181,7 +182,7 @@ class _Nest:
             lanes = _lanes(x) if has_lane else width
             return evaluator.function.constant(identity(x.reduction.combiner, x.dtype), x.dtype, lanes)
 
-        totals = [
+        sums = [
             [Accumulator(x.reduction.combiner, start(x), carried=loops) for x in members] for _ in range(ways)
         ]
         # Rides along with the elements to tell how many lanes an iteration fills, which they may not show.
@@ -193,12 +194,12 @@ class _Nest:
             pairs = (pair for row in rows for pair in zip(members, row[1:], strict=True))
             evaluator.values([y for x, element in pairs for y in fma_operands(x, element)])
             for number, (marker, *elements) in enumerate(rows):
-                for x, element, total in zip(members, elements, totals[number % ways], strict=True):
+                for x, element, total in zip(members, elements, sums[number % ways], strict=True):
                     self._accumulate(x, element, total, _lanes(marker) if width > 1 else None)
 
-        carried = [total for way in totals for total in way if loops]
+        carried = [total for way in sums for total in way if loops]
         self._iterate(_reduction_loops(order, splits, carried, ways), roots, body)
-        for x, *parts in zip(members, *totals, strict=True):
+        for x, *parts in zip(members, *sums, strict=True):
             op, result = x.reduction.combiner, parts[0].get()
             for part in parts[1:]:
                 result = apply(op, [result, part.get()], x.dtype)
@@ -223,7 +224,7 @@ class _Nest:
 
     def _fold(self, reduction: Expr) -> list[Value]:
         evaluator, count = self._evaluator, len(reduction.operands) // 2
-        axes, combiner, _ = reduction.detail
+        axes, combiner, _ = reduction.reduction
         lanes = _lanes(reduction)
         total = FoldAccumulator(
             lambda earlier, later: evaluator.combine(combiner, [*earlier, *later]),
@@ -253,7 +254,7 @@ class _Settled:
 
 
 def fma_operands(reduction: Expr, element: Expr) -> Sequence[Expr]:
-    """The two factors, if the element is a product that can be fused with its sum, or else the element."""
+    """The two operands, if the element is a multiply that can be fused with its sum, or else the element."""
     fused = reduction.reduction.combiner is Op.ADD and element.op is Op.MUL and element.dtype.is_float
     return element.operands if fused else [element]
 
@@ -289,7 +290,7 @@ def _pieces(axis: Axis, split: Split, may_repeat: bool) -> Iterator[tuple[Axis, 
             yield Axis(1), copies(ZERO + axis.extent - step, unroll, lanes)
             return
     elif rest and count > (split.lanes == 1 or split.unroll > 1) and may_repeat:
-        # The last step moves back to fit, which needs no second copy of the code.
+        # A shift-inwards tail needs no second copy of the code.
         counter = Axis(count + 1)
         yield counter, copies((counter.index * step).clamp(axis.extent - step), unroll, lanes)
         return

@@ -1,33 +1,33 @@
-"""How a stage is run. A schedule is plain data, and changes no result but a sum's rounding."""
+"""How a loop nest is run. A schedule is plain data, and changes no result but a sum's rounding."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from jax_tenon.compiler.loops.expr import Expr
+from jax_tenon.compiler.loops.expr import Array, Expr
 from jax_tenon.compiler.loops.index import Axis
 
 
 class Split(NamedTuple):
-    """One iteration handles `unroll` vectors of `lanes` points."""
+    """One iteration handles `unroll` vectors of `lanes` points. Unrolling an outer loop also jams it."""
 
     lanes: int = 1
     unroll: int = 1
     multiple_accumulators: bool = False  # whether each unrolled copy of a reduction has its own
     spread: bool = False  # whether the copies are far apart, so that each reads a stream of its own
-    peeled: bool = (
-        False  # loop peeling of the first and last steps, which keeps bounds checks out of the rest
-    )
+    peeled: bool = False  # loop peeling of the first and last steps keeps bounds checks out of the rest
 
 
-@dataclass
+@dataclass(frozen=True)
 class Schedule:
-    order: list[Axis]  # the stage's axes and its reductions', outermost first
-    splits: dict[Axis, Split] = field(default_factory=dict)
-    prefetches: dict[Axis, list[Expr]] = field(
-        default_factory=dict
-    )  # loads to prefetch at each step of an axis
+    order: Sequence[Axis]  # the stage's axes and its reductions', outermost first
+    splits: Mapping[Axis, Split] = field(default_factory=dict)
+    # Loads to prefetch at each step of an axis, for addresses that depend on data.
+    prefetches: Mapping[Axis, Sequence[Expr]] = field(default_factory=dict)
+    # The prefetch distance of each vector load from an array that is streamed.
+    prefetch_bytes: Mapping[Array, int] = field(default_factory=dict)
 
     def split(self, axis: Axis) -> Split:
         return self.splits.get(axis, Split())
@@ -36,3 +36,13 @@ class Schedule:
     def is_straight(self) -> bool:
         """Whether no loop is left."""
         return all(axis.extent < 2 * self.split(axis).lanes * self.split(axis).unroll for axis in self.order)
+
+    def __str__(self) -> str:
+        loops = []
+        for axis in self.order:
+            changed = (x for x in self.split(axis)._asdict().items() if x[1] != Split._field_defaults[x[0]])
+            words = [name if value is True else f"{name}={value}" for name, value in changed]
+            words += ["prefetched"] * (axis in self.prefetches)
+            loops.append(" ".join(["reduce" if axis.nesting else "for", str(axis.extent), *words]))
+        prefetches = "".join(f"; prefetch {n} bytes" for n in self.prefetch_bytes.values())
+        return "nest " + (" > ".join(loops) or "of one point") + prefetches

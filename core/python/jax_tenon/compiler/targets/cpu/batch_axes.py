@@ -1,4 +1,4 @@
-"""Finds the axes along which the parts of a loop never meet, such as the one that `vmap` adds."""
+"""Finds the axes along which a loop carries no dependence, such as the one that `vmap` adds."""
 
 from __future__ import annotations
 

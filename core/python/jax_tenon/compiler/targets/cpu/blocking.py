@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jax_tenon.compiler.loops.index import ZERO, Axis, Index
+from jax_tenon.compiler.loops.index import ZERO, Axis, Index, row_major
 from jax_tenon.compiler.loops.values import Evaluator
 
 
@@ -24,6 +24,17 @@ def whole(axes: Sequence[Axis]) -> list[Span]:
 
 def volume(spans: Sequence[Span]) -> int:
     return math.prod(span.size for span in spans)
+
+
+def starts(spans: Sequence[Span], offsets: Sequence[Axis] | None = None) -> dict[Axis, Index]:
+    steps = [ZERO] * len(spans) if offsets is None else [axis.index for axis in offsets]
+    return {span.axis: span.start + step for span, step in zip(spans, steps, strict=True)}
+
+
+def counters(spans: Sequence[Span]) -> tuple[list[Axis], Index]:
+    """Axes that walk a block, and the number of the point that they are at."""
+    axes = [Axis(span.size) for span in spans]
+    return axes, row_major([axis.index for axis in axes], [span.size for span in spans])
 
 
 def block_size(extent: int, wanted: int, multiple: int = 1) -> int:
@@ -69,7 +80,7 @@ def tile_count(cuts: dict[Axis, int]) -> int:
 def cover(
     evaluator: Evaluator, spans: Sequence[Span], sizes: Sequence[int], exact: bool
 ) -> Iterator[list[Span]]:
-    """Yields blocks from inside the loops over them. Unless `exact`, a last block overlaps the one before."""
+    """Yields blocks from inside the loops over them. Unless `exact`, the tail is shifted inwards."""
     if not spans:
         yield []
         return

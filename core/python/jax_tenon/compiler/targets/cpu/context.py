@@ -1,27 +1,35 @@
-"""What a kernel has to hand while it is being emitted."""
+"""The state of a kernel's emission: its function, its arrays' addresses and its worker's scratch memory."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from jax_tenon.choices.options import choosing
 from jax_tenon.compiler.graph.types import I64, U8
 from jax_tenon.compiler.llvm import memory
 from jax_tenon.compiler.llvm.function import Function
 from jax_tenon.compiler.llvm.library import Library
 from jax_tenon.compiler.llvm.values import POINTER, Value
-from jax_tenon.compiler.loops.expr import Array, Expr, Form, post_order
-from jax_tenon.compiler.loops.index import Axis, row_major
+from jax_tenon.compiler.loops.expr import Access, Array, Expr, Form, post_order
+from jax_tenon.compiler.loops.index import Axis, Index, row_major
 from jax_tenon.compiler.loops.nest import emit_nest
 from jax_tenon.compiler.loops.normalise import normalise
 from jax_tenon.compiler.loops.stage import Stage
-from jax_tenon.compiler.loops.values import Evaluator
+from jax_tenon.compiler.loops.values import CACHE_LINE, Evaluator
 from jax_tenon.compiler.targets.cpu.cost import CostModel
 from jax_tenon.compiler.targets.cpu.target import CpuTarget
 from jax_tenon.compiler.targets.cpu.vectorise import choose_schedule
 
-_ALIGNMENT = 64
 _MAX_KEPT_BYTES = 576 << 10
+
+
+def nest_of(axes: Sequence[Axis], stores: Sequence[Expr], predicate: Expr | None = None) -> Stage:
+    return Stage(tuple(axis for axis in axes if axis.extent > 1), tuple(stores), predicate)
+
+
+def flat(array: Array, offset: Index) -> Access:
+    return Access(array, (offset,), ())
 
 
 class Context:
@@ -36,7 +44,7 @@ class Context:
         self.function, self.target, self.library = function, target, library
         self.evaluator = Evaluator(function, pointers)
         self.inputs: set[Array] = set()  # arrays that do not change while the kernel runs
-        self.tile_counters: list[Axis] = []  # of a task's loop over several tiles, fastest last
+        self.tile_counters: Sequence[Axis] = ()  # of a task's loop over several tiles, fastest last
         # What is kept from tile to tile lies below this point of the worker's memory, and the rest above.
         self._scratch = Value(function, POINTER, 1, "%" + function.fresh(), scratch.depth)
         self._base, self._kept, self._peak = scratch, 0, 0
@@ -50,8 +58,8 @@ class Context:
         return self._kept + self._peak
 
     def take(self, size: int, owner: object = None) -> Value:
-        """Memory of this worker's own, until the end of the enclosing `frame` or its release."""
-        size, start = -(-size // _ALIGNMENT) * _ALIGNMENT, 0
+        """Scratch memory, until the end of the enclosing `frame` or its release."""
+        size, start = -(-size // CACHE_LINE) * CACHE_LINE, 0
         for taken in sorted(self._taken.values(), key=lambda taken: taken.start):
             if start + size > taken.start:
                 start = max(start, taken.stop)
@@ -76,7 +84,7 @@ class Context:
             yield
             return
         f, evaluator, self._is_used = self.function, self.evaluator, True
-        self._kept += -(-array.bytes // _ALIGNMENT) * _ALIGNMENT
+        self._kept += -(-array.bytes // CACHE_LINE) * CACHE_LINE
         evaluator.pointers[array] = memory.advance(self._scratch, -self._kept, U8)
         filled_for = f.allocate("i64")
         f.prepend(f"store i64 -1, {filled_for}")
@@ -97,5 +105,7 @@ class Context:
         self._taken = taken
 
     def nest(self, stage: Stage, may_repeat: bool) -> None:
-        stage = normalise(stage)
-        emit_nest(self.evaluator, stage, choose_schedule(CostModel(stage, self.target)), may_repeat)
+        """Emits a helper nest, such as packing or an epilogue. It has the default schedule, never tuned."""
+        with choosing(None):
+            schedule = choose_schedule(CostModel(stage := normalise(stage), self.target))
+        emit_nest(self.evaluator, stage, schedule, may_repeat)

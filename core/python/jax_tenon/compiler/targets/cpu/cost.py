@@ -16,6 +16,7 @@ from jax_tenon.compiler.targets.cpu.target import CpuTarget
 
 _WEIGHTS: dict[object, int] = dict.fromkeys(TRANSCENDENTAL, 20) | {Op.DIV: 4, Op.SQRT: 4, Op.REM: 8}
 _WEIGHTS |= {Form.CONSTANT: 0, Form.PICK: 0, Form.ARGUMENT: 0, Op.BITCAST: 0}
+MIN_CONTIGUOUS = 256  # elements of a row that a tile should keep together
 _LANE_REDUCTION = 10
 _MAX_DOUBT = 3
 _CYCLES_PER_SORTED_KEY = 20
@@ -95,7 +96,7 @@ class CostModel:
         for x in self.stage.reductions:
             if x.axes.isdisjoint(chosen):
                 across = not set(x.reduction.axes).isdisjoint(chosen)
-                # A scalar total waits for its own last step.
+                # A scalar accumulator waits for its own last step.
                 total += (
                     self.stage.trips(x.axes) * _LANE_REDUCTION
                     if across
@@ -135,7 +136,7 @@ class CostModel:
 
     @property
     def cycles(self) -> float:
-        """Two instructions, or sixteen bytes that are not already in the nearest cache, take one."""
+        """Two instructions, or sixteen bytes that are not already in L1, take one."""
         if self.stage.sort:
             return _CYCLES_PER_SORTED_KEY * self.stage.points * int(self.stage.sort.sorting.along.extent)
         touched = {x.access.array: self.stage.trips(x.axes) * x.dtype.size for x in self.stage.accesses}

@@ -1,4 +1,4 @@
-"""Fourier transforms as elementwise butterflies, which suit CPUs better than products.
+"""Fourier transforms as elementwise butterflies, which suit CPUs better than matmuls.
 
 Stockham's algorithm keeps an array [outer, rest, inner]. Each stage takes a factor off `rest` and puts
 a digit of the frequency on `inner`, so every stage but the first reads and writes long runs.
@@ -20,9 +20,9 @@ from jax_tenon.compiler.transforms.decompose.fft import chirp_and_filter, needs_
 
 BUTTERFLIES = RuleTable()
 
-# Not 8: its sixteen rows in and sixteen out, a power of two apart, evict each other from the first cache.
+# Not 8: its sixteen rows in and sixteen out, a power of two apart, evict each other from L1.
 _RADICES = (4, 2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31)
-_SHORTEST_ODD_REAL = 33  # the portable form does a shorter one as one real product
+_SHORTEST_ODD_REAL = 33  # the portable form does a shorter one as one real matmul
 _LONGEST = 1 << 16  # the twiddle factors take as much memory as one signal
 _MIN_SIZE = 4096  # below this, the portable form compiles sooner
 
@@ -53,7 +53,8 @@ class Pair(NamedTuple):
 
 @BUTTERFLIES.on(Op.FFT)
 def fft_by_butterflies(value: Value) -> Value | None:
-    (x,), (kind, lengths) = value.operands, value.attribute
+    """fft(x)  ->  radix butterflies, if the signal is large enough and its lengths suit them."""
+    (x,), (kind, lengths) = value.operands, value.transform
     is_real = kind in ("RFFT", "IRFFT")
     last = lengths[-1]
     if is_real and last % 2 == 0:
@@ -73,7 +74,7 @@ def fft_by_butterflies(value: Value) -> Value | None:
 
 
 def _suits_butterflies(length: int) -> bool:
-    """A prime of middling size does better as a small matrix product."""
+    """A prime of middling size does better as a small matmul."""
     return length > 1 and (bool(_radices(length)) or (length <= _LONGEST // 2 and needs_chirp(length)))
 
 

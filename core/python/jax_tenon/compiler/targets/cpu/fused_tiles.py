@@ -1,22 +1,23 @@
-"""Chooses the tile of a group of stages."""
+"""Chooses the tile of a group of stages that tile fusion has joined."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
 
+from jax_tenon.compiler.loops.contraction import contraction_dims, points
 from jax_tenon.compiler.loops.expr import Array
 from jax_tenon.compiler.loops.index import Axis
 from jax_tenon.compiler.loops.stage import Stage
 from jax_tenon.compiler.loops.values import CACHE_LINE
 from jax_tenon.compiler.targets.cpu.blocking import block_size
+from jax_tenon.compiler.targets.cpu.cost import MIN_CONTIGUOUS
 from jax_tenon.compiler.targets.cpu.target import CpuTarget
 
-_LARGEST_TILE_BYTES = 640 << 10
-_MIN_PRODUCT_SIDE = 48  # a product packs its other factor again for each tile
-_MIN_CONTIGUOUS = 256
-_MIN_SUMMED = 4  # rows added to a partial total at once
-_SHALLOW = 128  # a product with a depth or a side this short is limited by memory
+_MAX_TILE_BYTES = 640 << 10
+_MIN_MATMUL_SIDE = 48  # a matmul packs its other operand again for each tile
+_MIN_SUMMED = 4  # rows added to a partial result at once
+_SHALLOW = 128  # a matmul with an M, N or K this short is limited by memory
 _WANTED_TILES = 8
 
 
@@ -37,35 +38,33 @@ class Cut:
 def choose_tile(stages: list[Stage], cuts: list[Cut], target: CpuTarget) -> dict[Cut, int] | None:
     """The size along each cut that is used, or None if no tile would pay."""
     tile = _Tile(stages, cuts)
-    products = [stage for stage in stages if stage.matmul]
-    wanted = min(target.l2_bytes / 2 if products else target.l1_bytes / 2, tile.bytes / _WANTED_TILES)
+    matmuls = [stage for stage in stages if stage.matmul]
+    wanted = min(target.l2_bytes / 2 if matmuls else target.l1_bytes / 2, tile.bytes / _WANTED_TILES)
     for cut in sorted(cuts, key=lambda cut: (bool(tile.sides(cut)), bool(cut.summing), -tile.stride(cut))):
         if tile.bytes > (4 * wanted if cut.summing and tile.sizes else wanted):
             tile.shrink(cut, wanted)
     count = tile.count
-    if count < max(2, min(target.threads, _WANTED_TILES)) or any(map(tile.starves, products)):
+    if count < max(2, min(target.threads, _WANTED_TILES)) or any(map(tile.starves, matmuls)):
         return None
-    if not products:
+    if not matmuls:
         # Even a tile that is too large for the cache saves memory, if there are many.
-        return tile.sizes if tile.bytes <= _LARGEST_TILE_BYTES or count >= _WANTED_TILES else None
+        return tile.sizes if tile.bytes <= _MAX_TILE_BYTES or count >= _WANTED_TILES else None
     is_even = count % target.threads == 0 or count >= 4 * target.threads
-    return tile.sizes if is_even and tile.bytes <= _LARGEST_TILE_BYTES * (4 if count >= 32 else 1) else None
+    return tile.sizes if is_even and tile.bytes <= _MAX_TILE_BYTES * (4 if count >= 32 else 1) else None
 
 
-def _sides(stage: Stage) -> list[frozenset[Axis]]:
-    if stage.matmul is None:
-        return []
-    left, right = (x.axes.intersection(stage.axes) for x in stage.matmul.operands[1].operands)
-    return [left - right, right - left]
+def _sides(stage: Stage) -> list[tuple[Axis, ...]]:
+    dims = contraction_dims(stage)
+    return [dims.m, dims.n] if dims else []
 
 
 def _line_steps(stage: Stage, axis: Axis) -> int:
     """The fewest steps along the axis that use whole cache lines of the stage's large arrays."""
     steps = [
         CACHE_LINE // array.dtype.size
-        for array, indices, _ in (x.detail for x in stage.accesses)
+        for array, indices, _ in (x.access for x in stage.accesses)
         for index, stride in zip(indices, array.strides, strict=True)
-        if index.axis is axis and stride == 1 and array.bytes >= _LARGEST_TILE_BYTES // 2
+        if index.axis is axis and stride == 1 and array.bytes >= _MAX_TILE_BYTES // 2
     ]
     return max(steps, default=1)
 
@@ -91,19 +90,19 @@ class _Tile:
         largest = max(self._passed, key=lambda array: array.bytes)
         return largest.strides[cut.dimensions[largest]]
 
-    def sides(self, cut: Cut) -> list[tuple[Stage, frozenset[Axis]]]:
-        """The rows or columns of products that the cut shortens."""
+    def sides(self, cut: Cut) -> list[tuple[Stage, tuple[Axis, ...]]]:
+        """The M or N of matmuls that the cut shortens."""
         return [(stage, side) for stage in self._stages for side in _sides(stage) if cut.axes[stage] in side]
 
-    def _length(self, stage: Stage, side: frozenset[Axis]) -> int:
+    def _length(self, stage: Stage, side: tuple[Axis, ...]) -> int:
         cut_to = {cut.axes[stage]: size for cut, size in self.sizes.items()}
         return math.prod(cut_to.get(axis, axis.extent) for axis in side)
 
     def shrink(self, cut: Cut, wanted_bytes: float) -> None:
         sides, stride = self.sides(cut), self.stride(cut)
-        least = max(-(-_MIN_CONTIGUOUS // stride) if stride < 16 else 1, _MIN_SUMMED * bool(cut.summing))
+        least = max(-(-MIN_CONTIGUOUS // stride) if stride < 16 else 1, _MIN_SUMMED * bool(cut.summing))
         least = max([least, *(_line_steps(stage, cut.axes[stage]) for stage in self._stages)])
-        least = max([least, *(-(-_MIN_PRODUCT_SIDE * cut.extent // self._length(*side)) for side in sides)])
+        least = max([least, *(-(-_MIN_MATMUL_SIDE * cut.extent // self._length(*side)) for side in sides)])
         size = max(least, int(cut.extent * wanted_bytes / self.bytes))
         multiple = 16 if size > 64 else 2 if sides and size > 2 else 1
         chosen = block_size(cut.extent, size, multiple)
@@ -114,9 +113,10 @@ class _Tile:
             self.sizes[cut] = chosen
 
     def starves(self, stage: Stage) -> bool:
-        """Whether a product that is limited by arithmetic would lose more to packing than the tile saves."""
+        """Whether a matmul that is limited by arithmetic would lose more to packing than the tile saves."""
         assert stage.matmul is not None
-        depth = math.prod(axis.extent for axis in stage.matmul.reduction.axes)
-        lengths = [(self._length(stage, side), math.prod(x.extent for x in side)) for side in _sides(stage)]
-        is_cut = any(tile < min(whole, 4 * _MIN_PRODUCT_SIDE) for tile, whole in lengths)
-        return is_cut and min(depth, *(whole for _, whole in lengths)) > _SHALLOW
+        lengths = [(self._length(stage, side), points(side)) for side in _sides(stage)]
+        is_cut = any(tile < min(whole, 4 * _MIN_MATMUL_SIDE) for tile, whole in lengths)
+        return (
+            is_cut and min(points(stage.matmul.reduction.axes), *(whole for _, whole in lengths)) > _SHALLOW
+        )

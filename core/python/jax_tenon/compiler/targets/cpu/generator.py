@@ -19,6 +19,7 @@ from jax_tenon.compiler.targets.generator import CodeGenerator, launch_of
 from jax_tenon.compiler.transforms.accuracy import IN_FLOAT64
 from jax_tenon.compiler.transforms.decompose.linalg import SMALL_LAPACK
 from jax_tenon.executable.program import Launch
+from jax_tenon.support.dump import dump
 
 
 class CpuCodeGenerator(CodeGenerator):
@@ -29,7 +30,7 @@ class CpuCodeGenerator(CodeGenerator):
             self.rules = chain(self.rules, MIXED_BYTES)
         self.lanes = target.machine.vector_bytes // 4
         self._target, self._library = target, Library(target.machine)
-        self._launcher = Launcher(target, self._library)
+        self.launcher = Launcher(target, self._library)
 
     def make_kernels(self, block: Block) -> None:
         parallelise_loops(block, self._target)
@@ -39,8 +40,9 @@ class CpuCodeGenerator(CodeGenerator):
         if isinstance(item, Loop | Branch) and not runs_natively(item, self._target):
             return None
         assert isinstance(item, Kernel | Loop | Branch)
-        symbol, buffers, tasks, workers = self._launcher.entry(item)
+        symbol, buffers, tasks, workers = self.launcher.entry(item)
         return launch_of(item, symbol, list(map(slot_of, buffers)), tasks, workers)
 
     def objects(self) -> tuple[bytes, ...]:
+        dump("schedules.txt", self.launcher.describe_schedules)
         return self._library.objects()

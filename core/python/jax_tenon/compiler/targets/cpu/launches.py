@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from textwrap import indent
 from typing import NamedTuple
 
 from jax_tenon.compiler.graph.types import I64, U8
@@ -16,8 +17,10 @@ from jax_tenon.compiler.loops.block import Branch, Call, Item, Loop
 from jax_tenon.compiler.loops.expr import Buffer
 from jax_tenon.compiler.loops.fingerprint import fingerprint
 from jax_tenon.compiler.targets.cpu.context import Context
+from jax_tenon.compiler.targets.cpu.emission import emit_kernel
 from jax_tenon.compiler.targets.cpu.kernel import Kernel
-from jax_tenon.compiler.targets.cpu.native import LARGEST_NATIVE_LOOP, NativeLoop, ParallelLoop
+from jax_tenon.compiler.targets.cpu.native import MAX_NATIVE_LOOP, NativeLoop, ParallelLoop
+from jax_tenon.compiler.targets.cpu.planning import KernelSchedule, plan_kernel
 from jax_tenon.compiler.targets.cpu.target import CpuTarget
 from jax_tenon.compiler.targets.cpu.vectorise import MAX_STRAIGHT_POINTS
 
@@ -34,8 +37,8 @@ def runs_natively(item: Item, target: CpuTarget) -> bool:
     if isinstance(item, ParallelLoop):
         return True
     inner = list(item.inner_items())
-    threaded = target.threads > 1 and any(isinstance(x, Kernel) and x.task.extent > 1 for x in inner)
-    return not threaded and len(inner) <= LARGEST_NATIVE_LOOP and not any(isinstance(x, Call) for x in inner)
+    threaded = target.threads > 1 and any(isinstance(x, Kernel) and x.grid.task.extent > 1 for x in inner)
+    return not threaded and len(inner) <= MAX_NATIVE_LOOP and not any(isinstance(x, Call) for x in inner)
 
 
 class Launcher:
@@ -45,10 +48,14 @@ class Launcher:
         self._target, self._library = target, library
         # Layers repeat, so a kernel's symbol and scratch bytes are kept by its fingerprint and its kind.
         self._emitted: dict[tuple[Hashable, bool], tuple[str, int]] = {}
+        self.schedules: list[tuple[Kernel, KernelSchedule]] = []
+
+    def describe_schedules(self) -> str:
+        return "".join(f"{x.origin.name}\n{indent(str(schedule), '  ')}\n" for x, schedule in self.schedules)
 
     def entry(self, item: Kernel | Loop | Branch) -> Entry:
         if isinstance(item, Kernel):
-            buffers, tasks = [array.buffer.final for array in item.arrays], item.task.extent
+            buffers, tasks = [array.buffer.final for array in item.arrays], item.grid.task.extent
             key = fingerprint(item), True
             if key not in self._emitted:
                 self._emitted[key] = self._define_entry(len(buffers), partial(self._emit_task, item))
@@ -78,7 +85,8 @@ class Launcher:
     def _emit(self, kernel: Kernel, pointers: Sequence[Value], task: Value, scratch: Value) -> int:
         places = dict(zip(kernel.arrays, pointers, strict=True))
         context = Context(task.function, places, scratch, self._target, self._library)
-        kernel.emit(context, task)
+        self.schedules.append((kernel, schedule := plan_kernel(kernel, self._target)))
+        emit_kernel(context, kernel, schedule, task)
         return context.finish()
 
     def _emit_task(self, kernel: Kernel, f: Function, arguments: list[Value], scratch: Value) -> int:
@@ -93,20 +101,13 @@ class Launcher:
     def _call(self, kernel: Kernel, pointers: list[Value], scratch: Value) -> int:
         """Straight code goes in line, where it can use registers. Other kernels are shared functions."""
         caller = scratch.function
-        if (
-            kernel.schedule
-            and kernel.schedule.is_straight
-            and kernel.members[0].stage.points <= MAX_STRAIGHT_POINTS
-        ):
+        if kernel.untiled and kernel.untiled.is_straight and kernel.stages[0].points <= MAX_STRAIGHT_POINTS:
             return self._emit(kernel, pointers, caller.constant(0, I64), scratch)
         key = fingerprint(kernel), False
         if key not in self._emitted:
             f = self._library.function([POINTER] * (len(pointers) + 1))
-            with (
-                f.loop(0, kernel.task.extent)
-                if kernel.task.extent > 1
-                else nullcontext(f.constant(0, I64)) as task
-            ):
+            tasks = kernel.grid.task.extent
+            with f.loop(0, tasks) if tasks > 1 else nullcontext(f.constant(0, I64)) as task:
                 needed = self._emit(kernel, f.parameters[:-1], task, f.parameters[-1])
             self._emitted[key] = self._library.add(f), needed
         symbol, needed = self._emitted[key]

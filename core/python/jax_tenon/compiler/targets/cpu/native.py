@@ -17,9 +17,9 @@ from jax_tenon.compiler.targets.cpu.kernel import Kernel
 # Emits a kernel, given the address of each of its arrays.
 EmitLeaf: TypeAlias = Callable[[Kernel, list[Value]], None]
 
-LARGEST_NATIVE_LOOP = 2000  # items; LLVM's time grows faster than a function's length
-_LARGEST_COPIED_BYTES = 256  # of an array from outside that is copied in, to be kept in registers
-_LARGEST_STACK_BYTES = 4096
+MAX_NATIVE_LOOP = 2000  # items; LLVM's time grows faster than a function's length
+_MAX_COPIED_BYTES = 256  # of an array from outside that is copied in, to be kept in registers
+_MAX_STACK_BYTES = 4096
 _STACK_BYTES = 40 << 10
 
 
@@ -44,7 +44,7 @@ class NativeLoop:
         self._on_stack: list[Buffer] = []
         room = _STACK_BYTES
         for buffer in sorted(used, key=lambda buffer: buffer.size):
-            limit = _LARGEST_COPIED_BYTES if buffer in self._outside else _LARGEST_STACK_BYTES
+            limit = _MAX_COPIED_BYTES if buffer in self._outside else _MAX_STACK_BYTES
             if buffer.size <= min(limit, room) and buffer not in shared:
                 self._on_stack.append(buffer)
                 room -= buffer.size + 32

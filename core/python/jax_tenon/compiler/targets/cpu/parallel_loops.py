@@ -14,14 +14,14 @@ from jax_tenon.compiler.loops.index import ZERO, Axis, Index
 from jax_tenon.compiler.loops.stage import Stage
 from jax_tenon.compiler.targets.cpu.batch_axes import Batch, batches
 from jax_tenon.compiler.targets.cpu.cost import weight
-from jax_tenon.compiler.targets.cpu.native import LARGEST_NATIVE_LOOP, ParallelLoop
+from jax_tenon.compiler.targets.cpu.native import MAX_NATIVE_LOOP, ParallelLoop
 from jax_tenon.compiler.targets.cpu.target import CpuTarget
 from jax_tenon.compiler.targets.cpu.tasks import task_count
 
 _MIN_CYCLES = 1_000_000
 _CYCLES_TO_MEET = 6000  # after a kernel that was shared out by itself
 _MAX_TIME_LEFT = 0.8
-_LARGEST_PART_BYTES = 8 << 20  # a part's temporaries never reuse each other's memory
+_MAX_PART_BYTES = 8 << 20  # a part's temporaries never reuse each other's memory
 # Each part of an operand or a result is copied once.
 _MIN_CYCLES_PER_BYTE = 2
 _MAX_COPIED_BYTES = 64 << 20
@@ -37,7 +37,7 @@ def _parallel(loop: Loop, target: CpuTarget) -> ParallelLoop | None:
     is_plain = all(
         not (x.ragged or x.sort) if isinstance(x, Stage) else isinstance(x, Loop | Alias) for x in items
     )
-    if not is_plain or len(items) > LARGEST_NATIVE_LOOP or not all(x.bytes for x in outside):
+    if not is_plain or len(items) > MAX_NATIVE_LOOP or not all(x.bytes for x in outside):
         return None
     runs = dict(_runs(loop))
     cycles = {stage: _cycles(stage, target) for stage in runs}
@@ -50,7 +50,7 @@ def _parallel(loop: Loop, target: CpuTarget) -> ParallelLoop | None:
     }
     cores = {stage: min(target.threads, task_count(cycles[stage], target)) for stage in runs}
     if any(stage.matmul and cores[stage] > 1 for stage in runs):
-        return None  # every part would pack the whole of the product's other factor
+        return None  # every part would pack the whole of the matmul's other operand
     before = sum(runs[x] * (cycles[x] / cores[x] + _CYCLES_TO_MEET * (cores[x] > 1)) for x in runs)
     for batch in sorted(batches(inner), key=lambda batch: -batch.extent):
         size = _part_size(batch, max(batch.axes, key=lambda x: cycles[x] * runs[x]), target)
@@ -68,7 +68,7 @@ def _part_size(batch: Batch, heaviest: Stage, target: CpuTarget) -> int | None:
     written = sum(array.bytes for array in {array for stage in batch.axes for array in stage.writes})
     parts = target.threads * max(1, math.ceil(written / target.threads / target.l2_bytes))
     size = math.ceil(batch.extent / parts / lanes) * lanes
-    return size if size < batch.extent and written * size <= _LARGEST_PART_BYTES * batch.extent else None
+    return size if size < batch.extent and written * size <= _MAX_PART_BYTES * batch.extent else None
 
 
 def _runs(loop: Loop) -> Iterator[tuple[Stage, int]]:
@@ -132,7 +132,7 @@ class _Parts:
         """Axes over this trip's part of the array, and each element's place in the part and in the whole."""
         part = self._array(array)
         axes = tuple(map(Axis, part.shape))
-        # A last part that would be short moves back, and repeats some of its neighbour's work.
+        # The last part is a shift-inwards tail, and repeats some of its neighbour's work.
         start = (self._number * self._size).clamp(self._batch.extent - self._size)
         cut = self._batch.dimensions.get(array)
         at: tuple[Index, ...] = tuple(axis.index for axis in axes)
@@ -146,8 +146,8 @@ class _Parts:
     def _put(self, array: Array, whole: Array) -> Stage:
         filled = whole.like()
         axes, in_part, in_whole = self._places(array, filled)
-        keep = None if array in self._shrunk else e.within(self._number, 1)  # every trip has the same
-        return Stage(axes, (e.store(in_whole, e.load(in_part)),), keep, updates={filled: whole})
+        predicate = None if array in self._shrunk else e.within(self._number, 1)  # every trip has the same
+        return Stage(axes, (e.store(in_whole, e.load(in_part)),), predicate, updates={filled: whole})
 
     def _item(self, item: Item) -> Item:
         if isinstance(item, Stage) and item in self._batch.axes:

@@ -1,4 +1,4 @@
-"""Splits a stage's reductions into partial totals, one row for each task, and a stage that adds them up."""
+"""Rewrites a stage for a split reduction, such as split-K. `tasks.py` decides when, and in how many parts."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from jax_tenon.compiler.loops.expr import Access, Array, Expr, Form, Reduction, 
 from jax_tenon.compiler.loops.index import Axis
 from jax_tenon.compiler.loops.stage import Stage
 from jax_tenon.compiler.targets.cpu.cost import is_monoid
+from jax_tenon.compiler.targets.cpu.kernel import TaskGrid
 
 
 def outer_reductions(stage: Stage) -> list[Expr]:
@@ -31,21 +32,28 @@ def row_bytes(stages: Collection[Stage]) -> int:
     return sum(stage.points * x.dtype.size for stage in stages for x in outer_reductions(stage))
 
 
-def split_totals(stage: Stage, task: Axis) -> tuple[Stage, dict[Array, Expr], Stage]:
-    """The stage that adds to this task's totals, their arrays and starting values, and the final stage."""
-    stores, starts, totals = [], {}, {}
-    axes = sorted(stage.axes, key=lambda axis: -abs(stage.stores[0].access.offset.stride(axis) or 0))
-    at, row = tuple(axis.index for axis in axes), Axis(task.extent, 1)
+def result_axes(stage: Stage) -> list[Axis]:
+    """The stage's axes in the order that its partial results have in memory."""
+    return sorted(stage.axes, key=lambda axis: -abs(stage.stores[0].access.offset.stride(axis) or 0))
+
+
+def split_reduction(
+    stage: Stage, grid: TaskGrid, parallel: dict[Axis, int]
+) -> tuple[Stage, dict[Array, Expr], Stage]:
+    """The stage that adds to its part's accumulators, their arrays and initial values, and the final stage.
+
+    `parallel` is the tile of the stage's own axes. The arrays are padded to whole tiles.
+    """
+    stores, initial_values, results = [], {}, {}
+    axes, part = result_axes(stage), Axis(grid.parts, 1)
+    at, shape = [axis.index for axis in axes], [x.extent + -x.extent % parallel.get(x, 1) for x in axes]
     for x in outer_reductions(stage):
         (initial, element), op = x.operands, x.reduction.combiner
-        array = Array(x.dtype, (task.extent, *(axis.extent for axis in axes)))
-        own = Access(array, (task.index, *at))
-        stores.append(e.store(own, Expr(Form.REDUCE, x.dtype, (e.load(own), element), x.detail)))
-        starts[array] = e.constant(identity(op, x.dtype), x.dtype)
-        rows = (initial, e.load(Access(array, (row.index, *at))))
-        totals[x] = Expr(Form.REDUCE, x.dtype, rows, Reduction((row,) * (row.extent > 1), op))
-    return (
-        Stage(stage.axes, tuple(stores), origin=stage.origin, fused=stage.fused, repeats=stage.repeats),
-        starts,
-        stage.substituted(replace=totals),
-    )
+        array = Array(x.dtype, (grid.parts, *shape))
+        own = Access(array, (grid.task.index % grid.parts, *at))
+        stores.append(e.store(own, Expr(Form.REDUCE, x.dtype, (e.load(own), element), x.reduction)))
+        initial_values[array] = e.constant(identity(op, x.dtype), x.dtype)
+        operands = (initial, e.load(Access(array, (part.index, *at))))
+        results[x] = Expr(Form.REDUCE, x.dtype, operands, Reduction((part,) * (part.extent > 1), op))
+    partial = Stage(stage.axes, tuple(stores), origin=stage.origin, fused=stage.fused, repeats=stage.repeats)
+    return partial, initial_values, stage.substituted(replace=results)

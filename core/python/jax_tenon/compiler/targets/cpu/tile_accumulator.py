@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 
-from jax_tenon.choices.options import choosing
 from jax_tenon.compiler.graph.ops import Op, identity
 from jax_tenon.compiler.graph.rounding import BLOCK_TERMS, MAX_RUN, OUTER_BLOCK_TERMS, rounds
 from jax_tenon.compiler.graph.types import I64, DType
@@ -16,8 +15,7 @@ from jax_tenon.compiler.loops import expr as e
 from jax_tenon.compiler.loops.accumulators import plan_blocks
 from jax_tenon.compiler.loops.expr import Access, Array, Expr
 from jax_tenon.compiler.loops.index import ZERO, Axis, Index
-from jax_tenon.compiler.targets.cpu.context import Context
-from jax_tenon.compiler.targets.cpu.matmul.packing import nest_of
+from jax_tenon.compiler.targets.cpu.context import Context, nest_of
 
 
 def flush_periods(op: Op, dtype: DType, steps: int, terms: int) -> list[int]:
@@ -29,7 +27,7 @@ def flush_periods(op: Op, dtype: DType, steps: int, terms: int) -> list[int]:
 class TileAccumulator:
     """`size` elements of an array, from `start`, which are added to `steps` times.
 
-    Every so many steps they are flushed to a tile in the worker's own memory, and that likewise to another.
+    Every so many steps they are flushed to a tile in scratch memory, and that likewise to another.
     """
 
     def __init__(
@@ -82,5 +80,4 @@ class TileAccumulator:
         return e.apply(self._op, later.dtype, e.load(level), later)
 
     def _store(self, stores: list[Expr]) -> None:
-        with choosing(None):
-            self._context.nest(nest_of([self._element], stores), may_repeat=False)
+        self._context.nest(nest_of([self._element], stores), may_repeat=False)

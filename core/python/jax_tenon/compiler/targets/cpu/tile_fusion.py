@@ -1,4 +1,4 @@
-"""Joins stages that can run tile by tile, so that what passes between them stays in cache."""
+"""Tile fusion: joins stages that can run tile by tile, so that what passes between them stays in cache."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from jax_tenon.compiler.loops.tunable import planned
 from jax_tenon.compiler.targets.cpu.blocking import size_options
 from jax_tenon.compiler.targets.cpu.cost import CostModel
 from jax_tenon.compiler.targets.cpu.fused_tiles import Cut, choose_tile
-from jax_tenon.compiler.targets.cpu.kernel import Kernel, Member, Tiling
+from jax_tenon.compiler.targets.cpu.kernel import Kernel, Member, TaskGrid, Tiling
 from jax_tenon.compiler.targets.cpu.native import ParallelLoop
-from jax_tenon.compiler.targets.cpu.split_reduction import row_bytes, split_totals, splittable_axes
+from jax_tenon.compiler.targets.cpu.split_reduction import row_bytes, split_reduction, splittable_axes
 from jax_tenon.compiler.targets.cpu.target import CpuTarget
-from jax_tenon.compiler.targets.cpu.tasks import kernels_of, partial_count, task_count, task_options
+from jax_tenon.compiler.targets.cpu.tasks import kernels_of, part_count, task_count, task_options
 
 _MIN_SHARED_BYTES = 192 << 10
 _MAX_STAGES = 16
@@ -69,8 +69,8 @@ def _group(items: list[Item], target: CpuTarget) -> list[Item | _Group]:
         if isinstance(item, Stage):
             can_join = not item.updates and item.ragged is None and all(writers[x] == 1 for x in item.writes)
             latest = max([written_by.get(array, -1) for array in item.reads], default=-1)
-            host = entries[latest] if can_join and latest >= 0 else None
-            joined = _joined(host, item, target) if isinstance(host, _Group) else None
+            producer = entries[latest] if can_join and latest >= 0 else None
+            joined = _joined(producer, item, target) if isinstance(producer, _Group) else None
             if joined is not None:
                 place, entries[latest] = latest, joined
             else:
@@ -90,7 +90,7 @@ def _extended(cut: Cut, stage: Stage, axis: Axis) -> Cut | None:
         if axis in stage.serial or any(axis not in x.axes for x in hoisted):
             return None
         for store in stage.stores:
-            array, indices, _ = store.detail
+            array, indices, _ = store.access
             found = [
                 d for d, index in enumerate(indices) if index.axis is axis and array.shape[d] == axis.extent
             ]
@@ -132,26 +132,27 @@ def _kernels(group: _Group, inner: set[Array], target: CpuTarget) -> list[Kernel
                 kernels += kernels_of(stage, target)
         return kernels
     group = replace(group, tile=_tuned_tile(group))
-    tilings = [Tiling(cut.extent, size) for cut, size in group.tile.items()]
-    tiles = math.prod(tiling.count for tiling in tilings)
+    tilings = tuple(Tiling(cut.extent, size) for cut, size in group.tile.items())
+    tiles = math.prod(tiling.tiles for tiling in tilings)
     cycles = sum(_cycles(stage, target) for stage in group.stages)
     summing = {stage for cut in group.tile for stage in cut.summing}
-    tasks = partial_count(cycles, tiles, row_bytes(summing)) if summing else 2 * task_count(cycles, target)
+    tasks = part_count(cycles, tiles, row_bytes(summing)) if summing else 2 * task_count(cycles, target)
     tasks = min(tiles, tasks if summing or tasks > 2 else 1)
     task = Axis(choose("tasks", tasks, task_options(target, tiles)))
+    grid = TaskGrid(tilings, task, task.extent if summing else 1)
     members, finals = [], []
     partials: dict[Array, Expr] = {}
     for number, stage in enumerate(group.stages):
         running = stage
         if stage in summing:
-            running, starts, final = split_totals(stage, task)
-            partials |= starts
+            running, initial_values, final = split_reduction(stage, grid, {})
+            partials |= initial_values
             with part(f"totals {number}"):
                 finals += kernels_of(final, target)
         members.append(Member(running, tuple(cut.axes[stage] for cut in group.tile)))
     whole = (array for stage in group.stages if stage not in summing for array in stage.writes)
     transient = {x: tuple(cut.dimensions[x] for cut in group.tile) for x in whole if x in inner}
-    return [Kernel(members, tilings, task, transient, partials), *finals]
+    return [Kernel(members, grid, transient, partials), *finals]
 
 
 def _tuned_tile(group: _Group) -> dict[Cut, int]:

@@ -1,4 +1,4 @@
-"""Chooses the schedule of a loop nest on one core."""
+"""Chooses the schedule of a loop nest on one core: loop order, vectors, unroll-and-jam and accumulators."""
 
 from __future__ import annotations
 
@@ -14,17 +14,17 @@ from jax_tenon.compiler.loops.substitution import Substitution
 from jax_tenon.compiler.loops.values import CACHE_LINE
 from jax_tenon.compiler.targets.cpu.cost import CostModel, weight
 
-_SHORT = 4
-_LONGEST_UNROLLED_REDUCTION = 8
+SHORT = 4  # an axis this short is unrolled whole
+_MAX_UNROLLED_REDUCTION = 8
 # Bounds on the size of the code, in instructions. LLVM's time grows with it.
 _STRAIGHT_CODE = 120
 _UNROLLED_CODE = 200
-_SHARING_CODE = 1200
-_LIGHT = 8  # a loop body this small is bound by the latency of its running total
+_JAMMED_CODE = 1200
+_LIGHT = 8  # a loop body this small is bound by the latency of its accumulator
 _HOT = 50_000  # instructions run, past which a wider body pays for its compile time
 _FAR_BYTES = 4 << 20
-_SHARING_ROWS = 8
-_ROWS_AHEAD = 12
+_JAMMED_ROWS = 8
+_PREFETCH_ROWS = 12
 _STREAMS = 4
 _STREAMED_BYTES = 128 << 10
 MAX_STRAIGHT_POINTS = 64
@@ -77,7 +77,7 @@ def _tuned_order(order: list[Axis], ordered: frozenset[Axis]) -> list[Axis]:
 def _short_axis(model: CostModel) -> Axis | None:
     """An axis to run innermost and unrolled: the last, or one that would stream the largest array again."""
     stage = model.stage
-    short = [axis for axis in stage.axes if axis.extent <= _SHORT]
+    short = [axis for axis in stage.axes if axis.extent <= SHORT]
     if not short or short[-1] is stage.axes[-1]:
         return short[-1] if short else None
     largest = max(stage.accesses, key=lambda x: stage.trips(x.axes))
@@ -91,14 +91,7 @@ def _stride(model: CostModel, axis: Axis) -> int:
         if axis in x.axes:
             stride = max([abs(c) for atom, c in x.access.offset.terms if axis in atom.axes], default=0)
             size = model.stage.trips(x.axes)
-            best = max(
-                best,
-                (
-                    x.op is Form.LOAD and size >= model.stage.points,
-                    size,
-                    stride,
-                ),
-            )
+            best = max(best, (x.op is Form.LOAD and size >= model.stage.points, size, stride))
     return best[2]
 
 
@@ -129,30 +122,24 @@ class _Scheduler:
             return Schedule(self._order + reduced, self._splits)
         self._unroll_short_axes()
         self._unroll_for_shuffles(reduced)
-        shares_rows = self._unroll_to_share_weights(reduced)
         for axis in reversed(reduced):
-            if axis not in model.vector_axes and axis.extent <= _LONGEST_UNROLLED_REDUCTION:
+            if axis not in model.vector_axes and axis.extent <= _MAX_UNROLLED_REDUCTION:
                 self._unroll(
-                    axis, axis.extent, _UNROLLED_CODE * (3 if axis.extent <= _SHORT and self._is_hot else 1)
+                    axis, axis.extent, _UNROLLED_CODE * (3 if axis.extent <= SHORT and self._is_hot else 1)
                 )
-        self._unroll_to_share_shuffles(reduced)
-        self._unroll_to_share_indices()
-        if not shares_rows:
-            self._add_totals([axis for axis in reduced if self._split(axis).unroll < axis.extent])
-        self._peel_edges()
+        looping = [axis for axis in reduced if self._split(axis).unroll < axis.extent]
+        if not (self._unroll_and_jam(looping) and looping):
+            self._add_accumulators(looping)
+        self._peel_loop()
         if current_chooser() is not None:
             self._tune_splits(reduced)
-        return Schedule(self._order + reduced, self._splits, self._rows_ahead())
+        return Schedule(self._order + reduced, self._splits, self._gather_prefetches())
 
     def _tune_splits(self, reduced: list[Axis]) -> None:
         model = self._model
         names = {axis: f"axis {n}" for n, axis in enumerate(self._stage.axes)}
         names |= {axis: f"reduction {n}" for n, axis in enumerate(reduced)}
-        for axis in [
-            *model.vector_axes,
-            *self._unrollable,
-            *(x for x in reduced if x not in model.vector_axes),
-        ]:
+        for axis in dict.fromkeys([*model.vector_axes, *self._unrollable, *reduced]):
             split = self._split(axis)
             if axis in model.vector_axes:
                 widths = (model.lanes << n for n in range(4))
@@ -169,16 +156,13 @@ class _Scheduler:
                         spread=choose(f"{names[axis]} spread", split.spread, (False, True))
                     )
                 elif 1 < unroll <= axis.extent // 2 and axis is reduced[-1]:
-                    split = split._replace(
-                        multiple_accumulators=choose(
-                            "separate totals", split.multiple_accumulators, (False, True)
-                        )
-                    )
+                    multiple = choose("separate totals", split.multiple_accumulators, (False, True))
+                    split = split._replace(multiple_accumulators=multiple)
             self._try(axis, split, max(_TUNED_CODE, self._code_size()))
 
-    def _rows_ahead(self) -> dict[Axis, list[Expr]]:
+    def _gather_prefetches(self) -> dict[Axis, list[Expr]]:
         """Rows of a large table that are picked by data, which no hardware prefetcher can foresee."""
-        ahead: dict[Axis, list[Expr]] = {}
+        prefetches: dict[Axis, list[Expr]] = {}
         for x in self._stage.accesses if self._stage.scan is None else ():
             picks, array = x.index_inputs, x.access.array
             if (
@@ -191,26 +175,26 @@ class _Scheduler:
             picking = [axis for axis in self._order if any(axis in pick.axes for pick in picks)]
             if (
                 not picking
-                or picking[-1].extent <= _ROWS_AHEAD
+                or picking[-1].extent <= _PREFETCH_ROWS
                 or x.axes & self._stage.loop_axes - set(self._order)
             ):
                 continue
             axis, depth = picking[-1], self._order.index(picking[-1]) + 1
             if any(self._split(outer) != Split() for outer in self._order[:depth]):
                 continue
-            later = {axis: (axis.index + _ROWS_AHEAD).clamp(axis.extent - 1)}
+            later = {axis: (axis.index + _PREFETCH_ROWS).clamp(axis.extent - 1)}
             (first,) = Substitution(later | dict.fromkeys(self._order[depth:], ZERO))([x])
             length = self._stage.trips(x.axes.intersection(self._order[depth:]))
             for step in range(0, min(length, 4 * CACHE_LINE // x.dtype.size), CACHE_LINE // x.dtype.size):
                 place = Access(array, (first.access.offset + step,), ())
-                ahead.setdefault(axis, []).append(Expr(Form.LOAD, x.dtype, (), place))
-        return ahead
+                prefetches.setdefault(axis, []).append(Expr(Form.LOAD, x.dtype, (), place))
+        return prefetches
 
-    def _peel_edges(self) -> None:
+    def _peel_loop(self) -> None:
         axis, model = self._vector, self._model
         if axis is None or not self._is_hot or axis.extent < 5 * model.lanes or self._stage.scan:
             return
-        if any(x.op is Form.WITHIN and x.detail[0].axes == {axis} for x in self._stage.nodes):
+        if any(x.op is Form.WITHIN and x.bounds[0].axes == {axis} for x in self._stage.nodes):
             self._try(axis, Split(model.lanes, peeled=True), 2 * _UNROLLED_CODE)
 
     @property
@@ -259,9 +243,10 @@ class _Scheduler:
         axis = _short_axis(self._model)
         if axis is not None and axis in self._unrollable:
             shares = weight(self._stage.nodes) - self._model.weight_along(axis) > _LIGHT
-            self._unroll(axis, _SHORT, _SHARING_CODE if shares else _UNROLLED_CODE)
+            self._unroll(axis, SHORT, _JAMMED_CODE if shares else _UNROLLED_CODE)
 
     def _unroll_for_shuffles(self, reduced: list[Axis]) -> None:
+        """Turns a strided access into whole vectors and shuffles, by unrolling its interleaved axis."""
         for x in self._stage.accesses if self._vector else ():
             assert self._vector is not None
             stride = x.access.offset.stride(self._vector)
@@ -273,50 +258,35 @@ class _Scheduler:
                     whole_line
                     and self._unroll(axis, min(16, CACHE_LINE // x.dtype.size), _STRAIGHT_CODE // 2)
                 ):
-                    self._unroll(axis, 4, _SHARING_CODE // 2)
+                    self._unroll(axis, 4, _JAMMED_CODE // 2)
 
-    def _unroll_to_share_shuffles(self, reduced: list[Axis]) -> None:
-        """Several rows use each vector that had to be picked out, as between all pairs of points."""
-        row, vector = next(iter(self._unrollable), None), self._vector
-        if row is None or vector is None or self._split(row) != Split() or not self._is_hot:
-            return
-        if row.extent < 2 * _SHARING_ROWS or any(self._split(x).unroll < x.extent for x in reduced):
-            return
-        if self._model.weight_along(row) > _LIGHT:
-            return
-        shared = (x for x in self._stage.accesses if vector in x.axes and row not in x.axes)
-        if any(x.access.offset.stride(vector) != 1 for x in shared):
-            any(self._unroll(row, n, _SHARING_CODE) for n in (_SHARING_ROWS, _SHARING_ROWS // 2))
+    def _unroll_and_jam(self, looping: list[Axis]) -> bool:
+        """Jams several rows into the innermost loop, if they then share a load that is dear.
 
-    def _unroll_to_share_weights(self, reduced: list[Axis]) -> bool:
-        """The same for a sum along vectors, such as a layer of three outputs. Each row has its own totals."""
-        model, along = self._model, [axis for axis in reduced if axis in self._model.vector_axes]
-        row = next((axis for axis in self._unrollable if self._split(axis) == Split()), None)
-        if row is None or self._vector is not None or len(along) != 1 or not self._is_hot:
+        That is one that needs shuffles, as between all pairs of points, or an index for a gather.
+        """
+        model = self._model
+        inner = self._vector or next(reversed(model.vector_axes or self._order), None)
+        row = next((x for x in self._unrollable if x is not inner and self._split(x) == Split()), None)
+        if row is None or inner is None or not self._is_hot or (self._vector and looping):
             return False
-        shared = (x for x in self._stage.accesses if along[0] in x.axes and row not in x.axes)
-        if (
-            all(x.access.offset.stride(along[0]) == 1 for x in shared)
-            or model.weight_along(*along) > 2 * _LIGHT
-        ):
+        indices = {pick for x in self._stage.accesses if row in x.axes for pick in x.index_inputs}
+        strided = (
+            x for x in self._stage.accesses if model.vector_axes and x.access.offset.stride(inner) != 1
+        )
+        if not any(inner in x.axes and row not in x.axes for x in (*indices, *strided)):
             return False
-        totals = len(self._stage.reductions) * math.prod(self._split(axis).unroll for axis in self._order)
-        rows = min(_SHARING_ROWS, model.registers * 3 // 4 // totals, row.extent // 4)
-        return rows > 1 and self._unroll(row, rows, _SHARING_CODE)
+        if sum(cost for axes, cost in model.weights.items() if {row, inner} <= axes) > 2 * _LIGHT:
+            return False
+        # Each row has accumulators of its own.
+        accumulators = len(self._stage.reductions) * math.prod(self._split(x).unroll for x in self._order)
+        rows = min(
+            _JAMMED_ROWS, row.extent // 2, model.registers * 3 // 4 // (accumulators if looping else 1)
+        )
+        return any(n > 1 and self._unroll(row, n, _JAMMED_CODE) for n in (rows, rows // 2))
 
-    def _unroll_to_share_indices(self) -> None:
-        """Several rows use each index that picks a column."""
-        if len(self._order) < 2 or not self._is_hot or self._stage.reductions:
-            return
-        row, column = self._order[-2:]
-        if row in self._unrollable and self._split(row) == Split() and row.extent >= 4:
-            for x in self._stage.accesses:
-                picking = frozenset().union(*(pick.axes for pick in x.index_inputs))
-                if column in picking and row in x.axes - picking:
-                    self._unroll(row, 4, _UNROLLED_CODE)
-
-    def _add_totals(self, looping: list[Axis]) -> None:
-        """Keeps enough independent totals in flight to hide each one's latency."""
+    def _add_accumulators(self, looping: list[Axis]) -> None:
+        """Keeps enough independent accumulators in flight to hide each one's latency."""
         model = self._model
         for axis in looping:
             if axis in model.vector_axes:
@@ -343,16 +313,16 @@ class _Scheduler:
         # Unrolling also copies the work after the reduction, which may be long but runs seldom.
         budget = _UNROLLED_CODE + (self._code_size() if self._is_hot else 0)
         row = next(iter(self._unrollable), None)
-        totals = max(1, 12 // len(carried))
+        accumulators = max(1, 12 // len(carried))
         if row is not None and self._split(row).unroll == 1:
-            self._widen(self._vector, 2 if totals >= 8 else 1, budget)
-            most = min(6, totals // self._registers(self._vector))
+            self._widen(self._vector, 2 if accumulators >= 8 else 1, budget)
+            most = min(6, accumulators // self._registers(self._vector))
             fitting = (n for n in range(most, 1, -1) if row.extent % n == 0 or row.extent > 4 * n)
             any(self._unroll(row, n, budget) for n in fitting)
         else:
-            totals //= self._split(row).unroll if row else 1
+            accumulators //= self._split(row).unroll if row else 1
             shuffles = self._split(looping[-1]).unroll > 1
-            self._widen(self._vector, 2 if shuffles else 1 << (max(1, totals).bit_length() - 1), budget)
+            self._widen(self._vector, 2 if shuffles else 1 << (max(1, accumulators).bit_length() - 1), budget)
         in_flight = len(carried) * self._registers(self._vector) * (self._split(row).unroll if row else 1)
         if (
             in_flight <= 4

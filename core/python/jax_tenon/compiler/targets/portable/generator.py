@@ -89,6 +89,7 @@ class PortableCodeGenerator(CodeGenerator):
         return launch_of(item, self._unit.export(symbol, tasks, cores), list(map(slot_of, buffers)), cores, 1)
 
     def objects(self) -> tuple[bytes, ...]:
+        dump("schedules.txt", self._launcher.describe_schedules)
         if not (text := self._unit.text()):
             return ()
         dump("kernels.ll", lambda: text)

@@ -1,7 +1,4 @@
-"""Emits a stage that holds a matrix product, on one core.
-
-Whatever else the stage computes runs on each block of the result while that is in cache.
-"""
+"""Emits a blocked matmul (GEMM) on one core: loops over cache blocks, packing and microkernel calls."""
 
 from __future__ import annotations
 
@@ -9,7 +6,6 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
-from jax_tenon.choices import options as choices
 from jax_tenon.compiler.graph.ops import Op
 from jax_tenon.compiler.graph.rounding import MATMUL_BLOCK_TERMS
 from jax_tenon.compiler.graph.types import BOOL, I64
@@ -20,41 +16,40 @@ from jax_tenon.compiler.loops.expr import Array, Expr, Form
 from jax_tenon.compiler.loops.index import ZERO, Axis, Index, row_major
 from jax_tenon.compiler.loops.stage import Stage
 from jax_tenon.compiler.loops.substitution import Substitution
-from jax_tenon.compiler.targets.cpu.blocking import Span, block_size, block_sizes, cover, volume, whole
-from jax_tenon.compiler.targets.cpu.context import Context
-from jax_tenon.compiler.targets.cpu.matmul.contraction import (
-    ContractionDims,
-    MatmulSchedule,
-    group_narrow_factors,
-    schedule_matmul,
+from jax_tenon.compiler.targets.cpu.blocking import (
+    Span,
+    block_size,
+    block_sizes,
+    cover,
+    starts,
+    volume,
+    whole,
 )
+from jax_tenon.compiler.targets.cpu.context import Context
 from jax_tenon.compiler.targets.cpu.matmul.epilogue import emit_epilogue, is_from_zero
-from jax_tenon.compiler.targets.cpu.matmul.microkernel import Block, multiply_block
-from jax_tenon.compiler.targets.cpu.matmul.packing import Factors, Matrix, starts, stride_over
+from jax_tenon.compiler.targets.cpu.matmul.microkernel import Microkernel, multiply_block
+from jax_tenon.compiler.targets.cpu.matmul.packing import Matrix, Operands, stride_over
+from jax_tenon.compiler.targets.cpu.matmul.schedule import MatmulSchedule
 from jax_tenon.compiler.targets.cpu.tile_accumulator import TileAccumulator, flush_periods
 
 _Step: TypeAlias = tuple[Index, int]  # where it starts, and its length
 
-_MIN_UNROLLED_FLOPS = 24 << 20  # below this, unrolling takes longer to compile than it saves
 
-
-def emit_matmul(
-    context: Context, stage: Stage, roles: ContractionDims, overlaps: bool, may_repeat: bool
+def emit_blocked(
+    context: Context, stage: Stage, schedule: MatmulSchedule, overlaps: bool, may_repeat: bool
 ) -> None:
     """`overlaps` says that another thread may write some of the same results."""
-    if stage.ragged is None:
-        roles = group_narrow_factors(roles, context.target)
     with context.frame():
-        _Product(context, stage, roles, overlaps, may_repeat).run()
+        _Blocked(context, stage, schedule, overlaps, may_repeat).run()
 
 
-def _adds_in_place(store: Expr, product: Expr) -> bool:
-    """Whether the store only adds the product to what is already in its place."""
+def _adds_in_place(store: Expr, matmul: Expr) -> bool:
+    """Whether the store only adds the matmul to what is already in its place."""
     value = store.operands[0]
-    if value is product:
-        old = product.operands[0]
-    elif value.op is Op.ADD and product in value.operands and is_from_zero(product):
-        old = value.operands[value.operands[0] is product]
+    if value is matmul:
+        old = matmul.operands[0]
+    elif value.op is Op.ADD and matmul in value.operands and is_from_zero(matmul):
+        old = value.operands[value.operands[0] is matmul]
     else:
         return False
     if old.op is not Form.LOAD or old.inputs or old.access.offset != store.access.offset:
@@ -65,43 +60,37 @@ def _adds_in_place(store: Expr, product: Expr) -> bool:
     )
 
 
-class _DepthStep(NamedTuple):
+class _KStep(NamedTuple):
     spans: list[Span]
     skipped: Index  # points at the start of the block that belong to another step
     length: Value | int
     adds: Value
 
 
-class _Product:
+class _Blocked:
     def __init__(
-        self, context: Context, stage: Stage, roles: ContractionDims, overlaps: bool, may_repeat: bool
+        self, context: Context, stage: Stage, schedule: MatmulSchedule, overlaps: bool, may_repeat: bool
     ) -> None:
         assert stage.matmul is not None
-        self._context, self._evaluator, self._stage, self._roles = context, context.evaluator, stage, roles
-        self._product, self._dtype = stage.matmul, stage.matmul.dtype
-        self._schedule: MatmulSchedule = schedule_matmul(stage, roles, context.target)
-        self._rows, self._columns = self._schedule.register_rows, self._schedule.register_columns
-        self._may_repeat = may_repeat
-        streams = self._schedule.streams_right
-        is_large = streams or stage.flops * stage.repeats >= _MIN_UNROLLED_FLOPS
-        self._unrolled_steps = choices.choose("depth unrolling", 4 if is_large else 1, (1, 2, 4, 8))
-        distances = (0, 4, 8, 16, 32) if self._unrolled_steps > 1 else ()
-        self._lookahead = choices.choose("depth prefetching", 8 if streams and distances else 0, distances)
-        self._columns_first = choices.choose("columns outermost", False, (True,))
-        ragged = stage.ragged and stage.ragged.axis
-        self._ragged_rows, self._ragged_depth = ragged in roles.rows, ragged in roles.depth
-        self._depth_sizes = block_sizes([axis.extent for axis in roles.depth], self._schedule.depth)
-        self._steps = math.prod(
-            -(-x.extent // n) for x, n in zip(roles.depth, self._depth_sizes, strict=True)
+        self._context, self._evaluator, self._stage = context, context.evaluator, stage
+        self._dims = dims = schedule.dims
+        self._matmul, self._dtype = stage.matmul, stage.matmul.dtype
+        self._schedule, self._may_repeat = schedule, may_repeat
+        (self._block_m, self._block_n, block_k), (self._register_m, self._register_n) = (
+            schedule.block,
+            schedule.registers,
         )
-        self._terms = math.prod(self._depth_sizes) * roles.group  # of each step
-        self._in_steps = self._ragged_depth or self._steps > 1
+        ragged = stage.ragged and stage.ragged.axis
+        self._ragged_m, self._ragged_k = ragged in dims.m, ragged in dims.k
+        self._k_sizes = block_sizes([axis.extent for axis in dims.k], block_k)
+        self._steps = math.prod(-(-x.extent // n) for x, n in zip(dims.k, self._k_sizes, strict=True))
+        self._terms = math.prod(self._k_sizes) * schedule.instruction.group  # of each step
+        self._in_steps = self._ragged_k or self._steps > 1
         store = stage.stores[0]
-        self._adds_in_place = _adds_in_place(store, self._product)
-        is_bare = self._adds_in_place or (store.operands[0] is self._product and is_from_zero(self._product))
+        self._adds_in_place = _adds_in_place(store, self._matmul)
+        is_bare = self._adds_in_place or (store.operands[0] is self._matmul and is_from_zero(self._matmul))
         is_matrix = (
-            stride_over(store, whole(roles.rows)) is not None
-            and store.access.offset.stride(roles.column) == 1
+            stride_over(store, whole(dims.m)) is not None and store.access.offset.stride(dims.n[0]) == 1
         )
         # Steps add to the result itself only if no other thread does, and its run of terms stays short.
         needs_tile = self._in_steps and (
@@ -110,59 +99,59 @@ class _Product:
             or bool(flush_periods(Op.ADD, self._dtype, self._steps, self._terms))
         )
         self._direct = is_bare and is_matrix and len(stage.stores) == 1 and not ragged and not needs_tile
-        self._factors = Factors(context, roles, self._schedule, self._columns, {})
+        self._operands = Operands(context, schedule, {})
         self._batch: dict[Axis, Index] = {}
 
     def run(self) -> None:
-        roles, evaluator = self._roles, self._evaluator
+        dims, evaluator = self._dims, self._evaluator
         exact = not self._may_repeat
-        width = block_size(roles.column.extent, self._schedule.columns, self._columns)
-        for batch in cover(evaluator, whole(roles.batch), [1] * len(roles.batch), exact):
-            self._batch = self._factors.batch = starts(batch)
-            for (columns,) in cover(evaluator, whole([roles.column]), [width], exact):
+        width = block_size(dims.n[0].extent, self._block_n, self._register_n)
+        for batch in cover(evaluator, whole(dims.batch), [1] * len(dims.batch), exact):
+            self._batch = self._operands.batch = starts(batch)
+            for (columns,) in cover(evaluator, whole(dims.n), [width], exact):
                 with self._context.frame():
                     (self._run_in_steps if self._in_steps else self._run_at_once)(columns)
 
     def _run_at_once(self, columns: Span) -> None:
-        depth = whole(self._roles.depth)
+        k = whole(self._dims.k)
         adds = self._context.function.constant(self._direct and self._adds_in_place, BOOL)
         for _ in self._unless_group_is_empty():
-            right = self._factors.right(depth, columns)
-            for rows in self._row_blocks(self._schedule.rows, not self._may_repeat):
+            rhs = self._operands.rhs(k, columns)
+            for rows in self._row_blocks(self._block_m, not self._may_repeat):
                 with self._context.frame():
-                    left, result = self._factors.left(rows, depth), self._result(rows, columns)
-                    self._multiply(left, right, result, (volume(rows), columns.size, volume(depth)), adds)
+                    lhs, result = self._operands.lhs(rows, k), self._result(rows, columns)
+                    self._multiply(lhs, rhs, result, (volume(rows), columns.size, volume(k)), adds)
                     self._finish(result, rows, columns)
 
     def _run_in_steps(self, columns: Span) -> None:
-        """The depth does not fit the cache, so a tall block of the result collects it part by part."""
-        tall = self._roles.sizes[0] if self._direct else self._schedule.collected_rows
+        """K takes several blocks, so a tall block of the result accumulates them in turn."""
+        tall = self._dims.sizes[0] if self._direct else self._schedule.accumulated_rows
         for chunk in self._row_blocks(tall, not self._may_repeat):
             with self._context.frame():
                 result = self._result(chunk, columns)
                 accumulator = TileAccumulator(
                     self._context, Op.ADD, result.array, ZERO, result.array.size, self._steps, self._terms
                 )
-                if self._ragged_depth:
+                if self._ragged_k:
                     accumulator.fill(e.constant(0, self._dtype))
-                for step in self._depth_steps():
+                for step in self._k_steps():
                     with self._context.frame(), accumulator.step():
-                        self._collect(result, chunk, columns, step)
+                        self._accumulate(result, chunk, columns, step)
                 accumulator.finish()
                 self._finish(result, chunk, columns)
 
-    def _collect(self, result: Matrix, chunk: list[Span], columns: Span, step: _DepthStep) -> None:
-        right = self._factors.right(step.spans, columns).deeper(step.skipped)
+    def _accumulate(self, result: Matrix, chunk: list[Span], columns: Span, step: _KStep) -> None:
+        rhs = self._operands.rhs(step.spans, columns).along_k(step.skipped)
         extents = [span.size for span in chunk]
-        for rows in cover(self._evaluator, chunk, self._row_sizes(extents, self._schedule.rows), exact=True):
+        for rows in cover(self._evaluator, chunk, self._row_sizes(extents, self._block_m), exact=True):
             above = row_major([r.start - c.start for r, c in zip(rows, chunk, strict=True)], extents)
             part = result._replace(offset=result.offset + above * result.outer)
             with self._context.frame():
-                left = self._factors.left(rows, step.spans).deeper(step.skipped)
-                self._multiply(left, right, part, (volume(rows), columns.size, step.length), step.adds)
+                lhs = self._operands.lhs(rows, step.spans).along_k(step.skipped)
+                self._multiply(lhs, rhs, part, (volume(rows), columns.size, step.length), step.adds)
 
     def _row_sizes(self, extents: list[int], wanted: int) -> list[int]:
-        return block_sizes(extents, wanted, self._schedule.left_panel or 2)
+        return block_sizes(extents, wanted, self._schedule.lhs_panel or 2)
 
     # Loops. A ragged axis is walked from its group's first point to its last.
 
@@ -194,26 +183,26 @@ class _Product:
                 yield Span(axis, start, size), position.index - start, f.intrinsic("smin", high - at, size)
 
     def _row_blocks(self, wanted: int, exact: bool) -> Iterator[list[Span]]:
-        axes = self._roles.rows
-        if self._ragged_rows:
+        axes = self._dims.m
+        if self._ragged_m:
             yield from (
-                [span] for span, _, _ in self._walk_group(axes[0], min(axes[0].extent, self._schedule.rows))
+                [span] for span, _, _ in self._walk_group(axes[0], min(axes[0].extent, self._block_m))
             )
         else:
             yield from cover(
                 self._evaluator, whole(axes), self._row_sizes([x.extent for x in axes], wanted), exact
             )
 
-    def _depth_steps(self) -> Iterator[_DepthStep]:
-        axes, f = self._roles.depth, self._context.function
-        if self._ragged_depth:
-            for span, skipped, count in self._walk_group(axes[0], self._depth_sizes[0]):
-                yield _DepthStep([span], skipped, count, f.constant(True, BOOL))
+    def _k_steps(self) -> Iterator[_KStep]:
+        axes, f = self._dims.k, self._context.function
+        if self._ragged_k:
+            for span, skipped, count in self._walk_group(axes[0], self._k_sizes[0]):
+                yield _KStep([span], skipped, count, f.constant(True, BOOL))
             return
-        for depth in cover(self._evaluator, whole(axes), self._depth_sizes, exact=True):
-            before = row_major([span.start for span in depth], [1] * len(depth))
+        for k in cover(self._evaluator, whole(axes), self._k_sizes, exact=True):
+            before = row_major([span.start for span in k], [1] * len(k))
             adds = self._evaluator.index(before + (self._direct and self._adds_in_place)).ne(0)
-            yield _DepthStep(depth, ZERO, volume(depth), adds)
+            yield _KStep(k, ZERO, volume(k), adds)
 
     # Operands.
 
@@ -221,15 +210,15 @@ class _Product:
         if self._direct:
             store = self._stage.stores[0]
             offset = Substitution(self._batch | starts([*rows, columns])).index(store.access.offset)
-            return Matrix(store.access.array, offset, stride_over(store, whole(self._roles.rows)) or 0, 1)
+            return Matrix(store.access.array, offset, stride_over(store, whole(self._dims.m)) or 0, 1)
         tile = self._context.local(Array(self._dtype, (volume(rows) * columns.size,)))
         return Matrix(tile, ZERO, columns.size, 1)
 
     def _multiply(
-        self, left: Matrix, right: Matrix, result: Matrix, sizes: tuple[int, int, Value | int], adds: Value
+        self, lhs: Matrix, rhs: Matrix, result: Matrix, sizes: tuple[int, int, Value | int], adds: Value
     ) -> None:
         f, evaluator, dtype = self._context.function, self._evaluator, self._dtype
-        rows, columns, depth = sizes
+        rows, columns, k = sizes
         is_deep = dtype.is_float and self._terms > MATMUL_BLOCK_TERMS
 
         def number(x: Value | int) -> Value:
@@ -240,42 +229,42 @@ class _Product:
                 evaluator.address(matrix.array, matrix.offset), evaluator.index(offset), dtype
             )
 
-        for first, count in self._register_steps(rows, left.panel_width or rows, balance=False):
+        for first, count in self._register_steps(rows, lhs.panel_width or rows, balance=False):
             for (row, height), (column, width) in self._register_blocks(count, columns):
-                block = Block(dtype, height, width, self._roles.group, self._roles.unsigned_left, is_deep)
-                is_main = width == self._columns and (height >= self._rows - 2 or rows == height)
-                if self._unrolled_steps > 1 and is_main:
+                block = Microkernel(dtype, height, width, self._schedule.instruction, is_deep)
+                is_main = width == self._register_n and (height >= self._register_m - 2 or rows == height)
+                if self._schedule.k_unroll > 1 and is_main:
                     block = block._replace(
-                        strides=(left.inner, right.inner),
-                        unrolled_steps=self._unrolled_steps,
-                        lookahead=self._lookahead,
+                        strides=(lhs.inner, rhs.inner),
+                        k_unroll=self._schedule.k_unroll,
+                        prefetch=self._schedule.prefetch,
                     )
                 multiply_block(
-                    self._context, block, math.prod(self._depth_sizes),
-                    at(left, left.line(first) + row * left.outer), number(left.outer), number(left.inner),
-                    at(right, right.line(column)), number(right.inner),
+                    self._context, block, math.prod(self._k_sizes),
+                    at(lhs, lhs.line(first) + row * lhs.outer), number(lhs.outer), number(lhs.inner),
+                    at(rhs, rhs.line(column)), number(rhs.inner),
                     at(result, (first + row) * result.outer + column), number(result.outer),
-                    number(depth), adds,
+                    number(k), adds,
                 )  # fmt: skip
 
     def _register_blocks(self, rows: int, columns: int) -> Iterator[tuple[_Step, _Step]]:
-        """The factor along the outer loop stays in the first cache, and the other streams past it."""
-        if self._columns_first:
-            for column in self._register_steps(columns, self._columns, balance=False):
-                yield from ((row, column) for row in self._register_steps(rows, self._rows, balance=True))
+        """The operand along the outer loop stays in L1, and the other streams past it."""
+        if self._schedule.n_outermost:
+            for column in self._register_steps(columns, self._register_n, balance=False):
+                yield from (
+                    (row, column) for row in self._register_steps(rows, self._register_m, balance=True)
+                )
         else:
-            for row in self._register_steps(rows, self._rows, balance=True):
-                yield from ((row, x) for x in self._register_steps(columns, self._columns, balance=False))
+            for row in self._register_steps(rows, self._register_m, balance=True):
+                yield from ((row, x) for x in self._register_steps(columns, self._register_n, balance=False))
 
     def _register_steps(self, extent: int, size: int, balance: bool) -> Iterator[_Step]:
         count, rest = divmod(extent, size)
         pieces = [(count, size), (1, rest)]
         if balance and count and 0 < rest <= size // 3:  # too few rows to keep the multipliers busy
             half = (size + rest) // 2
-            pieces = [
-                (count - 1, size),
-                *([(2, half)] if 2 * half == size + rest else [(1, half + 1), (1, half)]),
-            ]
+            halves = [(2, half)] if 2 * half == size + rest else [(1, half + 1), (1, half)]
+            pieces = [(count - 1, size), *halves]
         start = 0
         for repeats, step in pieces:
             if repeats and step:

@@ -1,6 +1,6 @@
-"""Finds a block of a product's factor in memory, or packs it there.
+"""Finds a block of a matmul's operand in memory, or packs it there.
 
-A factor may be any expression, so packing also converts, pads and gathers the windows of a convolution.
+An operand may be any expression, so packing also converts, pads and does the im2col of a convolution.
 """
 
 from __future__ import annotations
@@ -9,56 +9,31 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jax_tenon.choices.options import part
 from jax_tenon.compiler.loops import expr as e
 from jax_tenon.compiler.loops.expr import Access, Array, Expr, Form
-from jax_tenon.compiler.loops.index import ZERO, Axis, Index, row_major
-from jax_tenon.compiler.loops.stage import Stage
+from jax_tenon.compiler.loops.index import ZERO, Axis, Index
 from jax_tenon.compiler.loops.substitution import Substitution
-from jax_tenon.compiler.targets.cpu.blocking import Span, volume
-from jax_tenon.compiler.targets.cpu.context import Context
-from jax_tenon.compiler.targets.cpu.matmul.contraction import (
-    ContractionDims,
-    MatmulSchedule,
-    unit_stride_axis,
-)
+from jax_tenon.compiler.targets.cpu.blocking import Span, counters, starts, volume
+from jax_tenon.compiler.targets.cpu.context import Context, flat, nest_of
+from jax_tenon.compiler.targets.cpu.matmul.schedule import MatmulSchedule, is_contiguous
 
 
 class Matrix(NamedTuple):
-    """A block in memory. For a factor, `inner` is the stride of the depth, and `outer` of the other side."""
+    """A block in memory. For an operand, `inner` is the stride of K, and `outer` that of M or N."""
 
     array: Array
     offset: Index
     outer: int
     inner: int
-    panel_width: int = 0  # if the other side is cut into panels
+    panel_width: int = 0  # if M or N is cut into panels
     panel_size: int = 0
 
     def line(self, position: Index) -> Index:
         """The offset of a row or column, which is the first of its panel if there are panels."""
         return position // self.panel_width * self.panel_size if self.panel_width else position * self.outer
 
-    def deeper(self, steps: Index) -> Matrix:
+    def along_k(self, steps: Index) -> Matrix:
         return self._replace(offset=self.offset + steps * self.inner)
-
-
-def starts(spans: Sequence[Span], offsets: Sequence[Axis] | None = None) -> dict[Axis, Index]:
-    steps = [ZERO] * len(spans) if offsets is None else [axis.index for axis in offsets]
-    return {span.axis: span.start + step for span, step in zip(spans, steps, strict=True)}
-
-
-def counters(spans: Sequence[Span]) -> tuple[list[Axis], Index]:
-    """Axes that walk a block, and the number of the point that they are at."""
-    axes = [Axis(span.size) for span in spans]
-    return axes, row_major([axis.index for axis in axes], [span.size for span in spans])
-
-
-def nest_of(axes: Sequence[Axis], stores: Sequence[Expr], keep: Expr | None = None) -> Stage:
-    return Stage(tuple(axis for axis in axes if axis.extent > 1), tuple(stores), keep)
-
-
-def flat(array: Array, offset: Index) -> Access:
-    return Access(array, (offset,), ())
 
 
 def stride_over(x: Expr, spans: Sequence[Span]) -> int | None:
@@ -72,63 +47,57 @@ def stride_over(x: Expr, spans: Sequence[Span]) -> int | None:
 
 
 @dataclass
-class Factors:
+class Operands:
     context: Context
-    roles: ContractionDims
     schedule: MatmulSchedule
-    panel_width: int  # of the right factor
     batch: dict[Axis, Index]
 
-    def left(self, rows: list[Span], depth: list[Span]) -> Matrix:
-        x = self.roles.left
-        if not self.schedule.packs_left and (found := self._in_place(x, rows, depth)):
+    def lhs(self, rows: list[Span], k_block: list[Span]) -> Matrix:
+        x = self.schedule.dims.lhs
+        if self.schedule.lhs == "in place" and (found := self._in_place(x, rows, k_block)):
             return found
-        if self.schedule.left_panel and volume(rows) == rows[-1].size:
-            return self._in_panels(x, rows, depth, self.schedule.left_panel)
-        array = self.context.local(Array(x.dtype, (volume(rows) * volume(depth),)))
-        (row_axes, row), (depth_axes, k) = counters(rows), counters(depth)
-        by_columns = unit_stride_axis(x, self.roles.rows) is not None
-        outer, inner = (1, volume(rows)) if by_columns else (volume(depth), 1)
-        axes = depth_axes + row_axes if by_columns else row_axes + depth_axes
-        self._pack(x, flat(array, row * outer + k * inner), axes, starts(rows + depth, row_axes + depth_axes))
+        if self.schedule.lhs_panel and volume(rows) == rows[-1].size:
+            return self._in_panels(x, rows, k_block, self.schedule.lhs_panel)
+        array = self.context.local(Array(x.dtype, (volume(rows) * volume(k_block),)))
+        (row_axes, row), (k_axes, k) = counters(rows), counters(k_block)
+        is_transposed = is_contiguous(x, self.schedule.dims.m)
+        outer, inner = (1, volume(rows)) if is_transposed else (volume(k_block), 1)
+        axes = k_axes + row_axes if is_transposed else row_axes + k_axes
+        self._pack(x, flat(array, row * outer + k * inner), axes, starts(rows + k_block, row_axes + k_axes))
         return Matrix(array, ZERO, outer, inner)
 
-    def right(self, depth: list[Span], columns: Span) -> Matrix:
-        x = self.roles.right
-        if (
-            not self.schedule.packs_right
-            and (found := self._in_place(x, [columns], depth))
-            and found.outer == 1
-        ):
+    def rhs(self, k_block: list[Span], columns: Span) -> Matrix:
+        x = self.schedule.dims.rhs
+        found = self._in_place(x, [columns], k_block) if self.schedule.rhs == "in place" else None
+        if found and found.outer == 1:
             return found
-        return self._in_panels(x, [columns], depth, self.panel_width)
+        return self._in_panels(x, [columns], k_block, self.schedule.registers[1])
 
-    def _in_place(self, x: Expr, side: list[Span], depth: list[Span]) -> Matrix | None:
+    def _in_place(self, x: Expr, side: list[Span], k_block: list[Span]) -> Matrix | None:
         if x.op is not Form.LOAD or x.access.checks or any(pick.reduces for pick in x.inputs):
             return None
-        outer, inner = stride_over(x, side), stride_over(x, depth)
-        (first,) = Substitution(self.batch | starts(side + depth))([x])
+        outer, inner = stride_over(x, side), stride_over(x, k_block)
+        (first,) = Substitution(self.batch | starts(side + k_block))([x])
         if outer is None or inner is None or first.op is not Form.LOAD:
             return None
         self.context.evaluator.values(first.inputs)
         return Matrix(x.access.array, first.access.offset, outer, inner)
 
-    def _in_panels(self, x: Expr, side: list[Span], depth: list[Span], width: int) -> Matrix:
+    def _in_panels(self, x: Expr, side: list[Span], k_block: list[Span], width: int) -> Matrix:
         *fixed, span = side
-        (panels, rest), panel_size = divmod(span.size, width), volume(depth) * width
+        (panels, rest), panel_size = divmod(span.size, width), volume(k_block) * width
         array = Array(x.dtype, ((panels + bool(rest)) * panel_size,))
-        corner = self.batch | starts(side + depth)
+        corner = self.batch | starts(side + k_block)
         varying = frozenset().union(*(corner[axis].axes if axis in corner else {axis} for axis in x.axes))
         for _ in self.context.filling(array, x, varying):
             for first, count, size in ((0, panels, width), (panels, 1, rest)):
                 if count and size:
-                    panel, within, (depth_axes, k) = Axis(count), Axis(size), counters(depth)
-                    at = starts(fixed) | starts(depth, depth_axes)
+                    panel, within, (k_axes, k) = Axis(count), Axis(size), counters(k_block)
+                    at = starts(fixed) | starts(k_block, k_axes)
                     at[span.axis] = span.start + (panel.index + first) * width + within.index
                     place = flat(array, (panel.index + first) * panel_size + k * width + within.index)
-                    self._pack(x, place, [panel, *depth_axes, within], at)
+                    self._pack(x, place, [panel, *k_axes, within], at)
         return Matrix(array, ZERO, 1, width, width, panel_size)
 
     def _pack(self, x: Expr, place: Access, axes: Sequence[Axis], at: dict[Axis, Index]) -> None:
-        with part("packing left" if x is self.roles.left else "packing right"):
-            self.context.nest(nest_of(axes, [e.store(place, *Substitution(self.batch | at)([x]))]), True)
+        self.context.nest(nest_of(axes, [e.store(place, *Substitution(self.batch | at)([x]))]), True)

@@ -1,17 +1,17 @@
-"""Emits a product of a few rows by a large matrix, such as a small batch by a layer's weights.
+"""A skinny matmul: a small M by a large rhs, such as a small batch by a layer's weights.
 
-Packing the matrix would take longer than using it, and leave the multipliers idle while memory is read.
-So it is read in the order in which it lies, converted in registers, and prefetched a few rows ahead.
+Packing the rhs would take longer than using it, and leave the multipliers idle while memory is read.
+So it is streamed in the order in which it lies, converted in registers, and prefetched a few rows ahead.
 """
 
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 from jax_tenon.choices.options import choose, part
 from jax_tenon.compiler.graph.ops import Op
 from jax_tenon.compiler.loops import expr as e
+from jax_tenon.compiler.loops.contraction import ContractionDims, contraction_dims, points
 from jax_tenon.compiler.loops.expr import Array, Expr, Form, Reduction, post_order
 from jax_tenon.compiler.loops.index import ZERO, Axis, Index
 from jax_tenon.compiler.loops.nest import emit_nest
@@ -19,185 +19,156 @@ from jax_tenon.compiler.loops.schedule import Schedule, Split
 from jax_tenon.compiler.loops.stage import Stage
 from jax_tenon.compiler.loops.substitution import Substitution
 from jax_tenon.compiler.loops.values import CACHE_LINE
-from jax_tenon.compiler.targets.cpu.blocking import Span, block_size, cover, whole
-from jax_tenon.compiler.targets.cpu.context import Context
+from jax_tenon.compiler.targets.cpu.blocking import Span, block_size, counters, cover, starts, whole
+from jax_tenon.compiler.targets.cpu.context import Context, flat, nest_of
 from jax_tenon.compiler.targets.cpu.cost import weight
-from jax_tenon.compiler.targets.cpu.matmul.contraction import find_contraction, group_size
+from jax_tenon.compiler.targets.cpu.matmul.dot_instructions import select_instruction
 from jax_tenon.compiler.targets.cpu.matmul.epilogue import emit_epilogue
-from jax_tenon.compiler.targets.cpu.matmul.packing import Matrix, counters, flat, nest_of, starts
+from jax_tenon.compiler.targets.cpu.matmul.packing import Matrix
+from jax_tenon.compiler.targets.cpu.matmul.schedule import MatmulSchedule
 from jax_tenon.compiler.targets.cpu.target import CpuTarget
 from jax_tenon.compiler.targets.cpu.tile_accumulator import TileAccumulator
 
-MIN_SIDE = 64  # of the matrix
-_MAX_ROWS = 32
-_MAX_TUNED_ROWS = 64
-_LIGHT = 6  # instructions that make an element of the matrix, which each block of rows repeats
+MIN_SIDE = 64  # of the rhs
+_MAX_M = 32  # a tuner may try twice as many
+_MAX_CONVERSION = 6  # instructions that make an element of the rhs, which each register block repeats
 
 
-class SkinnyMatmul(NamedTuple):
-    few: Expr
-    matrix: Expr
-    batch: list[Axis]
-    rows: list[Axis]
-    column: Axis
-    depth: Axis
-    source: Expr  # the load of the matrix's largest array
-
-    def stride(self, axis: Axis) -> int:
-        return self.source.access.offset.stride(axis) or 0
-
-    @property
-    def along_depth(self) -> bool:
-        return self.stride(self.depth) == 1
-
-    @property
-    def row_count(self) -> int:
-        return math.prod(axis.extent for axis in self.rows)
+def _source(rhs: Expr) -> Expr:
+    """The load of the operand's largest array."""
+    return max((x for x in post_order([rhs]) if x.op is Form.LOAD), key=lambda x: points(x.axes))
 
 
-def find_skinny(stage: Stage, target: CpuTarget) -> SkinnyMatmul | None:
-    product = stage.matmul
-    if product is None or stage.fixed_axes or not product.dtype.is_float or len(product.reduction.axes) != 1:
+def streams_along_k(dims: ContractionDims) -> bool:
+    return _source(dims.rhs).access.offset.stride(dims.k[0]) == 1
+
+
+def schedule_skinny(stage: Stage, blocked: ContractionDims, target: CpuTarget) -> MatmulSchedule | None:
+    """None unless streaming an operand beats a blocked matmul of these dimensions."""
+    given, dtype = contraction_dims(stage), blocked.lhs.dtype
+    if given is None or stage.fixed_axes or not dtype.is_float or len(given.k) != 1:
         return None
-    factors = product.operands[1].operands
-    for few, matrix in (factors, factors[::-1]):
-        thin = _as_thin(stage, few, matrix, product.reduction.axes[0])
-        if thin is not None and _fits(thin, target):
-            streams = choose("streams the matrix", _beats_packing(stage, thin, target), (False, True))
-            return thin if streams else None
+    dims = _streamable(stage, given, target) or _streamable(stage, given.transposed(), target)
+    if not dims or not choose("streams the matrix", _beats_packing(dims, blocked, target), (False, True)):
+        return None
+    (m, n, k), registers = dims.sizes, target.machine.vector_registers
+    with part("streaming"):
+        if streams_along_k(dims):
+            room, multiple = target.l1_bytes // 2, 48
+            vectors = register_n = prefetch = choose("register columns", 3, (2, 4, 6))
+        else:
+            room, multiple = target.l2_bytes // 8, 64  # a wide block makes for long runs of memory
+            vectors = choose("register vectors", registers // 8, (2, 4))
+            register_n = vectors * target.lanes(dtype)
+            k = prefetch = block_size(k, choose("rows at once", 16, (8, 32)))
+        # The accumulators fill the registers, less the vectors of the rhs and one more.
+        most = max(1, min(8, (registers - 1) // vectors - 1))
+        register_m = math.ceil(m / math.ceil(m / choose("register rows", most, range(2, most))))
+    block_n = block_size(n, max(MIN_SIDE, room // dtype.size // m), multiple)
+    return MatmulSchedule(dims, (m, block_n, k), (register_m, register_n), "packed", "streamed", prefetch)
+
+
+def _streamable(stage: Stage, dims: ContractionDims, target: CpuTarget) -> ContractionDims | None:
+    """With one axis for N. None unless M is small, and the rhs is cheap to make in whole vectors."""
+    nodes, m, (k,) = post_order([dims.rhs]), points(dims.m), dims.k
+    loads = [x for x in nodes if x.op is Form.LOAD]
+    if not loads or dims.rhs.reduces or any(x.access.checks for x in loads):
+        return None
+    stride = _source(dims.rhs).access.offset.stride
+    n = min(dims.n, key=lambda axis: abs(stride(axis) or math.inf))
+    vector, across = (k, n) if stride(k) == 1 else (n, k)
+    if (
+        stride(vector) == 1
+        and (stride(across) or 0) > 0
+        and all(x.access.offset.stride(vector) in (0, 1) for x in loads)
+        and weight(x for x in nodes if vector in x.axes) <= _MAX_CONVERSION
+        and m <= 2 * _MAX_M
+        and min(n.extent, k.extent) >= max(MIN_SIDE, m)
+        and m * k.extent * dims.lhs.dtype.size <= target.l2_bytes // 2
+    ):
+        return dims._replace(batch=tuple(x for x in stage.axes if x not in (n, *dims.m)), n=(n,))
     return None
 
 
-def _as_thin(stage: Stage, few: Expr, matrix: Expr, depth: Axis) -> SkinnyMatmul | None:
-    """None unless the matrix is cheap to make, in whole vectors along its depth or its columns."""
-    rows = [x for x in stage.axes if x in few.axes and x not in matrix.axes]
-    columns = [x for x in stage.axes if x in matrix.axes and x not in few.axes]
-    nodes = post_order([matrix])
-    loads = [x for x in nodes if x.op is Form.LOAD]
-    if not (rows and columns and loads) or matrix.reduces or any(x.access.checks for x in loads):
-        return None
-    source = max(loads, key=lambda x: stage.trips(x.axes))
-    column = min(columns, key=lambda axis: abs(source.access.offset.stride(axis) or math.inf))
-    batch = [x for x in stage.axes if x is not column and x not in rows]
-    thin = SkinnyMatmul(few, matrix, batch, rows, column, depth, source)
-    vector, across = (depth, column) if thin.along_depth else (column, depth)
-    is_regular = thin.stride(vector) == 1 and thin.stride(across) > 0
-    is_regular &= all(x.access.offset.stride(vector) in (0, 1) for x in loads)
-    return thin if is_regular and weight(x for x in nodes if vector in x.axes) <= _LIGHT else None
-
-
-def _fits(thin: SkinnyMatmul, target: CpuTarget) -> bool:
-    rows, depth = thin.row_count, thin.depth.extent
-    is_thin = rows <= _MAX_TUNED_ROWS and min(thin.column.extent, depth) >= max(MIN_SIDE, rows)
-    return is_thin and rows * depth * thin.few.dtype.size <= target.l2_bytes // 2
-
-
-def _beats_packing(stage: Stage, thin: SkinnyMatmul, target: CpuTarget) -> bool:
-    # Packing costs the same for any number of rows. Here each total has a cost, for any depth.
-    if thin.row_count > min(_MAX_ROWS, thin.depth.extent // 16 + 4):
+def _beats_packing(dims: ContractionDims, blocked: ContractionDims, target: CpuTarget) -> bool:
+    (m, _, k), source, along_k = dims.sizes, _source(dims.rhs), streams_along_k(dims)
+    # Packing costs the same for any M. Here each accumulator has a cost, for any K.
+    if m > min(_MAX_M, k // 16 + 4):
         return False
-    has_pairs = group_size(thin.few, thin.matrix, thin.depth, target) > 1
-    rows, roles = thin.row_count, find_contraction(stage)
-    if thin.along_depth and roles is not None and roles.column in thin.rows:
-        # The few rows can be the vectors of a blocked product, which then packs only them.
-        if has_pairs or (thin.matrix is thin.source and rows % target.lanes(thin.few.dtype)):
-            return rows < _MAX_ROWS * 3 // 4
-        return thin.matrix is not thin.source or rows < _MAX_ROWS // 2
-    if has_pairs and rows > _MAX_ROWS // 2:  # only packed factors are multiplied in pairs
+    has_pairs, is_load = select_instruction(dims, target.machine).group > 1, dims.rhs is source
+    if along_k and blocked.n[0] in dims.m:
+        # M can be the vector axis of a blocked matmul, which then packs only the small operand.
+        if has_pairs or (is_load and m % target.lanes(dims.lhs.dtype)):
+            return m < _MAX_M * 3 // 4
+        return not is_load or m < _MAX_M // 2
+    if has_pairs and m > _MAX_M // 2:  # only packed operands are multiplied in pairs
         return False
-    if thin.along_depth:
-        return True
-    row_bytes = thin.stride(thin.depth) * thin.source.dtype.size
-    if thin.matrix is not thin.source:
-        return row_bytes > 2 * CACHE_LINE
-    # A plain matrix that stays in the cache is not packed anyway.
-    return row_bytes > 4 * CACHE_LINE and thin.depth.extent >= max(256, target.l2_bytes // 2 // row_bytes)
+    row_bytes = (source.access.offset.stride(dims.k[0]) or 0) * source.dtype.size
+    if along_k or not is_load:
+        return along_k or row_bytes > 2 * CACHE_LINE
+    # A plain rhs that stays in the cache is not packed anyway.
+    return row_bytes > 4 * CACHE_LINE and k >= max(256, target.l2_bytes // 2 // row_bytes)
 
 
-def emit_skinny_matmul(context: Context, stage: Stage, thin: SkinnyMatmul, may_repeat: bool) -> None:
-    evaluator, target = context.evaluator, context.target
-    # Row by row, a wide block of totals makes for long runs of memory.
-    room = target.l1_bytes // 2 if thin.along_depth else target.l2_bytes // 8
-    wanted = max(MIN_SIDE, room // thin.few.dtype.size // thin.row_count)
-    width = block_size(thin.column.extent, wanted, 48 if thin.along_depth else 64)
-    for batch in cover(evaluator, whole(thin.batch), [1] * len(thin.batch), exact=True):
+def emit_skinny(context: Context, stage: Stage, schedule: MatmulSchedule, may_repeat: bool) -> None:
+    dims, evaluator = schedule.dims, context.evaluator
+    for batch in cover(evaluator, whole(dims.batch), [1] * len(dims.batch), exact=True):
         with context.frame():
-            product = _OneOfBatch(context, thin, starts(batch))
-            for (columns,) in cover(evaluator, whole([thin.column]), [width], exact=not may_repeat):
+            matmul = _Skinny(context, schedule, starts(batch))
+            for (columns,) in cover(evaluator, whole(dims.n), [schedule.block[1]], exact=not may_repeat):
                 with context.frame():
-                    totals, block = product.totals(columns), [*whole(thin.rows), columns]
-                    emit_epilogue(context, stage, totals, starts(batch), block, may_repeat)
+                    result, block = matmul.multiply(columns), [*whole(dims.m), columns]
+                    emit_epilogue(context, stage, result, starts(batch), block, may_repeat)
 
 
-class _OneOfBatch:
-    """Copies the few rows, and then gives the totals of any block of columns."""
+class _Skinny:
+    """One matmul of the batch. It packs the lhs once, and then multiplies any block of N."""
 
-    def __init__(self, context: Context, thin: SkinnyMatmul, batch: dict[Axis, Index]) -> None:
-        self._context, self._thin, self._batch = context, thin, batch
-        self._dtype, self._registers = thin.few.dtype, context.target.machine.vector_registers
-        self._lanes = context.target.lanes(self._dtype)
-        self._few = self._local_rows(thin.depth.extent)
-        (row_axes, row), k = counters(whole(thin.rows)), Axis(thin.depth.extent)
-        (value,) = Substitution(batch | starts(whole([*thin.rows, thin.depth]), [*row_axes, k]))([thin.few])
-        copy = e.store(flat(self._few.array, row * self._few.outer + k.index), value)
-        with part("packing left"):
-            context.nest(nest_of([*row_axes, k], [copy]), True)
+    def __init__(self, context: Context, schedule: MatmulSchedule, batch: dict[Axis, Index]) -> None:
+        self._context, self._schedule, self._batch, dims = context, schedule, batch, schedule.dims
+        self._dims, self._dtype, self._along_k = dims, dims.lhs.dtype, streams_along_k(dims)
+        self._lhs = self._local_rows(dims.k[0].extent)
+        (row_axes, row), k = counters(whole(dims.m)), Axis(dims.k[0].extent)
+        (value,) = Substitution(batch | starts(whole(dims.m + dims.k), [*row_axes, k]))([dims.lhs])
+        copy = e.store(flat(self._lhs.array, row * self._lhs.outer + k.index), value)
+        context.nest(nest_of([*row_axes, k], [copy]), True)
 
-    def totals(self, columns: Span) -> Matrix:
-        totals = self._local_rows(columns.size)
-        with part("streaming"):
-            (self._sum_along_depth if self._thin.along_depth else self._sum_row_by_row)(totals, columns)
-        return totals
+    def multiply(self, columns: Span) -> Matrix:
+        result, k, step = self._local_rows(columns.size), whole(self._dims.k), self._schedule.block[2]
+        if self._along_k:
+            self._multiply_block(result, columns, k[0])
+            return result
+        array, steps = result.array, -(-k[0].size // step)
+        accumulator = TileAccumulator(self._context, Op.ADD, array, ZERO, array.size, steps, step)
+        accumulator.fill(e.constant(0, self._dtype))
+        for (block,) in cover(self._context.evaluator, k, [step], exact=True):
+            with accumulator.step():
+                self._multiply_block(result, columns, block)
+        accumulator.finish()
+        return result
 
     def _local_rows(self, length: int) -> Matrix:
-        """Rows an odd number of cache lines apart, so that they do not compete for a place in the cache."""
+        """M rows, an odd number of cache lines apart, so that they fall in different cache sets."""
         line = CACHE_LINE // self._dtype.size
         stride = (-(-length // line) | 1) * line
         return Matrix(
-            self._context.local(Array(self._dtype, (self._thin.row_count * stride,))), ZERO, stride, 1
+            self._context.local(Array(self._dtype, (points(self._dims.m) * stride,))), ZERO, stride, 1
         )
 
-    def _sum_along_depth(self, totals: Matrix, columns: Span) -> None:
-        across = choose("register columns", 3, (2, 4, 6))
-        splits = Split(1, across), self._row_split(across), Split(self._lanes)
-        ahead = across * self._thin.stride(self._thin.column)
-        self._multiply(totals, columns, whole([self._thin.depth])[0], splits, ahead)
-
-    def _sum_row_by_row(self, totals: Matrix, columns: Span) -> None:
-        thin, array = self._thin, totals.array
-        vectors = choose("register vectors", self._registers // 8, (2, 4))
-        step = block_size(thin.depth.extent, choose("rows at once", 16, (8, 32)))
-        splits = Split(vectors * self._lanes), self._row_split(vectors), Split()
-        steps = -(-thin.depth.extent // step)
-        accumulator = TileAccumulator(self._context, Op.ADD, array, ZERO, array.size, steps, step)
-        accumulator.fill(e.constant(0, self._dtype))
-        for (depth,) in cover(self._context.evaluator, whole([thin.depth]), [step], exact=True):
-            with accumulator.step():
-                self._multiply(totals, columns, depth, splits, step * thin.stride(thin.depth))
-        accumulator.finish()
-
-    def _row_split(self, vectors: int) -> Split:
-        """Even blocks of rows whose totals fill the registers, less the matrix's vectors and one more."""
-        rows, most = self._thin.row_count, max(1, min(8, (self._registers - 1) // vectors - 1))
-        most = choose("register rows", most, range(2, most))
-        return Split(1, math.ceil(rows / math.ceil(rows / most)))
-
-    def _multiply(
-        self, totals: Matrix, columns: Span, depth: Span, splits: tuple[Split, ...], ahead: int
-    ) -> None:
-        """`splits` are those of the columns, the rows and the depth. `ahead` counts elements to prefetch."""
-        thin, dtype, evaluator = self._thin, self._dtype, self._context.evaluator
-        column, row, k = axes = [Axis(columns.size), Axis(thin.row_count), Axis(depth.size, 1)]
-        few = e.load(flat(self._few.array, row.index * self._few.outer + depth.start + k.index))
-        (matrix,) = Substitution(self._batch | starts([columns, depth], [column, k]))([thin.matrix])
-        place = flat(totals.array, row.index * totals.outer + column.index)
-        initial = e.constant(0, dtype) if thin.along_depth else e.load(place)
-        total = e.reduce(dtype, (initial, e.apply(Op.MUL, dtype, few, matrix)), Reduction((k,), Op.ADD))
-        nest, schedule = (
-            nest_of([column, row], [e.store(place, total)]),
-            Schedule(axes, dict(zip(axes, splits))),
-        )
-        before, array = evaluator.lookahead, thin.source.access.array
-        evaluator.lookahead = {array: ahead * array.dtype.size}
-        emit_nest(evaluator, nest, schedule, may_repeat=thin.along_depth)
-        evaluator.lookahead = before
+    def _multiply_block(self, result: Matrix, columns: Span, block: Span) -> None:
+        dims, dtype, (register_m, register_n) = self._dims, self._dtype, self._schedule.registers
+        n, m, k = axes = [Axis(columns.size), Axis(points(dims.m)), Axis(block.size, 1)]
+        lhs = e.load(flat(self._lhs.array, m.index * self._lhs.outer + block.start + k.index))
+        (rhs,) = Substitution(self._batch | starts([columns, block], [n, k]))([dims.rhs])
+        place = flat(result.array, m.index * result.outer + n.index)
+        initial = e.constant(0, dtype) if self._along_k else e.load(place)
+        total = e.reduce(dtype, (initial, e.apply(Op.MUL, dtype, lhs, rhs)), Reduction((k,), Op.ADD))
+        splits = {m: Split(1, register_m), n: Split(register_n)}
+        if self._along_k:
+            splits |= {n: Split(1, register_n), k: Split(self._context.target.lanes(dtype))}
+        source = _source(dims.rhs).access
+        row_bytes = (
+            source.offset.stride((dims.n if self._along_k else dims.k)[0]) or 0
+        ) * source.array.dtype.size
+        schedule = Schedule(axes, splits, prefetch_bytes={source.array: self._schedule.prefetch * row_bytes})
+        emit_nest(self._context.evaluator, nest_of([n, m], [e.store(place, total)]), schedule, self._along_k)

@@ -6,9 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiling import program_of
-
-from jax_tenon.compiler.targets.cpu import tasks as tiling
+from compiling import schedules_of
 
 FORMS = ["mk,kn->mn", "km,kn->mn", "km,nk->mn", "bkm,bkn->bmn", "bmk,nk->bmn", "bkm,kn->bnm"]
 
@@ -28,13 +26,11 @@ def test_any_size_gives_numpys_answer(seed):
 
 @pytest.mark.parametrize("threads", [2, 3, 4])
 @pytest.mark.parametrize("target", ["avx2", "avx512"])
-def test_the_busiest_thread_does_little_more_than_its_share(target, threads, monkeypatch):
-    chosen, choose = [], tiling.matmul_cuts
-    monkeypatch.setattr(tiling, "matmul_cuts", lambda *xs: chosen.append(cuts := choose(*xs)) or cuts)
+def test_the_busiest_thread_does_little_more_than_its_share(target, threads):
     for size in np.random.default_rng(threads).integers(256, 900, 5).tolist():
         square = jax.ShapeDtypeStruct((size, size), np.float32)
-        program_of(jnp.matmul, square, square, target=target, threads=threads)
-        cuts = chosen.pop()
-        tiles = math.prod(math.ceil(axis.extent / n) for axis, n in cuts.items())
-        share = math.ceil(tiles / threads) * math.prod(n / axis.extent for axis, n in cuts.items())
-        assert share * threads < 1.15, (size, list(cuts.values()))
+        (kernel,) = schedules_of(jnp.matmul, square, square, target=target, threads=threads)
+        share = math.ceil(kernel.grid.tiles / threads) * math.prod(
+            x.size / x.extent for x in kernel.grid.tilings
+        )
+        assert share * threads < 1.15, str(kernel)

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiling import TARGETS, program_of
+from compiling import TARGETS, matmuls_of
 from jax import lax
 
-from jax_tenon.compiler.targets.cpu import kernel
+from jax_tenon.compiler.targets.cpu.matmul.skinny import streams_along_k
 
 FORMS = ["mk,kn->mn", "mk,nk->mn", "km,kn->nm", "km,nk->nm", "bmk,bnk->bmn", "amk,kn->amn", "mk,bkn->mbn"]
 STORED = [np.float32, jnp.bfloat16, np.float16, np.int8]
@@ -70,26 +70,19 @@ def test_doubles_keep_a_nan_to_its_own_column(form):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("form", FORMS[:2])
-def test_only_a_small_batch_streams(form, target, monkeypatch):
-    streamed, emit = [], kernel.emit_skinny_matmul
-
-    def record(context, stage, thin, may_repeat):
-        streamed.append((thin.row_count, thin.along_depth))
-        emit(context, stage, thin, may_repeat)
-
-    monkeypatch.setattr(kernel, "emit_skinny_matmul", record)
+def test_only_a_small_batch_streams(form, target):
     w = jax.ShapeDtypeStruct((512, 512), jnp.bfloat16)
-    for rows in (8, 200):
-        program_of(lambda x, w: jnp.einsum(form, x, w), np.zeros((rows, 512), np.float32), w, target=target)
-    assert streamed == [(8, form == "mk,nk->mn")]
+    few, many = (
+        matmuls_of(lambda x, w: jnp.einsum(form, x, w), np.zeros((m, 512), np.float32), w, target=target)[0]
+        for m in (8, 200)
+    )
+    assert (few.rhs, few.dims.sizes[0], streams_along_k(few.dims)) == ("streamed", 8, form == "mk,nk->mn")
+    assert many.rhs != "streamed"
 
 
 @pytest.mark.parametrize(("outputs", "streams"), [(8, True), (32, False)])
-def test_a_narrow_layer_streams_only_until_it_fills_vectors(outputs, streams, monkeypatch):
-    streamed, emit = [], kernel.emit_skinny_matmul
-    monkeypatch.setattr(kernel, "emit_skinny_matmul", lambda *xs: streamed.append(emit(*xs)))
+def test_a_narrow_layer_streams_only_until_it_fills_vectors(outputs, streams):
     rng = np.random.default_rng(0)
     x, w = whole(rng, 131, 1500), whole(rng, 1500, outputs)
-    program_of(jnp.matmul, x, w)
-    assert bool(streamed) == streams
+    assert (matmuls_of(jnp.matmul, x, w)[0].rhs == "streamed") == streams
     np.testing.assert_array_equal(jnp.matmul(x, w), x @ w)

@@ -1,0 +1,98 @@
+"""Writes one task of a kernel as LLVM IR, from its schedule."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from jax_tenon.compiler.llvm.values import Value
+from jax_tenon.compiler.loops.nest import emit_nest, verify_accumulation
+from jax_tenon.compiler.loops.schedule import Schedule
+from jax_tenon.compiler.targets.cpu.context import Context
+from jax_tenon.compiler.targets.cpu.kernel import Kernel
+from jax_tenon.compiler.targets.cpu.matmul.blocked import emit_blocked
+from jax_tenon.compiler.targets.cpu.matmul.skinny import emit_skinny
+from jax_tenon.compiler.targets.cpu.planning import KernelSchedule, TileSchedule
+from jax_tenon.compiler.targets.cpu.sort import emit_sort
+from jax_tenon.compiler.targets.cpu.tile_accumulator import TileAccumulator
+
+
+def emit_kernel(context: Context, kernel: Kernel, schedule: KernelSchedule, task: Value) -> None:
+    with context.evaluator.scope(schedule.grid.task, task):
+        accumulators = list(_partial_accumulators(context, kernel))
+        for _ in _tile_loop(context, kernel, schedule, task):
+            with ExitStack() as steps:
+                for accumulator in accumulators:
+                    steps.enter_context(accumulator.step())
+                for tile in schedule.tiles:
+                    _emit_tile(context, kernel, schedule, tile)
+        for accumulator in accumulators:
+            accumulator.finish()
+
+
+def _partial_accumulators(context: Context, kernel: Kernel) -> Iterator[TileAccumulator]:
+    """This task's piece of each array of partial results, which each of its tiles adds to."""
+    tilings, task, parts = kernel.grid
+    piece = task.index % parts * (task.extent // parts) + task.index // parts
+    for stage, cut in kernel.members:
+        sizes = {axis: tiling.size for axis, tiling in zip(cut, tilings, strict=True)}
+        for store in stage.stores:
+            if (array := store.access.array) in kernel.partials:
+                reduction, size = store.operands[0].reduction, array.size // task.extent
+                steps, terms = (
+                    -(-kernel.grid.tiles // task.extent),
+                    math.prod(sizes.get(x, x.extent) for x in reduction.axes),
+                )
+                accumulator = TileAccumulator(
+                    context, reduction.combiner, array, piece * size, size, steps, terms
+                )
+                accumulator.fill(kernel.partials[array])
+                yield accumulator
+
+
+def _tile_loop(context: Context, kernel: Kernel, schedule: KernelSchedule, task: Value) -> Iterator[None]:
+    """Yields inside a loop over this task's tiles, with the counters bound."""
+    counters, tiles, tasks = schedule.counters, schedule.grid.tiles, schedule.grid.task.extent
+
+    def bind(number: Value) -> None:
+        for counter in reversed(counters[1:]):
+            context.evaluator.bound[counter], number = number % counter.extent, number / counter.extent
+        context.evaluator.bound.update(dict.fromkeys(counters[:1], number))
+
+    if tiles == tasks:
+        yield bind(task)
+        return
+    begin, end = task * tiles / tasks, (task + 1) * tiles / tasks
+    with context.function.loop(begin, end, max_trips=-(-tiles // tasks)) as tile:
+        written = {array.buffer.final for array in kernel.writes}
+        context.tile_counters = counters
+        context.inputs = {array for array in kernel.reads if array.buffer.final not in written}
+        yield bind(tile)
+
+
+def _emit_tile(context: Context, kernel: Kernel, schedule: KernelSchedule, tile: TileSchedule) -> None:
+    f, evaluator, may_repeat = context.function, context.evaluator, schedule.may_repeat
+    overlaps = may_repeat and any(extent % size for extent, size in schedule.grid.tilings)
+    last_user = {x: stage for stage in kernel.stages for x in (*stage.writes, *stage.reads)}
+    with context.frame(), ExitStack() as conditions:
+        for counter, interval in zip(schedule.counters, tile.intervals, strict=True):
+            if interval.is_last is not None:
+                is_last = evaluator.bound[counter].eq(counter.extent - 1)
+                conditions.enter_context(f.when(is_last if interval.is_last else ~is_last))
+        for whole, (stage, how) in zip(kernel.stages, tile.stages, strict=True):
+            for array in filter(tile.transient.__contains__, whole.writes):
+                context.local(tile.transient[array])
+            verify_accumulation(evaluator, stage)
+            with f.section(), evaluator.scope():
+                if how is None:
+                    emit_sort(context, stage)
+                elif isinstance(how, Schedule):
+                    emit_nest(evaluator, stage, how, may_repeat)
+                elif how.rhs == "streamed":
+                    emit_skinny(context, stage, how, may_repeat)
+                else:
+                    emit_blocked(context, stage, how, overlaps, may_repeat)
+            for array, kept in tile.transient.items():
+                if last_user[array] is whole:
+                    context.release(kept)

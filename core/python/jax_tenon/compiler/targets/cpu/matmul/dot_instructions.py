@@ -1,0 +1,121 @@
+"""The table of dot instructions, which multiply several narrow elements in each 32-bit lane and add them.
+
+To add one, write its `emit` and put a row in `DOT_INSTRUCTIONS`. Packing and the microkernel follow the row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jax_tenon.compiler.graph.ops import Op
+from jax_tenon.compiler.graph.types import BF16, F32, I8, I16, I32, U8, DType
+from jax_tenon.compiler.llvm import shuffles
+from jax_tenon.compiler.llvm.arithmetic import apply
+from jax_tenon.compiler.llvm.machine import Machine
+from jax_tenon.compiler.llvm.values import Value
+from jax_tenon.compiler.loops import expr as e
+from jax_tenon.compiler.loops.contraction import ContractionDims
+from jax_tenon.compiler.loops.expr import Expr
+from jax_tenon.compiler.loops.index import Axis
+from jax_tenon.compiler.loops.substitution import Substitution
+
+
+class DotInstruction(NamedTuple):
+    name: str  # part of the microkernel's symbol, so each is different
+    emit: Callable[[Value, Value, Value], Value]  # a scalar of lhs, a vector of rhs, and the accumulator
+    group: int = 1  # steps of K in each lane
+    accumulator: DType | None = None
+    lhs: tuple[DType, ...] = ()  # the types that each operand may have been widened from
+    rhs: tuple[DType, ...] = ()
+    is_available: Callable[[Machine], bool] = lambda _: True
+
+
+def _multiply_add(lhs: Value, rhs: Value, acc: Value) -> Value:
+    if acc.dtype.is_float:
+        return apply(Op.MUL_ADD, [lhs, rhs, acc], acc.dtype)
+    return apply(Op.ADD, [apply(Op.MUL, [lhs, rhs], acc.dtype), acc], acc.dtype)
+
+
+def _pmaddwd(lhs: Value, rhs: Value, acc: Value) -> Value:
+    """LLVM matches this pattern, and with the sum makes vpdpwssd where there is one."""
+    products = lhs.splat(rhs.lanes).bitcast(I16).cast(I32) * rhs.bitcast(I16).cast(I32)
+    even, odd = (products.shuffle(range(i, products.lanes, 2)) for i in range(2))
+    return acc + (even + odd)
+
+
+def _vdpbf16ps(lhs: Value, rhs: Value, acc: Value) -> Value:
+    """It flushes subnormals to zero, as all our arithmetic does."""
+    f, name, kind = lhs.function, "llvm.x86.avx512bf16.dpbf16ps.512", "<32 x bfloat>"
+    before, *pairs = (shuffles.widen(y, 16, 0) for y in (acc, lhs.splat(16), rhs))
+    a, b = (f.effect(f"bitcast {y} to {kind}", y.dtype).text for y in pairs)
+    f.module.declarations[name] = f"declare {before.type} @{name}({before.type}, {kind}, {kind})"
+    after = f.effect(f"call {before.type} @{name}({before}, {kind} {a}, {kind} {b})", F32, 16)
+    return after.shuffle(range(rhs.lanes))
+
+
+def _vpdpbusd(unsigned: Value, signed: Value, acc: Value) -> Value:
+    """It wraps round, as a sum of int32 does."""
+    f, whole = acc.function, acc.function.machine.vector_bytes // 4
+    operands = (shuffles.widen(y.splat(acc.lanes), whole, 0) for y in (acc, unsigned, signed))
+    return f.call_pure(f"llvm.x86.avx512.vpdpbusd.{32 * whole}", I32, whole, *operands).shuffle(
+        range(acc.lanes)
+    )
+
+
+def _vpdpbusd_swapped(signed: Value, unsigned: Value, acc: Value) -> Value:
+    return _vpdpbusd(unsigned, signed, acc)
+
+
+def _sdot(lhs: Value, rhs: Value, acc: Value) -> Value:
+    f, lanes = lhs.function, rhs.lanes
+    rhs, acc = (shuffles.widen(y, -(-lanes // 4) * 4, 0) for y in (rhs, acc))
+    name, registers = "llvm.aarch64.neon.sdot.v4i32.v16i8", []
+    for start in range(0, lanes, 4):
+        before, four = (y.shuffle(range(start, start + 4)) for y in (acc, rhs))
+        registers.append(f.call_pure(name, I32, 4, before, four.bitcast(I8), lhs.splat(4).bitcast(I8)))
+    return shuffles.concatenate(registers).shuffle(range(lanes))
+
+
+MULTIPLY_ADD = DotInstruction("fma", _multiply_add)
+# The first that fits is taken.
+DOT_INSTRUCTIONS = (
+    DotInstruction("vdpbf16ps", _vdpbf16ps, 2, F32, (BF16,), (BF16,), lambda m: "avx512bf16" in m.features),
+    DotInstruction("vpdpbusd", _vpdpbusd, 4, I32, (U8,), (I8,), lambda m: m.has_vnni),
+    DotInstruction("vpdpbusd_swapped", _vpdpbusd_swapped, 4, I32, (I8,), (U8,), lambda m: m.has_vnni),
+    DotInstruction("sdot", _sdot, 4, I32, (I8,), (I8,), lambda m: "dotprod" in m.features),
+    DotInstruction("pmaddwd", _pmaddwd, 2, I32, (I8, U8, I16), (I8, U8, I16), lambda m: m.is_x86),
+)
+
+
+def select_instruction(dims: ContractionDims, machine: Machine) -> DotInstruction:
+    lhs, rhs = (x.operands[0].dtype if x.op is Op.CONVERT else None for x in (dims.lhs, dims.rhs))
+    for row in DOT_INSTRUCTIONS:
+        takes_types = row.accumulator is dims.lhs.dtype and lhs in row.lhs and rhs in row.rhs
+        if takes_types and dims.k[-1].extent % row.group == 0 and row.is_available(machine):
+            return row
+    return MULTIPLY_ADD
+
+
+def group_along_k(dims: ContractionDims, group: int) -> ContractionDims:
+    """The same matmul over 32-bit words, each of which holds `group` neighbours along K."""
+    if group == 1:
+        return dims
+    last, bits = dims.k[-1], 32 // group
+    words = Axis(last.extent // group, last.nesting)
+
+    def packed(x: Expr) -> Expr:
+        if x.dtype is F32:
+            x = e.apply(Op.CONVERT, I32, e.apply(Op.BITCAST, I16, x.operands[0]))
+        for i in range(group):
+            (field,) = Substitution({last: words.index * group + i})([x])
+            field = e.apply(Op.AND, I32, field, e.constant((1 << bits) - 1, I32)) if i < group - 1 else field
+            if i == 0:
+                word = field
+            else:
+                word = e.apply(
+                    Op.OR, I32, word, e.apply(Op.SHIFT_LEFT, I32, field, e.constant(bits * i, I32))
+                )
+        return word
+
+    return dims._replace(lhs=packed(dims.lhs), rhs=packed(dims.rhs), k=(*dims.k[:-1], words))

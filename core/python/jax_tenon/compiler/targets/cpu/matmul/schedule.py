@@ -1,0 +1,51 @@
+"""How one core runs a matmul. `planning.py` chooses it, and `blocked.py` or `skinny.py` emits it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from jax_tenon.compiler.loops.contraction import ContractionDims
+from jax_tenon.compiler.loops.expr import Expr, Form, post_order
+from jax_tenon.compiler.loops.index import Axis
+from jax_tenon.compiler.targets.cpu.matmul.dot_instructions import MULTIPLY_ADD, DotInstruction
+
+
+@dataclass(frozen=True)
+class MatmulSchedule:
+    dims: ContractionDims  # with one axis for N, and the others outermost first
+    block: tuple[int, int, int]  # the cache block: M, N and K
+    registers: tuple[int, int]  # the register block: M and N
+    lhs: Literal["in place", "packed"]  # in place only if it is a plain load with even strides
+    rhs: Literal["in place", "packed", "streamed"]  # a skinny matmul streams it, and converts it in registers
+    prefetch: int  # the prefetch distance, in rows of the rhs as it lies in memory
+    instruction: DotInstruction = MULTIPLY_ADD
+    k_unroll: int = 1
+    lhs_panel: int = 0  # rows in each panel of a packed lhs, or 0 for no panels
+    accumulated_rows: int = 0  # of the result, kept in cache while K takes several blocks
+    n_outermost: bool = False  # of the two loops over register blocks
+
+    def __str__(self) -> str:
+        sizes, block, registers = (
+            " x ".join(map(str, x)) for x in (self.dims.sizes, self.block, self.registers)
+        )
+        return (
+            f"matmul {sizes}: block {block}, registers {registers}, {self.instruction.name}, "
+            f"lhs {self.lhs}, rhs {self.rhs}, K unrolled {self.k_unroll}, prefetch {self.prefetch}"
+        )
+
+
+def stride(x: Expr, axis: Axis) -> int:
+    """The stride along the axis of the largest array that the expression accesses along it, or 0."""
+    accesses = (
+        [x] if x.op is Form.STORE else [y for y in post_order([x]) if y.op is Form.LOAD and axis in y.axes]
+    )
+    if not accesses:
+        return 0
+    found = max(accesses, key=lambda y: y.access.array.size).access.offset.stride(axis)
+    return 1 << 40 if found is None else abs(found)
+
+
+def is_contiguous(x: Expr, axes: Sequence[Axis]) -> bool:
+    return any(stride(x, axis) == 1 for axis in axes)
