@@ -1,15 +1,16 @@
+#include <doctest/doctest.h>
 #include <algorithm>
 #include <numeric>
 #include <random>
 
 #include "base/digest.h"
 #include "base/strided_copy.h"
-#include "check.h"
+#include "fails_with.h"
 
 namespace tenon::testing {
 namespace {
 
-TEST(base, DigestIsBlake2b) {
+TEST_CASE("digest is BLAKE2b") {
   // From Python's hashlib.blake2b(b"a" * size, digest_size=32).
   const auto digest = [](size_t size) { return Digest(std::string(size, 'a')); };
   CHECK(digest(0) == "0e5751c026e543b2e8ab2eb06099daa1d1e5df47778f7787faab45cdf12fe3a8");
@@ -21,7 +22,7 @@ TEST(base, DigestIsBlake2b) {
         "d55ca9533089eeae2341a2087fffd57220a62239638b02bcd05334046fd18395");
 }
 
-TEST(base, SizesAreChecked) {
+TEST_CASE("sizes are checked") {
   const ElementType& element = ElementType::Named("float32");
   const auto size = [&](const std::vector<int64_t>& dims) {
     return ArrayType(element, dims).bytes();
@@ -34,7 +35,7 @@ TEST(base, SizesAreChecked) {
   CHECK_FAILS(kUnimplemented, "float7", ElementType::Named("float7"));
 }
 
-TEST(base, StridedCopyReadsAnyView) {
+TEST_CASE("strided copy reads any view") {
   std::mt19937 random(1);
   for (int round = 0; round < 300; ++round) {
     const char* names[] = {"int8", "int16", "int32", "int64", "complex128"};

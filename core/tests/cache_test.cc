@@ -1,8 +1,9 @@
+#include <doctest/doctest.h>
 #include <cstdlib>
 #include <filesystem>
 #include <thread>
 
-#include "check.h"
+#include "fails_with.h"
 #include "programs.h"
 #include "runtime/compiler.h"
 
@@ -20,7 +21,7 @@ struct TemporaryCache {
   DiskCache disk{{.folder = NewFolder(), .capacity = 64 << 10}};
 };
 
-TEST(cache, EachPartOfTheKeyCounts) {
+TEST_CASE("each part of the key counts") {
   TemporaryCache cache;
   EchoHost host;
   const auto compiles = [&](const char* backend, size_t size, const char* target) {
@@ -28,13 +29,16 @@ TEST(cache, EachPartOfTheKeyCounts) {
     Compiler(backend, host, &cache.disk).Compile(Quadruple(size), target);
     return host.compiles > before;
   };
-  CHECK(compiles("a", 1, "t") && !compiles("a", 1, "t"));
-  CHECK(compiles("b", 1, "t") && compiles("a", 2, "t") && compiles("a", 1, "u"));
+  CHECK(compiles("a", 1, "t"));
+  CHECK(!compiles("a", 1, "t"));
+  CHECK(compiles("b", 1, "t"));
+  CHECK(compiles("a", 2, "t"));
+  CHECK(compiles("a", 1, "u"));
   host.version = "2";
   CHECK(compiles("a", 1, "t"));
 }
 
-TEST(cache, AnEntryThatIsNoProgramIsReplaced) {
+TEST_CASE("an entry that is no program is replaced") {
   TemporaryCache cache;
   EchoHost host;
   const std::string key = Compiler("a", host, nullptr).Compile(Quadruple(1), "t")->key;
@@ -43,7 +47,7 @@ TEST(cache, AnEntryThatIsNoProgramIsReplaced) {
   CHECK(cache.disk.Find(key) == Quadruple(1));
 }
 
-TEST(cache, ThreadsShareACompilerAndAFullDisk) {
+TEST_CASE("threads share a compiler and a full disk") {
   TemporaryCache cache;
   EchoHost host;
   Compiler shared("a", host, &cache.disk);
@@ -60,7 +64,7 @@ TEST(cache, ThreadsShareACompilerAndAFullDisk) {
   }
 }
 
-TEST(cache, ASavedProgramIsUsedOnlyWhereItWasMade) {
+TEST_CASE("a saved program is used only where it was made") {
   const Bytes source = Quadruple(1);
   const Bytes program = Quadruple(2);
   const std::string bytes = WriteSaved({source, "", "a", "1", "t", program});
@@ -69,13 +73,15 @@ TEST(cache, ASavedProgramIsUsedOnlyWhereItWasMade) {
     return Bytes(
         Compiler(backend, host, nullptr).Restore(ReadSaved(bytes), target)->program.encoded);
   };
-  CHECK(restored("a", "t") == program && host.compiles == 0);
-  CHECK(restored("b", "t") == source && restored("a", "u") == source);
+  CHECK(restored("a", "t") == program);
+  CHECK(host.compiles == 0);
+  CHECK(restored("b", "t") == source);
+  CHECK(restored("a", "u") == source);
   host.version = "2";
   CHECK(restored("a", "t") == source);
 }
 
-TEST(cache, EveryChangeToASavedFileIsNoticed) {
+TEST_CASE("every change to a saved file is noticed") {
   const std::string bytes = WriteSaved({"source", "", "a", "1", "t", "program"});
   const auto refused = [](const std::string& damaged) {
     try {
@@ -85,11 +91,13 @@ TEST(cache, EveryChangeToASavedFileIsNoticed) {
       return true;
     }
   };
-  CHECK(!refused(bytes) && refused(bytes + '\0'));
+  CHECK(!refused(bytes));
+  CHECK(refused(bytes + '\0'));
   for (size_t at = 0; at < bytes.size(); ++at) {
     std::string flipped = bytes;
     flipped[at] ^= 1;
-    CHECK(refused(flipped) && refused(bytes.substr(0, at)));
+    CHECK(refused(flipped));
+    CHECK(refused(bytes.substr(0, at)));
   }
   CHECK_FAILS(kFailedPrecondition, "version 2", ReadSaved("TENONEXE" + U32(2)));
 }

@@ -1,7 +1,8 @@
+#include <doctest/doctest.h>
 #include <random>
 
 #include "cache/executable_cache.h"
-#include "check.h"
+#include "fails_with.h"
 #include "pjrt/messages.h"
 #include "programs.h"
 
@@ -19,16 +20,19 @@ Bytes EveryKindOfStep() {
                        CallStep("target", 2, x, writer.Output(2))});
 }
 
-TEST(format, AProgramIsReadAndMeasured) {
+TEST_CASE("a program is read and measured") {
   const Executable executable("key", EveryKindOfStep());
   const MemoryUse use = MeasureMemory(executable);
-  CHECK(use.arguments == 8 && use.outputs == 16 && use.aliased == 8 && use.arena == 64);
+  CHECK(use.arguments == 8);
+  CHECK(use.outputs == 16);
+  CHECK(use.aliased == 8);
+  CHECK(use.arena == 64);
   CHECK(EstimateCost(executable.program).flops == (3 * 2) + 1 + 2);
   CHECK(Describe(executable).find("copy constant1 to arena[0:8]") != std::string::npos);
   CHECK(reinterpret_cast<uintptr_t>(executable.program.slots[1].constant->data()) % 64 == 0);
 }
 
-TEST(format, EveryPrefixIsRefused) {
+TEST_CASE("every prefix is refused") {
   const Bytes bytes = EveryKindOfStep();
   for (size_t size = 0; size < bytes.size(); ++size) {
     CHECK_FAILS(kInvalidArgument, "Malformed", ReadProgram(bytes.substr(0, size)));
@@ -36,7 +40,7 @@ TEST(format, EveryPrefixIsRefused) {
   CHECK_FAILS(kInvalidArgument, "follow its end", ReadProgram(bytes + "x"));
 }
 
-TEST(format, DamageIsRefusedOrLeavesAWellFormedProgram) {
+TEST_CASE("damage is refused or leaves a well formed program") {
   std::mt19937 random(2);
   int refused = 0;
   constexpr int kRounds = 5000;
@@ -53,10 +57,11 @@ TEST(format, DamageIsRefusedOrLeavesAWellFormedProgram) {
       ++refused;
     }
   }
-  CHECK(refused > kRounds / 2 && refused < kRounds);
+  CHECK(refused > kRounds / 2);
+  CHECK(refused < kRounds);
 }
 
-TEST(format, EachRuleIsNamed) {
+TEST_CASE("each rule is named") {
   ProgramWriter writer;
   const size_t x = writer.Parameter(2);
   const size_t c = writer.Constant({1, 2});
@@ -84,19 +89,22 @@ TEST(format, EachRuleIsNamed) {
   CHECK_FAILS(kInvalidArgument, "two outputs", read(FailStep()));
 }
 
-TEST(format, TheCacheDropsWhatWasUsedLongestAgo) {
+TEST_CASE("the cache drops what was used longest ago") {
   const auto make = [](const char* key) { return std::make_shared<Executable>(key, Quadruple(1)); };
   ExecutableCache cache(2 * ExecutableCache::Weight(*make("a")));
   cache.Insert(make("a"));
   cache.Insert(make("b"));
   CHECK(cache.Find("a") != nullptr);
   cache.Insert(make("c"));
-  CHECK(cache.Find("a") != nullptr && cache.Find("b") == nullptr && cache.Find("c") != nullptr);
+  CHECK(cache.Find("a") != nullptr);
+  CHECK(cache.Find("b") == nullptr);
+  CHECK(cache.Find("c") != nullptr);
 
   ProgramWriter large;
   large.Constant(Integers(10'000));
   cache.Insert(std::make_shared<Executable>("large", large.Write({})));
-  CHECK(cache.Find("large") == nullptr && cache.Find("a") != nullptr);
+  CHECK(cache.Find("large") == nullptr);
+  CHECK(cache.Find("a") != nullptr);
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
 // Uses the C API as a client with no Python would.
+#include <doctest/doctest.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -6,7 +7,7 @@
 #include <future>
 #include <random>
 
-#include "check.h"
+#include "fails_with.h"
 #include "fake_driver.h"
 #include "pjrt/api.h"
 #include "pjrt/messages.h"
@@ -100,7 +101,7 @@ Integers RunReversed(PJRT_Client* client, PJRT_LoadedExecutable* executable, int
   return got;
 }
 
-TEST(pjrt, EveryEntryExistsAndRefusesAShortStruct) {
+TEST_CASE("every entry exists and refuses a short struct") {
   using Entry = PJRT_Error* (*)(PJRT_Plugin_Initialize_Args*);
   const auto* table = reinterpret_cast<const char*>(&Api());
   for (size_t at = offsetof(PJRT_Api, PJRT_Error_GetCode); at < Api().struct_size; at += 8) {
@@ -109,7 +110,7 @@ TEST(pjrt, EveryEntryExistsAndRefusesAShortStruct) {
     CHECK(entry != nullptr);
     try {
       Call(entry, {.struct_size = 8});
-      CHECK(false);
+      FAIL_CHECK("The entry at offset ", at, " took a short struct.");
     } catch (const Error& error) {
       CHECK(std::string_view(error.what()).find("PJRT_") != std::string_view::npos);
     }
@@ -117,7 +118,7 @@ TEST(pjrt, EveryEntryExistsAndRefusesAShortStruct) {
   CHECK_FAILS(kUnimplemented, "PJRT_Client_DmaMap", CALL(PJRT_Client_DmaMap));
 }
 
-TEST(pjrt, ProgramsRunWhereTheyAreAssigned) {
+TEST_CASE("programs run where they are assigned") {
   PJRT_Client* client = NewClient();
   const auto assigned = [](int device) {
     return ProtoWriter().Message(
@@ -130,8 +131,8 @@ TEST(pjrt, ProgramsRunWhereTheyAreAssigned) {
 
   const Integers expected = {16, 12, 8, 4};
   CHECK(RunReversed(client, second, 1) == expected);
-  CHECK(RunReversed(client, portable, 0) == expected &&
-        RunReversed(client, portable, 1) == expected);
+  CHECK(RunReversed(client, portable, 0) == expected);
+  CHECK(RunReversed(client, portable, 1) == expected);
   CHECK_FAILS(kInvalidArgument, "compiled for tenon_fake:1", RunReversed(client, second, 0));
   CALL(PJRT_LoadedExecutable_Delete, .executable = second);
   CHECK_FAILS(kInvalidArgument, "deleted", RunReversed(client, second, 1));
@@ -146,7 +147,7 @@ TEST(pjrt, ProgramsRunWhereTheyAreAssigned) {
   CHECK(FakeLiveObjects() == 0);
 }
 
-TEST(pjrt, WhatAClientNeverDestroysIsReleasedAtExitButNotByAForkedChild) {
+TEST_CASE("what a client never destroys is released at exit but not by a forked child") {
   PJRT_Client* client = NewClient();
   PJRT_LoadedExecutable* executable = CompileFor(client, Quadruple(4), {});
   RunReversed(client, executable, 0);
@@ -170,18 +171,19 @@ TEST(pjrt, WhatAClientNeverDestroysIsReleasedAtExitButNotByAForkedChild) {
   }
   int status = -1;
   wait(&status);
-  CHECK(status == 0 && FakeLiveObjects() > 0);
+  CHECK(status == 0);
+  CHECK(FakeLiveObjects() > 0);
   RunExitHooks(ExitStage::kRelease);
   CHECK(FakeLiveObjects() == 0);
   destroy_all();
 }
 
-TEST(pjrt, AMissingDriverIsNamed) {
+TEST_CASE("a missing driver is named") {
   CHECK_FAILS(kUnavailable, "absent.so", NewClient(FAKE_DRIVER ".absent.so"));
   CHECK_FAILS(kUnavailable, "not a Tenon driver", NewClient("libm.so.6"));
 }
 
-TEST(pjrt, DamagedOptionsAreRefusedOrRead) {
+TEST_CASE("damaged options are refused or read") {
   std::mt19937 random(4);
   const ProtoWriter build =
       ProtoWriter().Number(4, 1).Bytes(9, pjrt::EncodeDeviceAssignment({.devices = {300}}));

@@ -1,11 +1,11 @@
 #include "memory/planner.h"
 
+#include <doctest/doctest.h>
 #include <algorithm>
 #include <cstdio>
 #include <map>
 #include <random>
 
-#include "check.h"
 #include "memory/packing.h"
 
 namespace tenon::testing {
@@ -126,7 +126,7 @@ class Trace {
   std::map<SlotIndex, std::vector<Touch>> touches_;
 };
 
-TEST(planner, LiveBuffersNeverOverlap) {
+TEST_CASE("live buffers never overlap") {
   size_t arenas = 0;
   size_t slots = 0;
   for (unsigned seed = 0; seed < 1000; ++seed) {
@@ -138,7 +138,8 @@ TEST(planner, LiveBuffersNeverOverlap) {
     const auto begin = [&](const Trace::Value& value) { return plan.places[value.slot].offset; };
     const auto end = [&](const Trace::Value& v) { return begin(v) + program.slots[v.slot].size; };
     for (const Trace::Value& a : values) {
-      CHECK(begin(a) % 64 == 0 && end(a) <= plan.arena_bytes);
+      CHECK(begin(a) % 64 == 0);
+      CHECK(end(a) <= plan.arena_bytes);
       for (const Trace::Value& b : values) {
         if (a.slot == b.slot || a.first > b.first || a.last < b.first) continue;
         CHECK(std::max(begin(a), begin(b)) >= std::min(end(a), end(b)));
@@ -150,7 +151,7 @@ TEST(planner, LiveBuffersNeverOverlap) {
   CHECK(arenas < slots * 2 / 3);
 }
 
-TEST(planner, BranchesAndIterationsShareMemory) {
+TEST_CASE("branches and iterations share memory") {
   Program program;
   program.slots.assign(6, {.size = 64});
   const auto touch = [](SlotIndex slot) { return Step{Launch{.arguments = {slot}}}; };
@@ -187,7 +188,7 @@ double Overhead(const std::vector<Block>& blocks) {
     }
     const size_t end = packing.offsets[i] + blocks[i].size;
     const auto above = live.lower_bound(end);
-    CHECK(above == live.begin() || std::prev(above)->second <= packing.offsets[i]);
+    CHECK((above == live.begin() || std::prev(above)->second <= packing.offsets[i]));
     CHECK(end <= packing.height);
     live[packing.offsets[i]] = end;
     dying.emplace(blocks[i].last, i);
@@ -198,7 +199,7 @@ double Overhead(const std::vector<Block>& blocks) {
   return static_cast<double>(packing.height) / static_cast<double>(peak);
 }
 
-TEST(planner, ArenasAreNearThePeakOfLiveBytes) {
+TEST_CASE("arenas are near the peak of live bytes") {
   constexpr unsigned kCases = 300;
   double sum = 0;
   double worst = 0;
@@ -214,7 +215,7 @@ TEST(planner, ArenasAreNearThePeakOfLiveBytes) {
   CHECK(above == 0);
 }
 
-TEST(planner, AHundredThousandBlocks) {
+TEST_CASE("a hundred thousand blocks") {
   std::mt19937 random(3);
   CHECK(Overhead(TrainingStep(random, 100'000)) <= 1.05);
 }

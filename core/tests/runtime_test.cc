@@ -1,4 +1,5 @@
 // Runs programs on the fake driver, as each kind of device that a driver can describe.
+#include <doctest/doctest.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -7,7 +8,7 @@
 #include <numeric>
 #include <thread>
 
-#include "check.h"
+#include "fails_with.h"
 #include "fake_driver.h"
 #include "programs.h"
 #include "runtime/client.h"
@@ -74,7 +75,8 @@ void On(uint32_t flags, const std::function<void(Machine&)>& test) {
     test(machine);
   }
   FakeSetFlags(0);
-  CHECK(FakeLiveObjects() == 0 && FakePinnedBytes() == 0);
+  CHECK(FakeLiveObjects() == 0);
+  CHECK(FakePinnedBytes() == 0);
 }
 
 void OnGpu(const std::function<void(Machine&)>& test) { On(0, test); }
@@ -103,7 +105,7 @@ int32_t& Element(const ffi::Buffers& buffers) {
   return *static_cast<int32_t*>(buffers.items[0]->data);
 }
 
-TEST(runtime, LoopsBranchesAndConstants) {
+TEST_CASE("loops, branches and constants") {
   OnEveryKind([](Machine& machine) {
     ProgramWriter writer;
     const size_t limit = writer.Parameter(1);
@@ -123,12 +125,15 @@ TEST(runtime, LoopsBranchesAndConstants) {
     const auto answer = [&](int32_t a, int32_t b) {
       return Get(run({machine.Put({a}).get(), machine.Put({b}).get()}))[0];
     };
-    CHECK(answer(100, 0) == 131 && answer(0, 0) == 4);
-    CHECK(answer(100, 1) == 1131 && answer(100, 7) == 1131 && answer(100, -1) == 1131);
+    CHECK(answer(100, 0) == 131);
+    CHECK(answer(0, 0) == 4);
+    CHECK(answer(100, 1) == 1131);
+    CHECK(answer(100, 7) == 1131);
+    CHECK(answer(100, -1) == 1131);
   });
 }
 
-TEST(runtime, SubmittingDoesNotWaitAndWorkKeepsWhatItUses) {
+TEST_CASE("submitting does not wait and work keeps what it uses") {
   OnGpu([](Machine& machine) {
     BufferPtr x;
     {
@@ -146,7 +151,7 @@ TEST(runtime, SubmittingDoesNotWaitAndWorkKeepsWhatItUses) {
   });
 }
 
-TEST(runtime, DonationReusesMemoryOnlyIfNoOneElseSeesIt) {
+TEST_CASE("donation reuses memory only if no one else sees it") {
   OnEveryKind([](Machine& machine) {
     const Loaded twice = machine.Load(DoubleInPlace());
     BufferPtr x = machine.Put({1, 2});
@@ -160,23 +165,26 @@ TEST(runtime, DonationReusesMemoryOnlyIfNoOneElseSeesIt) {
     CHECK(Get(x) == Integers{1, 2});
 
     const BufferPtr y = twice({x.get()});
-    CHECK(y->Address() == address && x->IsDeleted());
+    CHECK(y->Address() == address);
+    CHECK(x->IsDeleted());
     CHECK_FAILS(kInvalidArgument, "deleted or donated", twice({x.get()}));
 
     const ReadHold reader = y->Read();
     const BufferPtr z = twice({y.get()});
-    CHECK(z->Address() != address && Get(z) == Integers{4, 8});
+    CHECK(z->Address() != address);
+    CHECK(Get(z) == Integers{4, 8});
 
     bool released = false;
     Buffer view(
         machine.device(), VectorType(2),
         ViewDeviceMemory(machine.device(), z->type(), z->Address(), {}, [&] { released = true; }));
     CHECK(Get(twice({&view})) == Integers{8, 16});
-    CHECK(released && Get(z) == Integers{4, 8});
+    CHECK(released);
+    CHECK(Get(z) == Integers{4, 8});
   });
 }
 
-TEST(runtime, WrongArgumentsDonateNothing) {
+TEST_CASE("wrong arguments donate nothing") {
   OnGpu([](Machine& machine) {
     ProgramWriter writer;
     const size_t a = writer.Return(writer.Parameter(1, /*donated=*/true));
@@ -194,11 +202,12 @@ TEST(runtime, WrongArgumentsDonateNothing) {
     CHECK_FAILS(kInvalidArgument, "not on device 0", with(machine.Put({1}, 1).get()));
     CHECK_FAILS(kInvalidArgument, "deleted", with(deleted.get()));
     CHECK_FAILS(kInvalidArgument, "null", with(nullptr));
-    CHECK(Get(x)[0] == 1 && Get(y)[0] == 2);
+    CHECK(Get(x)[0] == 1);
+    CHECK(Get(y)[0] == 2);
   });
 }
 
-TEST(runtime, AFailureReachesOnlyWhatDependsOnIt) {
+TEST_CASE("a failure reaches only what depends on it") {
   OnGpu([](Machine& machine) {
     ProgramWriter writer;
     writer.Output(1);
@@ -209,7 +218,7 @@ TEST(runtime, AFailureReachesOnlyWhatDependsOnIt) {
   });
 }
 
-TEST(runtime, TheHostNeverActsOnTheResultOfFailedWork) {
+TEST_CASE("the host never acts on the result of failed work") {
   OnGpu([](Machine& machine) {
     static int calls = 0;
     machine.host.handlers["f"].execute = [](ffi::CallFrame*) -> ffi::Status {
@@ -231,7 +240,7 @@ TEST(runtime, TheHostNeverActsOnTheResultOfFailedWork) {
   });
 }
 
-TEST(runtime, ALostDeviceFailsAllWorkAndLeaksNothing) {
+TEST_CASE("a lost device fails all work and leaks nothing") {
   OnGpu([](Machine& machine) {
     const Loaded quadruple = machine.Load(Quadruple(1));
     FakePause(true);
@@ -263,7 +272,7 @@ int LaunchesOnceStalled(int at_least) {
   return seen;
 }
 
-TEST(runtime, ACountedLoopStaysThousandsOfStepsAheadAndNoMore) {
+TEST_CASE("a counted loop stays thousands of steps ahead and no more") {
   OnGpu([](Machine& machine) {
     const Loaded brief = machine.Load(CountTo(4000));
     const Loaded endless = machine.Load(CountTo(uint64_t{1} << 60U));
@@ -278,7 +287,8 @@ TEST(runtime, ACountedLoopStaysThousandsOfStepsAheadAndNoMore) {
     __atomic_store_n(&stop, 1, __ATOMIC_RELAXED);
     caller.join();  // though the device has done nothing
     FakePause(false);
-    CHECK(Get(x)[0] == 4000 && Get(machine.Load(CountTo(12000))({}))[0] == 12000);
+    CHECK(Get(x)[0] == 4000);
+    CHECK(Get(machine.Load(CountTo(12000))({}))[0] == 12000);
     for (const uint64_t count : {2000, 12000}) {
       CHECK_FAILS(kInternal, "fake kernel failed",
                   Get(machine.Load(CountTo(count, FailStep()))({})));
@@ -286,7 +296,7 @@ TEST(runtime, ACountedLoopStaysThousandsOfStepsAheadAndNoMore) {
   });
 }
 
-TEST(runtime, CallsRunOnlySoFarAheadOfTheDevice) {
+TEST_CASE("calls run only so far ahead of the device") {
   OnGpu([](Machine& machine) {
     const Loaded run = machine.Load(CountTo(1));
     FakePause(true);
@@ -299,7 +309,7 @@ TEST(runtime, CallsRunOnlySoFarAheadOfTheDevice) {
   });
 }
 
-TEST(runtime, AWhileMayDoAllItsWorkInItsCondition) {
+TEST_CASE("a while may do all its work in its condition") {
   OnEveryKind([](Machine& machine) {
     ProgramWriter writer;
     const size_t x = writer.Temporary(1);
@@ -312,7 +322,7 @@ TEST(runtime, AWhileMayDoAllItsWorkInItsCondition) {
   });
 }
 
-TEST(runtime, EmptyArraysNeedNoDeviceMemory) {
+TEST_CASE("empty arrays need no device memory") {
   OnEveryKind([](Machine& machine) {
     const int before = FakeAllocations();
     ProgramWriter writer;
@@ -325,7 +335,7 @@ TEST(runtime, EmptyArraysNeedNoDeviceMemory) {
   });
 }
 
-TEST(runtime, DeviceMemoryIsReusedOnlyAfterItsWorkAndGivenBackWhenShort) {
+TEST_CASE("device memory is reused only after its work and given back when short") {
   OnGpu([](Machine& machine) {
     const Loaded run = machine.Load(Quadruple(100));
     const BufferPtr x = machine.Put(Integers(100, 1));
@@ -345,24 +355,26 @@ TEST(runtime, DeviceMemoryIsReusedOnlyAfterItsWorkAndGivenBackWhenShort) {
   });
 }
 
-TEST(runtime, ArraysMoveToAndFromTheHostsMemory) {
+TEST_CASE("arrays move to and from the host's memory") {
   OnEveryKind([](Machine& machine) {
     const BufferPtr x = machine.Put({1, 2});
     const auto away =
         std::make_unique<Buffer>(HostMemory(), VectorType(2), CopyToDevice(*x, HostMemory()));
     Device& device = machine.device();
     const auto back = std::make_unique<Buffer>(device, VectorType(2), CopyToDevice(*away, device));
-    CHECK(Get(away) == Integers{1, 2} && Get(back) == Integers{1, 2});
+    CHECK(Get(away) == Integers{1, 2});
+    CHECK(Get(back) == Integers{1, 2});
   });
 }
 
-TEST(runtime, CopiesBetweenDevices) {
+TEST_CASE("copies between devices") {
   OnEveryKind([](Machine& machine) {
     const BufferPtr x = machine.Load(Quadruple(2))({machine.Put({1, 2}).get()});
     for (size_t i = 0; i < 2; ++i) {
       Device& device = machine.device(i);
       const auto copy = std::make_unique<Buffer>(device, VectorType(2), CopyToDevice(*x, device));
-      CHECK(copy->Address() != x->Address() && Get(copy) == Integers{4, 8});
+      CHECK(copy->Address() != x->Address());
+      CHECK(Get(copy) == Integers{4, 8});
     }
     int32_t second = 0;
     Await(CopyBytesToHost(*x, &second, 4, 4));
@@ -371,7 +383,7 @@ TEST(runtime, CopiesBetweenDevices) {
   });
 }
 
-TEST(runtime, AStridedArrayArrivesRowMajor) {
+TEST_CASE("a strided array arrives row-major") {
   OnEveryKind([](Machine& machine) {
     const Integers values = {1, 2};
     const auto type = VectorType(2);
@@ -382,7 +394,7 @@ TEST(runtime, AStridedArrayArrivesRowMajor) {
   });
 }
 
-TEST(runtime, HostMemoryThatCannotBeSharedIsFreeAtOnce) {
+TEST_CASE("host memory that cannot be shared is free at once") {
   OnGpu([](Machine& machine) {
     Integers values = {1, 2};
     const auto type = VectorType(2);
@@ -412,7 +424,7 @@ void WithEachPinnedLimit(const std::function<void(Machine&)>& test) {
 }
 
 // In these tests, waiting for the kernel that is held would never end.
-TEST(runtime, UploadsOfAnySizeDoNotWaitForKernels) {
+TEST_CASE("uploads of any size do not wait for kernels") {
   WithEachPinnedLimit([](Machine& machine) {
     FakeHoldKernels(true);
     const BufferPtr queued = machine.Load(CountTo(1))({});
@@ -423,11 +435,13 @@ TEST(runtime, UploadsOfAnySizeDoNotWaitForKernels) {
     const BufferPtr with_constants = machine.Load(CountTo(3))({});
     CHECK(!queued->ready()->IsComplete());
     FakeHoldKernels(false);
-    CHECK(Get(x) == ManyChunks() && Get(y) == Integers{4, 8} && Get(with_constants)[0] == 3);
+    CHECK(Get(x) == ManyChunks());
+    CHECK(Get(y) == Integers{4, 8});
+    CHECK(Get(with_constants)[0] == 3);
   });
 }
 
-TEST(runtime, ACallDoesNotWaitForKernelsHoweverManyUploadsPrecedeIt) {
+TEST_CASE("a call does not wait for kernels however many uploads precede it") {
   WithEachPinnedLimit([](Machine& machine) {
     const Loaded quadruple = machine.Load(Quadruple(1));
     FakeHoldKernels(true);
@@ -439,7 +453,7 @@ TEST(runtime, ACallDoesNotWaitForKernelsHoweverManyUploadsPrecedeIt) {
   });
 }
 
-TEST(runtime, UploadsBehindAKernelLeaveStagingMemoryForAReadBack) {
+TEST_CASE("uploads behind a kernel leave staging memory for a read-back") {
   OnGpu([](Machine& machine) {
     FakeHoldKernels(true);
     const BufferPtr x = machine.Load(CountTo(1))({});
@@ -454,7 +468,7 @@ TEST(runtime, UploadsBehindAKernelLeaveStagingMemoryForAReadBack) {
   });
 }
 
-TEST(runtime, AFullPoolWaitsForItsOldestUploadBeforeReusingTheBlock) {
+TEST_CASE("a full pool waits for its oldest upload before reusing the block") {
   // The device starts only once the caller waits for an event.
   static std::atomic<std::thread::id> caller = std::this_thread::get_id();
   TenonDriver driver = *TenonGetDriver();
@@ -475,11 +489,12 @@ TEST(runtime, AFullPoolWaitsForItsOldestUploadBeforeReusingTheBlock) {
   const EventPtr read = CopyToHost(*x, &seen, {});
   FakeHoldKernels(false);
   Await(read);
-  CHECK(seen == 1 && Get(extra)[0] == -1);
+  CHECK(seen == 1);
+  CHECK(Get(extra)[0] == -1);
   for (int32_t i = 0; i < kBlocks; ++i) CHECK(Get(uploads[i])[0] == i);
 }
 
-TEST(runtime, AReadBackIsQueuedAheadOfALaterDonation) {
+TEST_CASE("a read-back is queued ahead of a later donation") {
   OnGpu([](Machine& machine) {
     const Loaded twice = machine.Load(DoubleInPlace());
     FakeHoldKernels(true);
@@ -489,11 +504,12 @@ TEST(runtime, AReadBackIsQueuedAheadOfALaterDonation) {
     const BufferPtr y = twice({x.get()});
     FakeHoldKernels(false);
     Await(read);
-    CHECK(seen == Integers{2, 4} && Get(y) == Integers{4, 8});
+    CHECK(seen == Integers{2, 4});
+    CHECK(Get(y) == Integers{4, 8});
   });
 }
 
-TEST(runtime, NoCopyWaitsForAKernelUnderTheStreamsLock) {
+TEST_CASE("no copy waits for a kernel under the stream's lock") {
   // The kernel goes on only once the caller waits for an event, which it does without the lock.
   static std::atomic<std::thread::id> caller;
   TenonDriver driver = *TenonGetDriver();
@@ -525,7 +541,7 @@ TEST(runtime, NoCopyWaitsForAKernelUnderTheStreamsLock) {
   FakeSetLimits(kFakeMemoryBytes, SIZE_MAX);
 }
 
-TEST(runtime, StagingMemoryIsBoundedAndReused) {
+TEST_CASE("staging memory is bounded and reused") {
   OnGpu([](Machine& machine) {
     for (int32_t i = 0; i < 20; ++i) CHECK(Get(machine.Put({i}))[0] == i);
     CHECK(FakePinnedBytes() <= 2 * StagingPool::kSmallBlockBytes);
@@ -539,17 +555,18 @@ TEST(runtime, StagingMemoryIsBoundedAndReused) {
   });
 }
 
-TEST(runtime, ADriverWithAShorterTableNeedsNoPinnedMemoryAndNoSecondStream) {
+TEST_CASE("a driver with a shorter table needs no pinned memory and no second stream") {
   TenonDriver older = *TenonGetDriver();
   older.struct_size = offsetof(TenonDriver, allocate_pinned);
   older.stream_wait = [](TenonStream*, TenonEvent*) { return TENON_UNIMPLEMENTED; };
   FakeSetLimits(size_t{64} << 20U, SIZE_MAX);
   const Machine machine{older};
   FakeSetLimits(kFakeMemoryBytes, SIZE_MAX);
-  CHECK(Get(machine.Put(ManyChunks())) == ManyChunks() && FakePinnedBytes() == 0);
+  CHECK(Get(machine.Put(ManyChunks())) == ManyChunks());
+  CHECK(FakePinnedBytes() == 0);
 }
 
-TEST(runtime, AllocatingWaitsForAFreeOnlyIfItNeedsThatMemory) {
+TEST_CASE("allocating waits for a free only if it needs that memory") {
   OnGpu([](Machine& machine) {
     Device& device = machine.device();
     FakeHoldReleases(true);
@@ -561,7 +578,7 @@ TEST(runtime, AllocatingWaitsForAFreeOnlyIfItNeedsThatMemory) {
   });
 }
 
-TEST(runtime, ARunAllocatesOnlyItsOutputs) {
+TEST_CASE("a run allocates only its outputs") {
   OnEveryKind([](Machine& machine) {
     const Loaded run = machine.Load(Quadruple(100));
     const BufferPtr x = machine.Put(Integers(100, 1));
@@ -574,7 +591,7 @@ TEST(runtime, ARunAllocatesOnlyItsOutputs) {
   });
 }
 
-TEST(runtime, IdleArenasAreBoundedAndGiveWayToBuffers) {
+TEST_CASE("idle arenas are bounded and give way to buffers") {
   OnEveryKind([](Machine& machine) {
     Device& device = machine.device();
     {
@@ -600,7 +617,7 @@ bool Tick(uint64_t ticks, const std::function<void()>& before_each = [] {}) {
   return more;
 }
 
-TEST(runtime, IdleMemoryOutlastsAPauseAndThenAllGoesBack) {
+TEST_CASE("idle memory outlasts a pause and then all goes back") {
   OnEveryKind([](Machine& machine) {
     Device& device = machine.device();
     Device::Lease(device, 0).stream();
@@ -616,14 +633,16 @@ TEST(runtime, IdleMemoryOutlastsAPauseAndThenAllGoesBack) {
       CHECK(Tick(IdleMemory::kMaxQuietTicks));
       step();
     }
-    CHECK(FakeAllocations() == allocations && FakePinnedBytes() > 0);
+    CHECK(FakeAllocations() == allocations);
+    CHECK(FakePinnedBytes() > 0);
     Tick(IdleMemory::kMaxQuietTicks + 1);
-    CHECK(FakeLiveObjects() == bare && FakePinnedBytes() == 0);
+    CHECK(FakeLiveObjects() == bare);
+    CHECK(FakePinnedBytes() == 0);
     CHECK(!Tick(IdleMemory::kMaxQuietTicks + 1));
   });
 }
 
-TEST(runtime, ABusyDeviceGivesBackOnlyWhatItNoLongerUses) {
+TEST_CASE("a busy device gives back only what it no longer uses") {
   On(TENON_DEVICE_SYNCHRONOUS, [](Machine& machine) {
     Device& device = machine.device();
     const auto small_step = [&] {
@@ -636,19 +655,21 @@ TEST(runtime, ABusyDeviceGivesBackOnlyWhatItNoLongerUses) {
     device.Allocate(1000);
     Device::Lease(device, 4096).stream();
     for (uint64_t i = 0; i < 2 * IdleMemory::kMaxIdleEpochs + 4; ++i) small_step();
-    CHECK(device.hardware()->stats().bytes_in_use == 64 && FakeLiveObjects() == needed);
+    CHECK(device.hardware()->stats().bytes_in_use == 64);
+    CHECK(FakeLiveObjects() == needed);
     const int allocations = FakeAllocations();
     for (uint64_t i = 0; i < 2 * IdleMemory::kMaxIdleEpochs; ++i) small_step();
     CHECK(FakeAllocations() == allocations);
   });
 }
 
-TEST(runtime, ASlowStepKeepsTheMemoryOfTheNext) {
+TEST_CASE("a slow step keeps the memory of the next") {
   On(TENON_DEVICE_SYNCHRONOUS, [](Machine& machine) {
     machine.device().Allocate(1000);
     const Device::Lease running(machine.device());
     const int objects = FakeLiveObjects();
-    CHECK(Tick(4 * IdleMemory::kMaxIdleEpochs) && FakeLiveObjects() == objects);
+    CHECK(Tick(4 * IdleMemory::kMaxIdleEpochs));
+    CHECK(FakeLiveObjects() == objects);
     Tick(IdleMemory::kTicksPerEpochInLongRun * IdleMemory::kMaxIdleEpochs);
     CHECK(FakeLiveObjects() == objects - 1);
   });
@@ -661,12 +682,13 @@ TEST(runtime, ASlowStepKeepsTheMemoryOfTheNext) {
     const BufferPtr queued = run({x.get()});
     machine.device().Allocate(1000);
     const int objects = FakeLiveObjects();
-    CHECK(Tick(1000) && FakeLiveObjects() == objects);
+    CHECK(Tick(1000));
+    CHECK(FakeLiveObjects() == objects);
     FakePause(false);
   });
 }
 
-TEST(runtime, IdleMemoryGoesBackByItselfAndItsThreadThenEnds) {
+TEST_CASE("idle memory goes back by itself and its thread then ends") {
   IdleMemory& idle = IdleMemory::Shared();
   idle.SetPeriod(std::chrono::milliseconds(1));
   const auto wait = [&] {
@@ -686,7 +708,7 @@ TEST(runtime, IdleMemoryGoesBackByItselfAndItsThreadThenEnds) {
   idle.SetPeriod({});
 }
 
-TEST(runtime, ThreadsNeverShareAnArena) {
+TEST_CASE("threads never share an arena") {
   OnEveryKind([](Machine& machine) {
     const Loaded run = machine.Load(Quadruple(64));
     std::vector<std::jthread> threads;
@@ -701,7 +723,7 @@ TEST(runtime, ThreadsNeverShareAnArena) {
   });
 }
 
-TEST(runtime, AHandlerMayRunTheProgramThatCalledIt) {
+TEST_CASE("a handler may run the program that called it") {
   OnEveryKind([](Machine& machine) {
     static std::function<int32_t(int32_t)> call;
     machine.host.handlers["f"].execute = [](ffi::CallFrame* frame) -> ffi::Status {
@@ -718,7 +740,7 @@ TEST(runtime, AHandlerMayRunTheProgramThatCalledIt) {
   });
 }
 
-TEST(runtime, AHandlerMayFinishOnThePool) {
+TEST_CASE("a handler may finish on the pool") {
   OnEveryKind([](Machine& machine) {
     CHECK_FAILS(kNotFound, "No handler f", machine.Load(CallsHandler()));
     machine.host.handlers["f"].execute = [](ffi::CallFrame* frame) -> ffi::Status {
@@ -738,7 +760,7 @@ TEST(runtime, AHandlerMayFinishOnThePool) {
   });
 }
 
-TEST(runtime, TheStopFlagEndsAnEndlessLoop) {
+TEST_CASE("the stop flag ends an endless loop") {
   OnEveryKind([](Machine& machine) {
     ProgramWriter writer;
     const size_t more = writer.Output(1);
@@ -750,7 +772,7 @@ TEST(runtime, TheStopFlagEndsAnEndlessLoop) {
   });
 }
 
-TEST(runtime, RecordingsOpenAndCloseWhileProgramsRun) {
+TEST_CASE("recordings open and close while programs run") {
   Machine machine;
   const Loaded quadruple = machine.Load(Quadruple(1));
   const BufferPtr x = machine.Put({1});
@@ -766,14 +788,17 @@ TEST(runtime, RecordingsOpenAndCloseWhileProgramsRun) {
   }
   threads.clear();
   const auto runs = whole.Finish();
-  CHECK(runs.size() == 80 && !Recording::AnyOpen());
+  CHECK(runs.size() == 80);
+  CHECK(!Recording::AnyOpen());
   for (const auto& run : runs) {
-    CHECK(run->totals.size() == 2 && run->totals[1].count == 1);
-    CHECK(run->spans.size() == 2 && run->spans[0].end <= run->spans[1].start);
+    CHECK(run->totals.size() == 2);
+    CHECK(run->totals[1].count == 1);
+    CHECK(run->spans.size() == 2);
+    CHECK(run->spans[0].end <= run->spans[1].start);
   }
 }
 
-TEST(runtime, ASignalStopsTheRunAndReachesTheOldHandler) {
+TEST_CASE("a signal stops the run and reaches the old handler") {
   static volatile std::sig_atomic_t handled = 0;
   std::signal(SIGINT, [](int) { handled = 1; });
   Machine machine;
@@ -791,11 +816,11 @@ TEST(runtime, ASignalStopsTheRunAndReachesTheOldHandler) {
   std::signal(SIGINT, SIG_DFL);
 }
 
-TEST(runtime, AnAsynchronousDeviceRefusesAForkedChild) {
+TEST_CASE("an asynchronous device refuses a forked child") {
   const Machine machine;
   if (fork() == 0) {
-    CHECK_FAILS(kFailedPrecondition, "forked", Device::Lease(machine.device()));
-    _exit(0);
+    const auto lease = [&] { Device::Lease(machine.device()); };
+    _exit(FailsWith(Code::kFailedPrecondition, "forked", lease) ? 0 : 1);
   }
   int status = -1;
   wait(&status);

@@ -1,7 +1,16 @@
+find_package(doctest REQUIRED)
+
+add_library(test_main OBJECT main.cc)
+# Without doctest's signal handlers, the sanitizers report a crash with its stack.
+target_compile_definitions(test_main PUBLIC
+  DOCTEST_CONFIG_NO_POSIX_SIGNALS DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+target_compile_options(test_main PRIVATE -O0)
+target_link_libraries(test_main PUBLIC doctest::doctest)
+
 foreach(name allocator machine module narrow_float sort thread_pool)
   add_executable(${name}_test ${name}_test.cc)
-  target_link_libraries(${name}_test PRIVATE tenon_cpu)
-  add_test(NAME ${name} COMMAND ${name}_test)
+  target_link_libraries(${name}_test PRIVATE tenon_cpu test_main)
+  add_test(NAME ${name} COMMAND ${name}_test --duration)
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
 endforeach()
 set_tests_properties(allocator machine module narrow_float sort PROPERTIES LABELS single_threaded)

@@ -1,12 +1,13 @@
 #include "machine.h"
 
+#include <doctest/doctest.h>
 #include <unistd.h>
 
 #include <filesystem>
 #include <fstream>
 #include <map>
 
-#include "check.h"
+#include "fails_with.h"
 
 namespace tenon::cpu {
 namespace {
@@ -26,32 +27,35 @@ CgroupLimits LimitsOf(const std::string& membership,
   return limits;
 }
 
-void TheTightestAncestorCounts() {
+TEST_CASE("the tightest ancestor counts") {
   const CgroupLimits limits = LimitsOf("0::/a/b", {{"a/cpu.max", "250000 100000"},
                                                    {"a/b/cpu.max", "max 100000"},
                                                    {"a/memory.max", "9000"},
                                                    {"a/b/memory.max", "5000"},
                                                    {"other/memory.max", "10"}});
-  CHECK(limits.cpus == 3 && limits.memory_bytes == 5000);
+  CHECK(limits.cpus == 3);
+  CHECK(limits.memory_bytes == 5000);
 }
 
-void AVersionOneContainerSeesItsGroupAtTheMountPoint() {
+TEST_CASE("a version one container sees its group at the mount point") {
   const CgroupLimits limits = LimitsOf("4:memory:/docker/x\n2:cpu,cpuacct:/docker/x",
                                        {{"cpu/cpu.cfs_quota_us", "50000"},
                                         {"cpu/cpu.cfs_period_us", "100000"},
                                         {"memory/memory.limit_in_bytes", "7000"}});
-  CHECK(limits.cpus == 1 && limits.memory_bytes == 7000);
+  CHECK(limits.cpus == 1);
+  CHECK(limits.memory_bytes == 7000);
 }
 
-void NoLimitAndNonsenseLimitNothing() {
+TEST_CASE("no limit and nonsense limit nothing") {
   const CgroupLimits limits = LimitsOf("garbage\n1:cpu:/\n0::/", {{"cpu/cpu.cfs_quota_us", "-1"},
                                                                   {"cpu/cpu.cfs_period_us", "100"},
                                                                   {"cpu.max", "5 0"},
                                                                   {"memory.max", "max"}});
-  CHECK(limits.cpus == UINT64_MAX && limits.memory_bytes == UINT64_MAX);
+  CHECK(limits.cpus == UINT64_MAX);
+  CHECK(limits.memory_bytes == UINT64_MAX);
 }
 
-void TheInstructionSetCanOnlyBeLowered() {
+TEST_CASE("the instruction set can only be lowered") {
   const std::vector<InstructionSet> sets{{"baseline", "+a"}, {"avx2", "+a,+b"}};
   CHECK(ChooseInstructionSet(sets, "").name == "avx2");
   CHECK(ChooseInstructionSet(sets, "baseline").features == "+a");
@@ -62,10 +66,3 @@ void TheInstructionSetCanOnlyBeLowered() {
 
 }  // namespace
 }  // namespace tenon::cpu
-
-int main() {
-  tenon::cpu::TheTightestAncestorCounts();
-  tenon::cpu::AVersionOneContainerSeesItsGroupAtTheMountPoint();
-  tenon::cpu::NoLimitAndNonsenseLimitNothing();
-  tenon::cpu::TheInstructionSetCanOnlyBeLowered();
-}

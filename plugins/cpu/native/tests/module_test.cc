@@ -1,12 +1,13 @@
 #include "module.h"
 
+#include <doctest/doctest.h>
 #include <array>
 #include <fstream>
 #include <iterator>
 #include <memory>
 #include <random>
 
-#include "check.h"
+#include "fails_with.h"
 
 namespace tenon::cpu {
 namespace {
@@ -28,7 +29,7 @@ std::vector<char> Sample() {
   return {std::istreambuf_iterator<char>(file), {}};
 }
 
-void EachLoadStartsFresh() {
+TEST_CASE("each load starts fresh") {
   Loader loader;
   const std::vector<char> object = Sample();
   std::vector<std::unique_ptr<Module>> modules(1500);  // more than one region holds
@@ -38,14 +39,15 @@ void EachLoadStartsFresh() {
       std::array<double, 2> values{4, 2};
       void* const argument = values.data();
       Job{module->Find("sample"), &argument, nullptr}.Run(0, 2, 0);
-      CHECK(values[0] == 2.75 && values[1] == 6);
+      CHECK(values[0] == 2.75);
+      CHECK(values[1] == 6);
     }
   }
   CHECK(FailsWith(TENON_INVALID_ARGUMENT, "no kernel named 'sample_scale'",
                   [&] { static_cast<void>(modules[0]->Find("sample_scale")); }));
 }
 
-void EveryTruncationIsRefused() {
+TEST_CASE("every truncation is refused") {
   Loader loader;
   const std::vector<char> object = Sample();
   for (auto end = object.begin(); end != object.end(); ++end) {
@@ -55,7 +57,7 @@ void EveryTruncationIsRefused() {
 }
 
 // The sanitizers judge this one too.
-void DamageIsHarmlessOrRefused() {
+TEST_CASE("damage is harmless or refused") {
   Loader loader;
   const std::vector<char> object = Sample();
   std::mt19937 random(1);
@@ -79,9 +81,3 @@ void DamageIsHarmlessOrRefused() {
 
 }  // namespace
 }  // namespace tenon::cpu
-
-int main() {
-  tenon::cpu::EachLoadStartsFresh();
-  tenon::cpu::EveryTruncationIsRefused();
-  tenon::cpu::DamageIsHarmlessOrRefused();
-}

@@ -1,8 +1,7 @@
 #include "narrow_float.h"
 
+#include <doctest/doctest.h>
 #include <cmath>
-
-#include "check.h"
 
 namespace tenon::cpu {
 namespace {
@@ -24,25 +23,27 @@ void EveryValueAndEveryTieConverts() {
   for (uint64_t bits = 0; bits < Format.infinity(); ++bits) {
     const auto value = static_cast<Float>(ValueOf<Format>(bits));
     const auto tie = static_cast<Float>((ValueOf<Format>(bits) + ValueOf<Format>(bits + 1)) / 2);
-    CHECK(widen(bits) == value && widen(bits | 0x8000) == -value);
-    CHECK(narrow(value) == bits && narrow(-value) == (bits | 0x8000));
+    CHECK(widen(bits) == value);
+    CHECK(widen(bits | 0x8000) == -value);
+    CHECK(narrow(value) == bits);
+    CHECK(narrow(-value) == (bits | 0x8000));
     CHECK(narrow(tie) == bits + bits % 2);
     CHECK(narrow(std::nextafter(tie, Float{0})) == bits);
     CHECK(narrow(std::nextafter(tie, 2 * tie)) == bits + 1);
   }
   using Limits = std::numeric_limits<Float>;
-  CHECK(narrow(Limits::denorm_min()) == 0 && narrow(Limits::max()) == Format.infinity());
+  CHECK(narrow(Limits::denorm_min()) == 0);
+  CHECK(narrow(Limits::max()) == Format.infinity());
   CHECK(widen(narrow(Limits::infinity())) == Limits::infinity());
   CHECK(std::isnan(widen(ConvertFloat<Wide, Format>(Wide.infinity() + 1))));
 }
 
-}  // namespace
-}  // namespace tenon::cpu
-
-int main() {
-  using namespace tenon::cpu;
+TEST_CASE("every value and every tie converts") {
   EveryValueAndEveryTieConverts<kHalf, kSingle, float, uint32_t>();
   EveryValueAndEveryTieConverts<kHalf, kDouble, double, uint64_t>();
   EveryValueAndEveryTieConverts<kBfloat, kSingle, float, uint32_t>();
   EveryValueAndEveryTieConverts<kBfloat, kDouble, double, uint64_t>();
 }
+
+}  // namespace
+}  // namespace tenon::cpu

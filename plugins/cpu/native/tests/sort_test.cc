@@ -1,12 +1,11 @@
 #include "sort.h"
 
+#include <doctest/doctest.h>
 #include <algorithm>
 #include <bit>
 #include <memory>
 #include <numeric>
 #include <random>
-
-#include "check.h"
 
 namespace tenon::cpu {
 namespace {
@@ -106,10 +105,10 @@ void EveryRoutineAgreesWithAStableSort() {
   }
 }
 
+TEST_CASE("every routine agrees with a stable sort") {
+  EveryRoutineAgreesWithAStableSort<uint32_t>();
+  EveryRoutineAgreesWithAStableSort<uint64_t>();
+}
+
 }  // namespace
 }  // namespace tenon::cpu
-
-int main() {
-  tenon::cpu::EveryRoutineAgreesWithAStableSort<uint32_t>();
-  tenon::cpu::EveryRoutineAgreesWithAStableSort<uint64_t>();
-}

@@ -1,11 +1,10 @@
 #include "thread_pool.h"
 
+#include <doctest/doctest.h>
 #include <array>
 #include <chrono>
 #include <random>
 #include <thread>
-
-#include "check.h"
 
 namespace tenon::cpu {
 namespace {
@@ -31,7 +30,8 @@ void RandomLaunches(ThreadPool& pool, uint32_t seed, int count) {
     std::vector<int> runs(random() % (round % 2 == 0 ? 10 : 100));
     std::vector<std::thread::id> owners(workers);
     Launch(pool, runs.size(), workers, [&](int64_t task, int64_t worker) {
-      CHECK(worker >= 0 && worker < workers);
+      CHECK(worker >= 0);
+      CHECK(worker < workers);
       if (owners[worker] == std::thread::id()) owners[worker] = std::this_thread::get_id();
       CHECK(owners[worker] == std::this_thread::get_id());
       ++runs.at(task);
@@ -42,7 +42,7 @@ void RandomLaunches(ThreadPool& pool, uint32_t seed, int count) {
   }
 }
 
-void EachTaskRunsOnce() {
+TEST_CASE("each task runs once") {
   ThreadPool pool(6);
   RandomLaunches(pool, 0, 5000);
   std::array<std::jthread, 3> callers;
@@ -53,7 +53,7 @@ void EachTaskRunsOnce() {
 }
 
 // No task ends until all have started, so this hangs if a wake-up is lost.
-void SleepersWakeInKernelMode() {
+TEST_CASE("sleepers wake in kernel mode") {
   constexpr int kThreads = 9;
   ThreadPool pool(kThreads);
   const volatile float tiny = 1e-40F;
@@ -70,7 +70,7 @@ void SleepersWakeInKernelMode() {
   }
 }
 
-void AStuckWorkersShareIsStolen() {
+TEST_CASE("a stuck worker's share is stolen") {
   ThreadPool pool(2);
   std::atomic<int> finished = 0;
   Launch(pool, 8, 2, [&](int64_t task, int64_t /*worker*/) {
@@ -80,7 +80,7 @@ void AStuckWorkersShareIsStolen() {
   CHECK(finished == 8);
 }
 
-void AHugeGridRunsInRounds() {
+TEST_CASE("a huge grid runs in rounds") {
   constexpr uint64_t kTasks = (1 << 26) + 5;
   ThreadPool pool(2);
   std::array<std::array<uint64_t, 16>, 2> sums{};
@@ -90,10 +90,3 @@ void AHugeGridRunsInRounds() {
 
 }  // namespace
 }  // namespace tenon::cpu
-
-int main() {
-  tenon::cpu::EachTaskRunsOnce();
-  tenon::cpu::SleepersWakeInKernelMode();
-  tenon::cpu::AStuckWorkersShareIsStolen();
-  tenon::cpu::AHugeGridRunsInRounds();
-}
