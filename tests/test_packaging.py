@@ -8,7 +8,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from jax_tenon.jax_bridge.fit import NEWEST_TESTED
+from jax_tenon.jax_bridge.version_check import NEWEST_TESTED
 
 ROOT = Path(__file__).parents[1]
 PLUGINS = sorted(path.parent.name for path in ROOT.glob("plugins/*/pyproject.toml"))

@@ -15,7 +15,7 @@ import jax
 import jax.extend.core
 import jax.numpy as jnp
 from jax_tenon.tools.autotune.evolution import Evolution
-from jax_tenon.tools.autotune.programs.alone import KernelAlone
+from jax_tenon.tools.autotune.programs.isolated_kernel import IsolatedKernel
 from jax_tenon.tools.autotune.programs.survey import Job, survey
 from jax_tenon.tools.autotune.programs.watching import watch
 from jax_tenon.tuning import Candidate, Contender, Proposer, Space, Trial, search, tune
@@ -70,7 +70,7 @@ def tuned(workloads: str, name: str, budget: float) -> dict[str, Any]:
 
 
 @dataclasses.dataclass
-class PoorProduct(KernelAlone):
+class PoorProduct(IsolatedKernel):
     """What a candidate leaves out is as in `POOR`."""
 
     def build(self, candidate: Candidate) -> Contender:
@@ -109,7 +109,7 @@ def searched(size: int, trials: int, evolves: bool, seed: int) -> Candidate:
 
 def judged(size: int, candidates: list[Candidate]) -> list[float]:
     """Each one's time over the default schedule's. All take turns, as ranks change with the load."""
-    subject = KernelAlone(*_product(size))
+    subject = IsolatedKernel(*_product(size))
     subject.expected()
     default, *others = built = [subject.build(x) for x in ({}, *candidates)]
     order = random.Random(0)

@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 from ml_dtypes import bfloat16
 
-from jax_tenon.tools.autotune.programs.alone import KernelAlone
+from jax_tenon.tools.autotune.programs.isolated_kernel import IsolatedKernel
 from jax_tenon.tools.autotune.programs.survey import Job, survey
 from jax_tenon.tools.autotune.programs.watching import watch
 
@@ -41,7 +41,7 @@ def test_other_choices_agree_with_the_default(label, tmp_path):
     job = Job(tmp_path / "recipe")
     job.recipe_file.write_bytes(pickle.dumps(watched[0].recipe))
     (name,) = (name for name, found in survey(job).kernels.items() if label in found.label)
-    subject = KernelAlone(job, name)
+    subject = IsolatedKernel(job, name)
     expected, codes = subject.expected(), set()
     for candidate in [{}, *candidates]:
         contender = subject.build(candidate)

@@ -23,8 +23,9 @@ from jax.experimental import topologies
 from jax_tenon import TenonError, _core
 from jax_tenon.choices.options import Choices, Chooser, choosing
 from jax_tenon.choices.records import read_stored, record_files
-from jax_tenon.choices.winners import kernel_record, read_again
-from jax_tenon.tools.autotune.forwarded import Forwarded, watch_forwarded
+from jax_tenon.choices.winners import kernel_record
+from jax_tenon.runtime.forwarded_kernels import Forwarded, watch_forwarded
+from jax_tenon.runtime.winners import read_again
 from jax_tenon.tools.autotune.programs.forwarded_campaign import tune_forwarded
 from jax_tenon.tools.explain.rewrites import watch_rewrites
 from jax_tenon.tuning import tune

@@ -101,6 +101,11 @@ class Reduction(NamedTuple):
     combiner: Op | Combiner  # a monoid may be applied in any order; anything else goes in order
     dense: bool = False  # a matmul that is worth blocking and packing
 
+    @property
+    def monoid(self) -> Op:
+        assert isinstance(self.combiner, Op)
+        return self.combiner
+
 
 class Sorting(NamedTuple):
     along: Axis

@@ -180,10 +180,10 @@ class _Nest:
             if not from_neutral:
                 return evaluator.values(x.operands[:1])[0]
             lanes = _lanes(x) if has_lane else width
-            return evaluator.function.constant(identity(x.reduction.combiner, x.dtype), x.dtype, lanes)
+            return evaluator.function.constant(identity(x.reduction.monoid, x.dtype), x.dtype, lanes)
 
         sums = [
-            [Accumulator(x.reduction.combiner, start(x), carried=loops) for x in members] for _ in range(ways)
+            [Accumulator(x.reduction.monoid, start(x), carried=loops) for x in members] for _ in range(ways)
         ]
         # Rides along with the elements to tell how many lanes an iteration fills, which they may not show.
         vector = next((axis.index for axis, split in zip(order, splits) if split.lanes > 1), ZERO)
@@ -200,7 +200,7 @@ class _Nest:
         carried = [total for way in sums for total in way if loops]
         self._iterate(_reduction_loops(order, splits, carried, ways), roots, body)
         for x, *parts in zip(members, *sums, strict=True):
-            op, result = x.reduction.combiner, parts[0].get()
+            op, result = x.reduction.monoid, parts[0].get()
             for part in parts[1:]:
                 result = apply(op, [result, part.get()], x.dtype)
             if width > 1:
@@ -212,7 +212,7 @@ class _Nest:
     def _accumulate(
         self, reduction: Expr, element: Expr, total: Accumulator, filled_lanes: int | None
     ) -> None:
-        op, dtype, before = reduction.reduction.combiner, reduction.dtype, total.get()
+        op, dtype, before = reduction.reduction.monoid, reduction.dtype, total.get()
         factors = fma_operands(reduction, element)
         if len(factors) == 2 and filled_lanes in (None, before.lanes):
             total.set(apply(Op.MUL_ADD, [*self._evaluator.values(factors), before], dtype))
@@ -225,6 +225,7 @@ class _Nest:
     def _fold(self, reduction: Expr) -> list[Value]:
         evaluator, count = self._evaluator, len(reduction.operands) // 2
         axes, combiner, _ = reduction.reduction
+        assert not isinstance(combiner, Op)
         lanes = _lanes(reduction)
         total = FoldAccumulator(
             lambda earlier, later: evaluator.combine(combiner, [*earlier, *later]),

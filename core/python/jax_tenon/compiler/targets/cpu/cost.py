@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from jax_tenon.choices.options import choose, current_chooser
 from jax_tenon.compiler.graph.ops import TRANSCENDENTAL, Op
 from jax_tenon.compiler.graph.types import BOOL
+from jax_tenon.compiler.loops.contraction import points
 from jax_tenon.compiler.loops.expr import Combiner, Expr, Form, post_order
 from jax_tenon.compiler.loops.index import Axis
 from jax_tenon.compiler.loops.stage import Stage
@@ -44,14 +45,14 @@ class CostModel:
             axes = x.axes & stage.loop_axes
             if x.op is Form.REDUCE:
                 axes = axes.union(x.reduction.axes)
-                cost = 1 if is_monoid(x) else 1 + weight(post_order(x.reduction.combiner.results))
+                combiner = x.reduction.combiner
+                cost = 1 + weight(post_order(combiner.results)) if isinstance(combiner, Combiner) else 1
             self.weights[axes] += cost
             if axes and x.dtype is not BOOL:
                 sizes[x.dtype.size] += cost
         common = max(sizes, key=lambda size: (sizes[size], size))
-        self.lanes = target.machine.vector_bytes // max(
-            common, min(4, max(s for s in sizes if sizes[s] or s == common))
-        )
+        widest = max(size for size in sizes if sizes[size] or size == common)
+        self.lanes = self.vector_bytes // max(common, min(4, widest))
         self.vector_axes = self._choose()
         self.instructions = self._cost(self.vector_axes)
 
@@ -59,19 +60,15 @@ class CostModel:
         """At most one of the stage's axes, and one for each reduction that depends on no chosen one."""
         stage = self.stage
         guarded = stage.predicate.axes if stage.predicate else frozenset()
-        candidates = [
-            [axis] for axis in reversed(stage.axes) if axis not in stage.ordered and axis not in guarded
-        ]
-        if stage.points <= _MAX_SCALARS:
-            candidates = []
+        free = (axis for axis in reversed(stage.axes) if axis not in stage.ordered | guarded)
+        candidates = [[axis] for axis in free if stage.points > _MAX_SCALARS]
         options = []
         for first in [*candidates, []]:
             chosen = first
             for x in reversed(stage.reductions):
                 if is_monoid(x) and x.axes.isdisjoint(chosen) and set(x.reduction.axes).isdisjoint(chosen):
-                    chosen = min(
-                        [*([*chosen, axis] for axis in reversed(x.reduction.axes)), chosen], key=self._cost
-                    )
+                    extended = ([*chosen, axis] for axis in reversed(x.reduction.axes))
+                    chosen = min([*extended, chosen], key=self._cost)
             options.append(chosen)
         options.sort(key=self._cost)
         if len(options) == 1 or current_chooser() is None:
@@ -95,13 +92,9 @@ class CostModel:
                 total += count * self._shuffling(x, axis)
         for x in self.stage.reductions:
             if x.axes.isdisjoint(chosen):
-                across = not set(x.reduction.axes).isdisjoint(chosen)
-                # A scalar accumulator waits for its own last step.
-                total += (
-                    self.stage.trips(x.axes) * _LANE_REDUCTION
-                    if across
-                    else self.stage.trips(x.axes.union(x.reduction.axes))
-                )
+                # A scalar accumulator waits for its own last step. A vector is reduced across its lanes.
+                each = _LANE_REDUCTION if set(x.reduction.axes) & set(chosen) else points(x.reduction.axes)
+                total += self.stage.trips(x.axes) * each
         if self.stage.scan and self.stage.scan[0] in chosen:
             total += _LANE_REDUCTION * self.stage.points / self.lanes
         return total

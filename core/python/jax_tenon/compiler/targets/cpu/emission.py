@@ -45,7 +45,7 @@ def _partial_accumulators(context: Context, kernel: Kernel) -> Iterator[TileAccu
                     math.prod(sizes.get(x, x.extent) for x in reduction.axes),
                 )
                 accumulator = TileAccumulator(
-                    context, reduction.combiner, array, piece * size, size, steps, terms
+                    context, reduction.monoid, array, piece * size, size, steps, terms
                 )
                 accumulator.fill(kernel.partials[array])
                 yield accumulator
@@ -55,20 +55,21 @@ def _tile_loop(context: Context, kernel: Kernel, schedule: KernelSchedule, task:
     """Yields inside a loop over this task's tiles, with the counters bound."""
     counters, tiles, tasks = schedule.counters, schedule.grid.tiles, schedule.grid.task.extent
 
-    def bind(number: Value) -> None:
+    def bind(number: Value) -> Iterator[None]:
         for counter in reversed(counters[1:]):
             context.evaluator.bound[counter], number = number % counter.extent, number / counter.extent
         context.evaluator.bound.update(dict.fromkeys(counters[:1], number))
+        yield
 
     if tiles == tasks:
-        yield bind(task)
+        yield from bind(task)
         return
     begin, end = task * tiles / tasks, (task + 1) * tiles / tasks
     with context.function.loop(begin, end, max_trips=-(-tiles // tasks)) as tile:
         written = {array.buffer.final for array in kernel.writes}
         context.tile_counters = counters
         context.inputs = {array for array in kernel.reads if array.buffer.final not in written}
-        yield bind(tile)
+        yield from bind(tile)
 
 
 def _emit_tile(context: Context, kernel: Kernel, schedule: KernelSchedule, tile: TileSchedule) -> None:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from jax_tenon.compiler.graph import array as a
 from jax_tenon.compiler.graph.ir import Operand, Value
 from jax_tenon.compiler.graph.ops import Op
 from jax_tenon.compiler.graph.rewrite import RuleTable
+from jax_tenon.compiler.transforms.complex_numbers.pair import Pair
 from jax_tenon.compiler.transforms.decompose.fft import chirp_and_filter, needs_chirp, roots_of_unity
 
 BUTTERFLIES = RuleTable()
@@ -27,28 +27,14 @@ _LONGEST = 1 << 16  # the twiddle factors take as much memory as one signal
 _MIN_SIZE = 4096  # below this, the portable form compiles sooner
 
 
-class Pair(NamedTuple):
-    re: Value
-    im: Value
+def _twiddled(z: Pair, re: Operand, im: Operand) -> Pair:
+    real = a.elementwise(Op.MUL_ADD, z.im, -im, z.re * re)
+    return Pair(real, a.elementwise(Op.MUL_ADD, z.re, im, z.im * re))
 
-    def plus(self, other: Pair) -> Pair:
-        return Pair(self.re + other.re, self.im + other.im)
 
-    def minus(self, other: Pair) -> Pair:
-        return Pair(self.re - other.re, self.im - other.im)
-
-    def times(self, re: Operand, im: Operand) -> Pair:
-        first = a.elementwise(Op.MUL_ADD, self.im, -im, self.re * re)
-        return Pair(first, a.elementwise(Op.MUL_ADD, self.re, im, self.im * re))
-
-    def scaled(self, factor: float) -> Pair:
-        return Pair(self.re * factor, self.im * factor)
-
-    def plus_i(self, other: Pair, sign: int) -> Pair:
-        """self + sign * i * other"""
-        if sign > 0:
-            return Pair(self.re - other.im, self.im + other.re)
-        return Pair(self.re + other.im, self.im - other.re)
+def _plus_i(z: Pair, w: Pair, sign: int) -> Pair:
+    """z + sign * i * w"""
+    return Pair(z.re - w.im, z.im + w.re) if sign > 0 else Pair(z.re + w.im, z.im - w.re)
 
 
 @BUTTERFLIES.on(Op.FFT)
@@ -98,14 +84,12 @@ def _transform(z: Pair, axis: int, sign: int) -> Pair:
         outputs = _butterfly([Pair(*(a.along(part, 1, r) for part in digits)) for r in range(radix)], sign)
         if rest > 1:
             twiddles = _unit_circle(sign * np.outer(np.arange(radix), np.arange(rest)), radix * rest, z.re)
-            outputs[1:] = [
-                y.times(*(a.at(w, k, slice(None), None) for w in twiddles))
-                for k, y in enumerate(outputs)
-                if k
-            ]
+            for k in range(1, radix):
+                outputs[k] = _twiddled(outputs[k], *(a.at(w, k, slice(None), None) for w in twiddles))
         # One array for both parts, so that one loop computes the whole butterfly.
         inner *= radix
-        both = a.reshape(a.stack([y[part] for part in range(2) for y in outputs], 2), (outer, rest, 2, inner))
+        parts = [y.re for y in outputs] + [y.im for y in outputs]
+        both = a.reshape(a.stack(parts, 2), (outer, rest, 2, inner))
         z = Pair(a.along(both, 2, 0), a.along(both, 2, 1))
     return Pair(*(a.reshape(part, shape) for part in z))
 
@@ -115,7 +99,9 @@ def _bluestein(z: Pair, axis: int, sign: int) -> Pair:
     chirp, weights = chirp_and_filter(length, length, sign)
 
     def times(z: Pair, factors: np.ndarray) -> Pair:
-        return z.times(*(a.constant(x.reshape(-1, *inner), z.re.dtype) for x in (factors.real, factors.imag)))
+        return _twiddled(
+            z, *(a.constant(x.reshape(-1, *inner), z.re.dtype) for x in (factors.real, factors.imag))
+        )
 
     signal = Pair(*(a.pad_along(part, 0, axis, 0, len(weights) - length) for part in times(z, chirp)))
     convolved = _transform(times(_transform(signal, axis, -1), weights), axis, 1)
@@ -131,14 +117,9 @@ def _butterfly(x: Sequence[Pair], sign: int) -> list[Pair]:
     if len(x) % 2:
         return _odd_butterfly(x, sign)
     if len(x) == 2:
-        return [x[0].plus(x[1]), x[0].minus(x[1])]
-    even, odd = _butterfly(x[::2], sign), _butterfly(x[1::2], sign)
-    return [
-        even[0].plus(odd[0]),
-        even[1].plus_i(odd[1], sign),
-        even[0].minus(odd[0]),
-        even[1].plus_i(odd[1], -sign),
-    ]
+        return [x[0] + x[1], x[0] - x[1]]
+    (even0, even1), (odd0, odd1) = _butterfly(x[::2], sign), _butterfly(x[1::2], sign)
+    return [even0 + odd0, _plus_i(even1, odd1, sign), even0 - odd0, _plus_i(even1, odd1, -sign)]
 
 
 def _odd_butterfly(x: Sequence[Pair], sign: int) -> list[Pair]:
@@ -147,14 +128,14 @@ def _odd_butterfly(x: Sequence[Pair], sign: int) -> list[Pair]:
     roots = roots_of_unity(np.arange(n), n).tolist()
     y = [x[0]] * n
     for j in half:
-        y[0] = y[0].plus(x[j].plus(x[n - j]))
+        y[0] += x[j] + x[n - j]
     for k in half:
-        cosines, sines = x[0], x[1].minus(x[n - 1]).scaled(roots[k].imag)
+        cosines, sines = x[0], (x[1] - x[n - 1]).scaled(roots[k].imag)
         for j in half:
-            cosines = cosines.plus(x[j].plus(x[n - j]).scaled(roots[j * k % n].real))
+            cosines += (x[j] + x[n - j]).scaled(roots[j * k % n].real)
             if j > 1:
-                sines = sines.plus(x[j].minus(x[n - j]).scaled(roots[j * k % n].imag))
-        y[k], y[n - k] = cosines.plus_i(sines, sign), cosines.plus_i(sines, -sign)
+                sines += (x[j] - x[n - j]).scaled(roots[j * k % n].imag)
+        y[k], y[n - k] = _plus_i(cosines, sines, sign), _plus_i(cosines, sines, -sign)
     return y
 
 
@@ -167,11 +148,9 @@ def _real_to_spectrum(x: Value) -> Pair:
     z = _transform(Pair(a.at(x, slice(0, None, 2)), a.at(x, slice(1, None, 2))), x.rank - 1, -1)
     first = Pair(*(a.at(part, slice(1)) for part in z))
     ahead, mirror = (Pair(*(a.at(part, key) for part in z)) for key in (slice(1, None), slice(None, 0, -1)))
-    even, odd = (
-        Pair(ahead.re + mirror.re, ahead.im - mirror.im),
-        Pair(ahead.im + mirror.im, mirror.re - ahead.re),
-    )
-    middle = even.plus(odd.times(*_unit_circle(-np.arange(1, half), 2 * half, x))).scaled(0.5)
+    even = Pair(ahead.re + mirror.re, ahead.im - mirror.im)
+    odd = Pair(ahead.im + mirror.im, mirror.re - ahead.re)
+    middle = (even + _twiddled(odd, *_unit_circle(-np.arange(1, half), 2 * half, x))).scaled(0.5)
     zero = a.full(first.re.shape, 0, x.dtype)
     parts = [first.re + first.im, middle.re, first.re - first.im, zero, middle.im, zero]
     both = a.concatenate(parts, -1)
@@ -190,9 +169,7 @@ def _spectrum_to_real(z: Pair, length: int) -> Value:
         Pair(a.at(z.re, key), a.where(is_end, 0, a.at(z.im, key)))
         for key in (slice(half), slice(None, 0, -1))
     )
-    even, odd = (
-        Pair(ahead.re + mirror.re, ahead.im - mirror.im),
-        Pair(ahead.re - mirror.re, ahead.im + mirror.im),
-    )
-    joined = even.plus_i(odd.times(*_unit_circle(np.arange(half), 2 * half, z.re)), 1)
-    return a.reshape(a.stack(_transform(joined, len(shape), 1), -1), (*shape, 2 * half))
+    even = Pair(ahead.re + mirror.re, ahead.im - mirror.im)
+    odd = Pair(ahead.re - mirror.re, ahead.im + mirror.im)
+    joined = _plus_i(even, _twiddled(odd, *_unit_circle(np.arange(half), 2 * half, z.re)), 1)
+    return a.reshape(a.stack([*_transform(joined, len(shape), 1)], -1), (*shape, 2 * half))

@@ -114,9 +114,8 @@ class _Tile:
 
     def starves(self, stage: Stage) -> bool:
         """Whether a matmul that is limited by arithmetic would lose more to packing than the tile saves."""
-        assert stage.matmul is not None
+        dims = contraction_dims(stage)
+        assert dims is not None
         lengths = [(self._length(stage, side), points(side)) for side in _sides(stage)]
         is_cut = any(tile < min(whole, 4 * _MIN_MATMUL_SIDE) for tile, whole in lengths)
-        return (
-            is_cut and min(points(stage.matmul.reduction.axes), *(whole for _, whole in lengths)) > _SHALLOW
-        )
+        return is_cut and min(dims.sizes) > _SHALLOW

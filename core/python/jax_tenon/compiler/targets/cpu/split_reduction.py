@@ -48,7 +48,7 @@ def split_reduction(
     axes, part = result_axes(stage), Axis(grid.parts, 1)
     at, shape = [axis.index for axis in axes], [x.extent + -x.extent % parallel.get(x, 1) for x in axes]
     for x in outer_reductions(stage):
-        (initial, element), op = x.operands, x.reduction.combiner
+        (initial, element), op = x.operands, x.reduction.monoid
         array = Array(x.dtype, (grid.parts, *shape))
         own = Access(array, (grid.task.index % grid.parts, *at))
         stores.append(e.store(own, Expr(Form.REDUCE, x.dtype, (e.load(own), element), x.reduction)))

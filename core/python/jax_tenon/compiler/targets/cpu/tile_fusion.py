@@ -108,14 +108,11 @@ def _joined(group: _Group, stage: Stage, target: CpuTarget) -> _Group | None:
         return None
     cuts: list[Cut] = []
     for cut in group.cuts:
-        axes = {
-            x.access.indices[cut.dimensions[x.access.array]].axis
-            if x.access.array in cut.dimensions
-            else None
-            for x in loads
-        }
+        if any(x.access.array not in cut.dimensions for x in loads):
+            continue
+        axes = {x.access.indices[cut.dimensions[x.access.array]].axis for x in loads}
         axis = axes.pop()
-        is_new = axis is not None and not axes and all(other.axes[stage] is not axis for other in cuts)
+        is_new = not axes and all(other.axes[stage] is not axis for other in cuts)
         if is_new and axis is not None and (extended := _extended(cut, stage, axis)):
             cuts.append(extended)
     stages = [*group.stages, stage]

@@ -121,7 +121,8 @@ class _Scheduler:
                 self._splits[axis] = Split(lanes, axis.extent // lanes)
             return Schedule(self._order + reduced, self._splits)
         self._unroll_short_axes()
-        self._unroll_for_shuffles(reduced)
+        if self._vector is not None:
+            self._unroll_for_shuffles(self._vector, reduced)
         for axis in reversed(reduced):
             if axis not in model.vector_axes and axis.extent <= _MAX_UNROLLED_REDUCTION:
                 self._unroll(
@@ -245,19 +246,16 @@ class _Scheduler:
             shares = weight(self._stage.nodes) - self._model.weight_along(axis) > _LIGHT
             self._unroll(axis, SHORT, _JAMMED_CODE if shares else _UNROLLED_CODE)
 
-    def _unroll_for_shuffles(self, reduced: list[Axis]) -> None:
+    def _unroll_for_shuffles(self, vector: Axis, reduced: list[Axis]) -> None:
         """Turns a strided access into whole vectors and shuffles, by unrolling its interleaved axis."""
-        for x in self._stage.accesses if self._vector else ():
-            assert self._vector is not None
-            stride = x.access.offset.stride(self._vector)
-            axis = self._model.neighbours(x, self._vector) if stride and abs(stride) > 1 else None
+        for x in self._stage.accesses:
+            stride = x.access.offset.stride(vector) or 0
+            axis = self._model.neighbours(x, vector) if abs(stride) > 1 else None
             if axis is not None and axis in (*self._unrollable, *reduced) and self._split(axis).unroll == 1:
                 # With a long stride, a cache line is used whole or fetched again.
                 whole_line = self._is_hot and stride * x.dtype.size > 1024 and axis.extent > 16
-                if not (
-                    whole_line
-                    and self._unroll(axis, min(16, CACHE_LINE // x.dtype.size), _STRAIGHT_CODE // 2)
-                ):
+                line = min(16, CACHE_LINE // x.dtype.size)
+                if not (whole_line and self._unroll(axis, line, _STRAIGHT_CODE // 2)):
                     self._unroll(axis, 4, _JAMMED_CODE // 2)
 
     def _unroll_and_jam(self, looping: list[Axis]) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,9 @@ from jax_tenon.compiler.graph.ops import Op
 class Pair:
     re: Value
     im: Value
+
+    def __iter__(self) -> Iterator[Value]:
+        return iter((self.re, self.im))
 
     def map(self, function: Callable[[Value], Value]) -> Pair:
         return Pair(function(self.re), function(self.im))

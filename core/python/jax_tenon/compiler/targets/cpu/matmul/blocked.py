@@ -55,9 +55,7 @@ def _adds_in_place(store: Expr, matmul: Expr) -> bool:
     if old.op is not Form.LOAD or old.inputs or old.access.offset != store.access.offset:
         return False
     arrays = old.access.array, store.access.array
-    return arrays[0] is arrays[1] or (
-        all(hasattr(x, "buffer") for x in arrays) and arrays[0].buffer.final is arrays[1].buffer.final
-    )
+    return len({x.buffer.final if hasattr(x, "buffer") else x for x in arrays}) == 1
 
 
 class _KStep(NamedTuple):
@@ -76,10 +74,8 @@ class _Blocked:
         self._dims = dims = schedule.dims
         self._matmul, self._dtype = stage.matmul, stage.matmul.dtype
         self._schedule, self._may_repeat = schedule, may_repeat
-        (self._block_m, self._block_n, block_k), (self._register_m, self._register_n) = (
-            schedule.block,
-            schedule.registers,
-        )
+        self._block_m, self._block_n, block_k = schedule.block
+        self._register_m, self._register_n = schedule.registers
         ragged = stage.ragged and stage.ragged.axis
         self._ragged_m, self._ragged_k = ragged in dims.m, ragged in dims.k
         self._k_sizes = block_sizes([axis.extent for axis in dims.k], block_k)

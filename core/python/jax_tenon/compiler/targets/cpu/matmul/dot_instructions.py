@@ -6,6 +6,7 @@ To add one, write its `emit` and put a row in `DOT_INSTRUCTIONS`. Packing and th
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import NamedTuple
 
 from jax_tenon.compiler.graph.ops import Op
@@ -58,9 +59,8 @@ def _vpdpbusd(unsigned: Value, signed: Value, acc: Value) -> Value:
     """It wraps round, as a sum of int32 does."""
     f, whole = acc.function, acc.function.machine.vector_bytes // 4
     operands = (shuffles.widen(y.splat(acc.lanes), whole, 0) for y in (acc, unsigned, signed))
-    return f.call_pure(f"llvm.x86.avx512.vpdpbusd.{32 * whole}", I32, whole, *operands).shuffle(
-        range(acc.lanes)
-    )
+    after = f.call_pure(f"llvm.x86.avx512.vpdpbusd.{32 * whole}", I32, whole, *operands)
+    return after.shuffle(range(acc.lanes))
 
 
 def _vpdpbusd_swapped(signed: Value, unsigned: Value, acc: Value) -> Value:
@@ -107,15 +107,11 @@ def group_along_k(dims: ContractionDims, group: int) -> ContractionDims:
     def packed(x: Expr) -> Expr:
         if x.dtype is F32:
             x = e.apply(Op.CONVERT, I32, e.apply(Op.BITCAST, I16, x.operands[0]))
+        fields = []
         for i in range(group):
             (field,) = Substitution({last: words.index * group + i})([x])
             field = e.apply(Op.AND, I32, field, e.constant((1 << bits) - 1, I32)) if i < group - 1 else field
-            if i == 0:
-                word = field
-            else:
-                word = e.apply(
-                    Op.OR, I32, word, e.apply(Op.SHIFT_LEFT, I32, field, e.constant(bits * i, I32))
-                )
-        return word
+            fields.append(e.apply(Op.SHIFT_LEFT, I32, field, e.constant(bits * i, I32)) if i else field)
+        return reduce(partial(e.apply, Op.OR, I32), fields)
 
     return dims._replace(lhs=packed(dims.lhs), rhs=packed(dims.rhs), k=(*dims.k[:-1], words))

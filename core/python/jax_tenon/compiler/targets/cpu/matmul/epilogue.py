@@ -19,20 +19,15 @@ def is_from_zero(matmul: Expr) -> bool:
 
 
 def emit_epilogue(
-    context: Context,
-    stage: Stage,
-    result: Matrix,
-    batch: dict[Axis, Index],
-    block: list[Span],
-    may_repeat: bool,
+    context: Context, stage: Stage, result: Matrix, at: dict[Axis, Index], block: list[Span], repeat: bool
 ) -> None:
-    """`block` is the spans of M, and last that of N."""
+    """`at` is the point of the batch. `block` is the spans of M, and last that of N."""
     assert stage.matmul is not None
     (row_axes, row), column = counters(block[:-1]), Axis(block[-1].size)
     total = e.load(flat(result.array, row * result.outer + column.index))
     if not is_from_zero(stage.matmul):
         total = e.apply(Op.ADD, total.dtype, stage.matmul.operands[0], total)
     stores = Substitution(replace={stage.matmul: total})(stage.stores)
-    place = Substitution(batch | starts(block, [*row_axes, column]))
+    place = Substitution(at | starts(block, [*row_axes, column]))
     predicate = stage.predicate and place([stage.predicate])[0]
-    context.nest(nest_of([*row_axes, column], place(stores), predicate), may_repeat)
+    context.nest(nest_of([*row_axes, column], place(stores), predicate), repeat)

@@ -31,6 +31,5 @@ def make_one_operand_unsigned(value: Value) -> Value | None:
     sums = a.reduce(Op.ADD, a.convert(ordered, I32), range(len(kept), signed.rank))
     first = value.rank - len(free) if side else len(batch)
     places = [*range(len(batch)), *range(first, first + len(free))]
-    return a.dot(operands[0], operands[1], value.dot_axes, I32) - a.broadcast_in(
-        sums * 128, value.shape, places
-    )
+    biased = a.dot(operands[0], operands[1], value.dot_axes, I32)
+    return biased - a.broadcast_in(sums * 128, value.shape, places)

@@ -67,9 +67,8 @@ def _schedule_blocked(stage: Stage, dims: ContractionDims, target: CpuTarget) ->
     # The lhs is packed again for each block of N, so then the blocks must be wide.
     narrowest = min(n, 64 if not packs_lhs else 256 if is_transposed else 128)
     block_k = block_size(k, min(_MAX_BLOCK_K, max(256, room // narrowest)))
-    block_k = choose(
-        "depth", min(block_k, 64) if ragged in dims.k else block_k, size_options(k, 8, _MAX_BLOCK_K)
-    )
+    block_k = min(block_k, 64) if ragged in dims.k else block_k
+    block_k = choose("depth", block_k, size_options(k, 8, _MAX_BLOCK_K))
     block_n = min(1024, max(register_n, room // block_k // register_n * register_n))
     if block_n < n < block_n + register_n:  # a second block would mostly repeat the first
         block_n = n
@@ -85,10 +84,8 @@ def _schedule_blocked(stage: Stage, dims: ContractionDims, target: CpuTarget) ->
     packs_rhs = choose("packs right", packs_rhs and not is_cold, (False, True))
     is_cold &= not packs_rhs
 
-    block_m, panel = (
-        max(register_m, min(48, 8192 // min(block_n, n), 16384 // block_k if packs_lhs else 48)),
-        0,
-    )
+    block_m = max(register_m, min(48, 8192 // min(block_n, n), 16384 // block_k if packs_lhs else 48))
+    panel = 0
     if ragged in dims.m:
         block_m = register_m
     elif is_transposed and packs_lhs:

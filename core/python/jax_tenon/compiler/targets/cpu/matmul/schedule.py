@@ -27,9 +27,8 @@ class MatmulSchedule:
     n_outermost: bool = False  # of the two loops over register blocks
 
     def __str__(self) -> str:
-        sizes, block, registers = (
-            " x ".join(map(str, x)) for x in (self.dims.sizes, self.block, self.registers)
-        )
+        shapes = self.dims.sizes, self.block, self.registers
+        sizes, block, registers = (" x ".join(map(str, shape)) for shape in shapes)
         return (
             f"matmul {sizes}: block {block}, registers {registers}, {self.instruction.name}, "
             f"lhs {self.lhs}, rhs {self.rhs}, K unrolled {self.k_unroll}, prefetch {self.prefetch}"
@@ -38,10 +37,8 @@ class MatmulSchedule:
 
 def stride(x: Expr, axis: Axis) -> int:
     """The stride along the axis of the largest array that the expression accesses along it, or 0."""
-    accesses = (
-        [x] if x.op is Form.STORE else [y for y in post_order([x]) if y.op is Form.LOAD and axis in y.axes]
-    )
-    if not accesses:
+    loads = (y for y in post_order([x]) if y.op is Form.LOAD and axis in y.axes)
+    if not (accesses := [x] if x.op is Form.STORE else list(loads)):
         return 0
     found = max(accesses, key=lambda y: y.access.array.size).access.offset.stride(axis)
     return 1 << 40 if found is None else abs(found)

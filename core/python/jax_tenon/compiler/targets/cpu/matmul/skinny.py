@@ -151,9 +151,8 @@ class _Skinny:
         """M rows, an odd number of cache lines apart, so that they fall in different cache sets."""
         line = CACHE_LINE // self._dtype.size
         stride = (-(-length // line) | 1) * line
-        return Matrix(
-            self._context.local(Array(self._dtype, (points(self._dims.m) * stride,))), ZERO, stride, 1
-        )
+        array = self._context.local(Array(self._dtype, (points(self._dims.m) * stride,)))
+        return Matrix(array, ZERO, stride, 1)
 
     def _multiply_block(self, result: Matrix, columns: Span, block: Span) -> None:
         dims, dtype, (register_m, register_n) = self._dims, self._dtype, self._schedule.registers
@@ -166,9 +165,7 @@ class _Skinny:
         splits = {m: Split(1, register_m), n: Split(register_n)}
         if self._along_k:
             splits |= {n: Split(1, register_n), k: Split(self._context.target.lanes(dtype))}
-        source = _source(dims.rhs).access
-        row_bytes = (
-            source.offset.stride((dims.n if self._along_k else dims.k)[0]) or 0
-        ) * source.array.dtype.size
+        source, (row,) = _source(dims.rhs).access, dims.n if self._along_k else dims.k
+        row_bytes = (source.offset.stride(row) or 0) * source.array.dtype.size
         schedule = Schedule(axes, splits, prefetch_bytes={source.array: self._schedule.prefetch * row_bytes})
         emit_nest(self._context.evaluator, nest_of([n, m], [e.store(place, total)]), schedule, self._along_k)
