@@ -139,7 +139,7 @@ def test_operations_are_not_blamed_for_a_broken_driver(plant, tmp_path):
 
 
 def test_a_wrong_library_kernel_is_named(plant, tmp_path):
-    plant("k = 0; k <", "k = 1; k <")
+    plant("k = start; k <", "k = start + 1; k <")
     report, printed = failing_report(tmp_path, "--op", "dot_general,add,reduce", "--type", "f32,i32")
     assert {(x["operation"], x["type"]) for x in report["failures"]} == {("dot_general", "f32")}, printed
     assert all("a kernel of the library 'planted products'" in x["detail"] for x in report["failures"])
