@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from functools import cache, partial
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from jax_tenon.compiler.bufferize.assignment import assign_buffers
 from jax_tenon.compiler.bufferize.printer import format_steps
@@ -13,7 +13,6 @@ from jax_tenon.compiler.bufferize.reuse import reuse_buffers
 from jax_tenon.compiler.bufferize.signature import Signature, signature_of
 from jax_tenon.compiler.bufferize.steps import StepWriter
 from jax_tenon.compiler.bufferize.verifier import verify_buffers, verify_steps
-from jax_tenon.compiler.frontend.module import Source
 from jax_tenon.compiler.fusion.fuse import fuse
 from jax_tenon.compiler.fusion.layout import choose_layouts
 from jax_tenon.compiler.fusion.lower import lower
@@ -42,6 +41,9 @@ from jax_tenon.compiler.transforms.narrow import WIDENING
 from jax_tenon.compiler.transforms.simplify import SIMPLIFICATIONS
 from jax_tenon.executable.program import Program
 from jax_tenon.support.dump import dump
+
+if TYPE_CHECKING:
+    from jax_tenon.compiler.frontend.module import Source
 
 IR = TypeVar("IR")
 
