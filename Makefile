@@ -98,7 +98,7 @@ test-own-compiler: $(INSTALLED) $(VENV)/test.tools
 	OWN_COMPILER=cc $(OWN_KIT) $(ACCURACY) --max-terms 300000 --seed 400 --programs 150
 
 test-guide: wheels
-	tools/test-guide
+	tools/wheels/test-guide
 
 test-slow: wheels
 	tools/test-install 3.12 $(PYTEST_WORKERS) -m slow
@@ -106,7 +106,7 @@ test-slow: wheels
 # A sample: what is left out takes long, and hardly depends on the versions of Python and JAX.
 test-oldest-python: wheels
 	tools/test-install 3.11 $(PYTEST_WORKERS) -m "not slow" --ignore=tests/conformance \
-		--ignore=tests/portable --ignore=tests/test_control_example.py --ignore-glob='*/test_kernel_search.py'
+		--ignore=tests/portable --ignore=tests/examples/test_control_example.py --ignore-glob='*/test_kernel_search.py'
 
 # A sample. With no arguments tools/check-demo tries every route on every Python.
 test-installs: wheels
@@ -139,8 +139,8 @@ lint: $(INSTALLED) $(VENV)/lint.tools $(VENV)/training.tools $(VENV)/examples.st
 	$(VENV)/bin/mypy
 	$(VENV)/bin/mypy examples
 	$(VENV)/bin/lint-imports
-	prefix=$$(tools/conda-package actionlint=1.7.12) && "$$prefix/bin/actionlint"
-	tools/lint-native
+	prefix=$$(tools/env/conda-package actionlint=1.7.12) && "$$prefix/bin/actionlint"
+	tools/native/lint-native
 
 ifndef TORCH_PYTHON
 TORCH_PYTHON := $(VENV)/torch/bin/python
@@ -152,7 +152,7 @@ bench: $(INSTALLED) $(VENV)/bench.tools $(TORCH_INSTALLED) ## Time Tenon beside 
 
 # PyTorch has a venv of its own, outside the lock. If it does not install, the benchmarks say so.
 $(VENV)/torch.stamp: $(VENV)/pyvenv.cfg
-	-"$$(tools/find-python 3.11 3.12 3.13 3.14)" -m venv $(VENV)/torch && \
+	-"$$(tools/env/find-python 3.11 3.12 3.13 3.14)" -m venv $(VENV)/torch && \
 		$(TORCH_PYTHON) -m pip install --quiet torch==2.13.0 numpy safetensors && touch $@
 
 examples: $(INSTALLED) $(VENV)/training.tools $(VENV)/applications.tools $(VENV)/examples.stamp ## Run every script in examples/
@@ -160,13 +160,13 @@ examples: $(INSTALLED) $(VENV)/training.tools $(VENV)/applications.tools $(VENV)
 		echo "== $$script"; $(VENV)/bin/python $$script; done
 
 wheels: $(VENV)/build.tools $(VENV)/wheels.tools ## Build each package's sdist and wheels into dist/
-	tools/build-wheels $(filter-out template,$(PLUGINS))
+	tools/wheels/build-wheels $(filter-out template,$(PLUGINS))
 
 clean: ## Remove .venv and all that was built
 	rm -rf $(VENV) build dist
 
 $(VENV)/pyvenv.cfg:
-	python="$(or $(PYTHON),$$(tools/find-python 3.12 3.13 3.14 3.11))" && "$$python" -m venv $(VENV)
+	python="$(or $(PYTHON),$$(tools/env/find-python 3.12 3.13 3.14 3.11))" && "$$python" -m venv $(VENV)
 
 .PRECIOUS: $(VENV)/%.tools
 $(VENV)/%.tools: tools/requirements/%.txt $(LOCK) $(VENV)/pyvenv.cfg

@@ -17,7 +17,7 @@ import sys
 import time
 from pathlib import Path
 
-from sides import Failure
+from sides import Failure, python_path
 from suites import common, decode, gemm, overhead, programs, pytorch, search, sharding, tuning, warm
 from suites.common import Options, Result
 
@@ -120,6 +120,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse_arguments()
+    if arguments.workloads:
+        os.environ["PYTHONPATH"] = python_path(arguments.workloads.resolve().parent)
     workloads = str((arguments.workloads or HERE / "programs").resolve())
     options = Options(
         workloads, arguments.size, tuple(arguments.only), arguments.torch_python, arguments.model

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import worker
@@ -17,6 +18,13 @@ import worker
 TURNS = 5
 SECONDS_PER_TURN = 0.1
 SECONDS_TO_ANSWER = 900
+# Tasks import the demo's model and the sharded programs from these.
+TASK_FOLDERS = [Path(__file__).resolve().parents[1] / name for name in ("examples", "tests/sharding")]
+
+
+def python_path(*folders: Path) -> str:
+    """The current PYTHONPATH with `folders` appended."""
+    return os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), *map(str, folders)]))
 
 
 class Failure(Exception):
@@ -33,6 +41,7 @@ class Side:
     def __init__(self, name: str, python: str = sys.executable, **settings: str | None) -> None:
         self.name = name
         self._python = python
+        settings = {"PYTHONPATH": python_path(*TASK_FOLDERS), **settings}
         self._environment = {key: text for key, text in (os.environ | settings).items() if text is not None}
         self._process: subprocess.Popen[bytes] | None = None
 

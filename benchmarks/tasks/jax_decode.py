@@ -1,7 +1,6 @@
 """Decodes with the demo's model, on the JAX platform of this process."""
 
 import dataclasses
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,9 @@ import jax
 import numpy as np
 from tokenizers import Tokenizer
 
-from tasks.jax_programs import warm_up
-
-sys.path.append(str(Path(__file__).parents[2] / "examples"))
 import generate
 import llama
+from tasks.jax_programs import warm_up
 
 
 def describe(model: str | None, text: str) -> dict[str, Any]:

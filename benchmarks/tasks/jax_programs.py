@@ -3,7 +3,6 @@
 import functools
 import importlib
 import os
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -48,7 +47,7 @@ def compile_and_run(function: Callable[..., Any], arguments: tuple[Any, ...]) ->
 
 @functools.cache
 def _load(workloads: str) -> Any:
-    sys.path.append(str(Path(workloads).parent))
+    """Its folder is benchmarks/, or run.py has put it on PYTHONPATH."""
     return importlib.import_module(Path(workloads).stem)
 
 

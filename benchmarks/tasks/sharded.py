@@ -1,16 +1,12 @@
 """Programs that span several devices of this process."""
 
 import functools
-import sys
-from pathlib import Path
 
 import jax
 import numpy as np
 from jax import lax
 
 from tasks.jax_programs import Prepared, compile_and_run
-
-sys.path.append(str(Path(__file__).parents[2] / "tests/sharding"))
 
 COLLECTIVES = {
     "all-reduce": lambda x: lax.psum(x, "all"),

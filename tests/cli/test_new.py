@@ -1,4 +1,4 @@
-"""`tenon new`. tools/test-guide installs and runs what it writes."""
+"""`tenon new`. tools/wheels/test-guide installs and runs what it writes."""
 
 import ast
 import errno

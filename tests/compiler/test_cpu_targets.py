@@ -1,8 +1,6 @@
 """Every kind of kernel compiles for every instruction set, and AArch64's runs under QEMU."""
 
-import sys
-from pathlib import Path
-
+import cpu_aarch64
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -70,10 +68,7 @@ def emulate(program, steps, memory, run):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
-def test_aarch64_agrees_with_the_host(case, monkeypatch):
-    monkeypatch.setattr(sys, "path", [*sys.path, str(Path(__file__).parents[2] / "plugins/cpu/tests")])
-    import cpu_aarch64
-
+def test_aarch64_agrees_with_the_host(case):
     function, *arguments = CASES[case]
     program = program_of(function, *arguments, target="neon")
     memory = [np.frombuffer(slot.constant or bytes(slot.size), np.uint8) for slot in program.slots]

@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[3]
 
 @functools.cache
 def runner_command():
-    tool = [ROOT / "tools" / "aarch64-runner"]
+    tool = [ROOT / "tools/native/aarch64-runner"]
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # for its cmake and ninja
     return subprocess.check_output(tool, env=os.environ | {"PATH": path}, text=True).splitlines()
 

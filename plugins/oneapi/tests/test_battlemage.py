@@ -1,7 +1,6 @@
 """Tenon's kernels under spirv-val and Intel's GPU compiler. They are compiled, and not run."""
 
 import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,6 @@ from jax_tenon_oneapi.triton_gemm import spirv
 pytestmark = pytest.mark.standin
 
 CONSTANT_NULL = 46  # valid, but Intel's compiler aborts on one of a scalar type
-BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
 SAMPLE = (
     "loops/kalman",
     "fusion/softmax",
@@ -53,7 +51,6 @@ def test_the_default_product_holds_dpas_and_does_not_spill(dtype, dumps):
 
 @pytest.mark.parametrize("name", SAMPLE)
 def test_a_benchmarks_kernels_compile_and_do_not_spill(name, dumps, monkeypatch):
-    monkeypatch.syspath_prepend(BENCHMARKS)
     from programs import WORKLOADS
 
     function, arguments = WORKLOADS[name](1.0)

@@ -111,7 +111,7 @@ def test_without_a_gpu_jax_works_and_the_doctor_says_why(missing, tmp_path):
             (tmp_path / f"libamdhip64.so{version}").touch()
         libraries, cause = str(tmp_path), "The HIP runtime does not load"
     else:
-        install = [PLUGIN.parents[1] / "tools/conda-package", "hip-runtime-amd=6.3"]
+        install = [PLUGIN.parents[1] / "tools/env/conda-package", "hip-runtime-amd=6.3"]
         real_runtime = subprocess.check_output(install, text=True).strip()
         libraries, cause = f"{real_runtime}/lib", "HIP finds no AMD GPU.*returned 100"
     settings = {"JAX_PLATFORMS": "", "LD_LIBRARY_PATH": libraries, "ROCM_PATH": str(tmp_path)}

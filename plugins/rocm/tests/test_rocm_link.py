@@ -80,7 +80,7 @@ def test_it_loads_as_llds_does(chip, tmp_path, monkeypatch):
     program = jax.jit(lambda x: jnp.sort(jnp.sin(x @ x.T).cumsum(0))).lower(jnp.ones((70, 50)))
     compile_program(RocmBackend(), program.as_text().encode(), chip.target)
     assert len(objects) > 1
-    install = [Path(__file__).parents[3] / "tools/conda-package", "lld=22"]
+    install = [Path(__file__).parents[3] / "tools/env/conda-package", "lld=22"]
     lld = subprocess.check_output(install, text=True).strip() + "/bin/ld.lld"
     for relocatable in objects:
         (tmp_path / "in.o").write_bytes(relocatable)

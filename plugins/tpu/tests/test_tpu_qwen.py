@@ -63,7 +63,6 @@ def compile_kernel(report, topology, kernel, rows, hidden, width, weights):
 
 
 def compile_everything():
-    sys.path.insert(0, str(TOOLS))
     report = importlib.import_module("qwen_report")
     mesh = report.mesh_of("tpu7x:2x2x1")
 
@@ -82,7 +81,8 @@ def compile_everything():
 @pytest.fixture(scope="module")
 def compiled():
     command = [TOOLS / "with-libtpu", "python", __file__]
-    child = subprocess.run(command, env=os.environ | {"STANDIN_TPU": ""}, capture_output=True, text=True)
+    environment = os.environ | {"STANDIN_TPU": "", "PYTHONPATH": str(TOOLS)}
+    child = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert child.returncode == 0, child.stderr[-4000:]
     return json.loads(child.stdout.splitlines()[-1])
 
@@ -120,7 +120,6 @@ def test_the_grouped_kernel_keeps_no_intermediate_or_weight_in_hbm(compiled):
 
 @pytest.fixture
 def roofline(monkeypatch):
-    monkeypatch.syspath_prepend(TOOLS)
     monkeypatch.setattr(sys, "argv", ["roofline.py"])
     return importlib.import_module("roofline")
 

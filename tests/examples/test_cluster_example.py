@@ -7,7 +7,6 @@ import pickle
 import sys
 import threading
 import types
-from pathlib import Path
 from unittest import mock
 
 import jax
@@ -19,7 +18,6 @@ import pytest
 @pytest.fixture
 def call(monkeypatch):
     """Runs a function to its end with `typed` waiting for it, and then plays back its events."""
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
     from cluster import decorator, worker
 
     def run(function, *arguments, typed=(), post_mortem=False):

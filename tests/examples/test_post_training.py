@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import importlib
 import json
 import threading
 from pathlib import Path
@@ -10,13 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
-with pytest.MonkeyPatch.context() as patch:
-    patch.syspath_prepend(EXAMPLES)
-    labelled, loops = (importlib.import_module(f"post_training.{name}") for name in ("labelled", "loops"))
-    recall = importlib.import_module("post_training.recall")
-    Buffer = importlib.import_module("post_training.buffer").Buffer
+from post_training import labelled, loops, recall
+from post_training.buffer import Buffer
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
 EXPECTED = [('fever, "bad" cough', "flu"), ("fell at the café", "sprain")]
 CSV = 'text,label\n"fever, ""bad"" cough",flu\nfell at the café,sprain\n'
 RECORDS = [{"id": 1, "label": label, "text": text} for text, label in EXPECTED]

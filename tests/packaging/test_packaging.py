@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from jax_tenon.jax_bridge.version_check import NEWEST_TESTED
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PLUGINS = sorted(path.parent.name for path in ROOT.glob("plugins/*/pyproject.toml"))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 WORKLOADS = """
 import os
 import numpy as np
@@ -31,11 +31,6 @@ def reseed():
 def bench(*arguments):
     command = [sys.executable, ROOT / "benchmarks/run.py", *arguments]
     return subprocess.run(command, capture_output=True, text=True)
-
-
-@pytest.fixture(autouse=True)
-def importable(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
 
 
 @pytest.fixture(scope="module")

@@ -1,14 +1,11 @@
 """What examples/fine_tune.py saves is what examples/generate.py reads."""
 
-from pathlib import Path
-
 import jax
 import numpy as np
 from tokenizers import Tokenizer
 
 
-def test_a_saved_model_has_its_adapters_and_the_prompt_of_its_training(monkeypatch, tmp_path):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
+def test_a_saved_model_has_its_adapters_and_the_prompt_of_its_training(tmp_path):
     import generate
     import llama
     from post_training import base, export, model

@@ -1,7 +1,6 @@
 """The ONNX reader of examples/optimal_control.py, on files as users' tools write them."""
 
 import importlib
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -17,8 +16,7 @@ LINEAR = "h = MatMul(x, v)"
 
 
 @pytest.fixture
-def reader(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
+def reader():
     with jax.enable_x64(True):
         yield importlib.import_module("learned_dynamics.network")
 

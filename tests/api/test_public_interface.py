@@ -1,6 +1,6 @@
 """Every public name is promised for ever, so a change to one must show in public_interface.txt.
 
-After adding to the interface: python tests/test_public_interface.py > tests/public_interface.txt
+After adding to the interface: python tests/api/test_public_interface.py > tests/api/public_interface.txt
 """
 
 import ast
@@ -17,7 +17,7 @@ import pytest
 from jax_tenon.api.backend import BaseBackend
 from jax_tenon.codegen import CodeGenerator
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 MODULES = ("jax_tenon", "jax_tenon.codegen", "jax_tenon.forwarding", "jax_tenon.tuning")
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)

@@ -10,7 +10,7 @@ import pytest
 from jax_tenon import TenonError, target_fields
 from jax_tenon.tuning import TritonCompiler
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def test_a_target_gives_back_its_fields():
