@@ -127,6 +127,7 @@ def on_hardware(monkeypatch, tmp_path):
 
     (tmp_path / "planted.py").write_text(WORKLOADS)
     monkeypatch.setenv("TENON_TUNING", "off")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     monkeypatch.setattr(on_hardware, "WORKLOAD_MODULES", [tmp_path / "planted.py"])
     monkeypatch.setitem(on_hardware.PEERS, "cpu", on_hardware.Peer("Vendor", "cpu", (), "Mend it."))
     return on_hardware

@@ -50,7 +50,7 @@ def test_the_default_product_holds_dpas_and_does_not_spill(dtype, dumps):
 
 
 @pytest.mark.parametrize("name", SAMPLE)
-def test_a_benchmarks_kernels_compile_and_do_not_spill(name, dumps, monkeypatch):
+def test_a_benchmarks_kernels_compile_and_do_not_spill(name, dumps):
     from programs import WORKLOADS
 
     function, arguments = WORKLOADS[name](1.0)
