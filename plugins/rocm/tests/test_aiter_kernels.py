@@ -252,8 +252,9 @@ def test_the_grouped_kernels_arguments_are_passed_by_name(gpus, tmp_path):
         ("TRANS_RHS", "RHS_LAYOUT", "would pass: RHS_LAYOUT, TRANS_RHS", False),
         ("not USE_BIAS", "USE_BIAS", "Triton cannot compile", False),
         ("import triton\n", "raise OSError('No space left')\n", "No space left", True),
+        ("import triton\n", "import not_yet_installed\n", "not_yet_installed", True),
     ],
-    ids=["signature", "source", "machine"],
+    ids=["signature", "source", "machine", "import"],
 )
 def test_a_refusal_is_cached_unless_it_may_pass(
     old, new, reason, temporary, installed, tmp_path, monkeypatch

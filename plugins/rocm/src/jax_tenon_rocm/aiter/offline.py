@@ -9,7 +9,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from jax_tenon import TenonError
 from jax_tenon.codegen import Declined, GroupedProduct
 from jax_tenon.tuning import TritonCompiler
 from jax_tenon_rocm.chips import WAVE, Chip
@@ -36,7 +35,7 @@ class Plan:
 def compile_grouped(
     package: Path, source: Path, product: GroupedProduct, plan: Plan, chip: Chip
 ) -> tuple[bytes, int] | Declined:
-    """The code object, and the LDS that its launch must bring. It raises only what may pass."""
+    """The code object, and the LDS that its launch must bring. Only a refusal is cached."""
     try:
         with TritonCompiler(ignored_settings=("AMDGCN_",)) as compiler:
             kernel = _import_kernel(package, source, chip)
@@ -59,9 +58,11 @@ def compile_grouped(
                 options={"num_warps": plan.waves, "num_stages": 1},
             )
             return compiled.asm["hsaco"], compiled.metadata.shared
-    except (OSError, MemoryError, TenonError):
-        raise
-    except Exception as error:  # the same sources would fail the same way, and they are in the cache key
+    except Exception as error:
+        errors = sys.modules.get("triton.compiler.errors")  # absent if Triton itself failed to load
+        if errors is None or not isinstance(error, errors.CompilationError):
+            raise
+        # Triton's frontend rejects the source, which is in the cache key.
         return Declined(f"Triton cannot compile its kernel: {type(error).__name__}: {error}")
 
 
