@@ -35,7 +35,7 @@ class Kernel(NamedTuple):
 
 class Lowered(NamedTuple):
     shipped: list[Kernel]  # what libtpu would get for the untuned program
-    by_tiles: dict[object, Kernel]  # each kernel alone
+    by_tiles: dict[object, Kernel]  # each kernel in isolation
 
     def digest(self):
         kernels = [*self.shipped, *self.by_tiles.values()]
@@ -89,7 +89,7 @@ def _watching_the_tuner():
         return offered[0]
 
     with (
-        mock.patch.object(tuning.KernelAlone, "tuned", tuned),
+        mock.patch.object(tuning.IsolatedKernel, "tuned", tuned),
         mock.patch.object(tunable, "choose_tiles", choose_tiles),
         mock.patch.object(experts, "choose_tiles", choose_tiles),
     ):

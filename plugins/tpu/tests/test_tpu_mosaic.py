@@ -64,7 +64,7 @@ def test_pallas_lowers_for_the_chip(name, chip, monkeypatch):
     jax.clear_caches()
     kernel_module.cache_clear()
     lower.__wrapped__(name, chip)
-    assert seen == [(chip.name, chip.vmem_bytes)] * 2  # in the program, and alone
+    assert seen == [(chip.name, chip.vmem_bytes)] * 2  # in the program, and in isolation
 
 
 @pytest.mark.parametrize("name", ["dense, wider than VMEM", "grouped, Qwen", "routed, Qwen"])

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from importlib import metadata
 from typing import TYPE_CHECKING
 
 from jax_tenon_rocm import aiter
 from jax_tenon_rocm.chips import Chip
+from jax_tenon_rocm.flydsl_installation import flydsl_version
 
 if TYPE_CHECKING:
     from jax_tenon.codegen import KernelLibrary
@@ -21,11 +21,3 @@ def libraries(chip: Chip) -> tuple[KernelLibrary, ...]:
 
 def cache_key() -> str:
     return repr((aiter.cache_key(), flydsl_version()))
-
-
-def flydsl_version() -> str:
-    """Empty if it is not installed."""
-    try:
-        return metadata.version("flydsl")
-    except metadata.PackageNotFoundError:
-        return ""

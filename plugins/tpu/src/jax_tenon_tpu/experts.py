@@ -16,7 +16,7 @@ from jax_tenon_tpu.chips import Chip, chip_of, standin_chip
 from jax_tenon_tpu.kernels.grouped_routed import routed_mlp, routed_tiles
 from jax_tenon_tpu.kernels.grouped_visits import GroupedTiles
 from jax_tenon_tpu.kernels.mlp import Combine, Mlp, Weight
-from jax_tenon_tpu.tuning import KernelAlone, choose_tiles, made_up
+from jax_tenon_tpu.tuning import IsolatedKernel, choose_tiles, synthetic_input
 
 Weights: TypeAlias = jax.Array | tuple[jax.Array, jax.Array]
 
@@ -113,7 +113,7 @@ def _combine(activation: str, up: jax.Array, gate: jax.Array | None = None) -> j
 
 
 @dataclass
-class _LayerAlone(KernelAlone):
+class _LayerAlone(IsolatedKernel):
     """One device's kernel, as the tuner sees it."""
 
     shapes: tuple[Any, Mlp, Any]  # of the tokens, the device's experts and the routing weights
@@ -133,7 +133,7 @@ class _LayerAlone(KernelAlone):
 
     def operands(self) -> Sequence[Any]:
         leaves, tree = jax.tree.flatten(self.shapes)
-        arrays = (made_up(x, i, x.shape[1] if x.ndim == 3 else 1) for i, x in enumerate(leaves))
+        arrays = (synthetic_input(x, i, x.shape[1] if x.ndim == 3 else 1) for i, x in enumerate(leaves))
         x, mlp, routing_weights = jax.tree.unflatten(tree, arrays)
         choices = np.random.default_rng(0).integers(0, self.experts, routing_weights.shape, np.int32)
         choices[0, 0], routing_weights[0, 0] = 0, 1  # this device has some work, however few the tokens

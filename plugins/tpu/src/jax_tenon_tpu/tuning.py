@@ -1,4 +1,4 @@
-"""What the kernels share to be tuned: the choice of tiles, and a run alone on made-up inputs."""
+"""What the kernels share to be tuned: the choice of tiles, and an isolated run on synthetic inputs."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from jax_tenon import TenonError
 from jax_tenon.tuning import Candidate, Contender, Subject, choose
 from jax_tenon_tpu import TpuBackend
 from jax_tenon_tpu.chips import Chip, chip_of, standin_chip
-from jax_tenon_tpu.rewriting import CONTENDER
+from jax_tenon_tpu.contender import CONTENDER
 
 _Tiles = TypeVar("_Tiles")
 _BACKEND = TpuBackend()
@@ -34,7 +34,7 @@ def choose_tiles(offered: Sequence[_Tiles]) -> _Tiles:
     return tiles
 
 
-def made_up(like: Any, seed: int, depth: int = 1) -> NDArray[Any]:
+def synthetic_input(like: Any, seed: int, depth: int = 1) -> NDArray[Any]:
     """Multiples of a power of two, whose sums are exact in any order. A sum of `depth` is near 1."""
     step = np.float32(2.0 ** -(3 + round(math.log2(depth) / 2)))
     counts = np.random.default_rng(seed).integers(-8, 9, like.shape, np.int8)
@@ -45,8 +45,8 @@ def made_up(like: Any, seed: int, depth: int = 1) -> NDArray[Any]:
 
 
 @dataclasses.dataclass
-class KernelAlone(Subject):
-    """The fields are all that identifies a kernel's record."""
+class IsolatedKernel(Subject):
+    """Its `repr` keys its tuning record, so renaming a subclass or a field orphans the stored records."""
 
     chip: Chip
     interpret: bool
@@ -80,7 +80,7 @@ class KernelAlone(Subject):
     def expected(self) -> Sequence[NDArray[Any]]:
         (result,) = super().expected()
         if not (result.any() and np.isfinite(result).all()):
-            raise TenonError("made-up inputs give only zeros, or no numbers, so nothing could be checked")
+            raise TenonError("synthetic inputs give only zeros, or no numbers, so nothing could be checked")
         return [result]
 
     @functools.cached_property

@@ -14,8 +14,8 @@ from jax_tenon.codegen import Declined, LibraryKernel
 from jax_tenon.tuning import Worker
 from jax_tenon_rocm import code_object
 from jax_tenon_rocm.chips import Chip
+from jax_tenon_rocm.flydsl_installation import flydsl_version
 from jax_tenon_rocm.flydsl_kernels.offline import LINKER, compile_source
-from jax_tenon_rocm.libraries import flydsl_version
 from jax_tenon_rocm.link import link
 
 VERSION = "0.5.0"  # `offline` uses names that FlyDSL does not promise to keep

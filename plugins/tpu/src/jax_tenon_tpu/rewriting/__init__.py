@@ -6,8 +6,8 @@ import logging
 
 from jax_tenon.forwarding import Finding, Rewritten
 from jax_tenon_tpu.chips import Chip
+from jax_tenon_tpu.contender import CONTENDER
 
-CONTENDER = "tenon_tpu_contender"  # the name of a program that the tuner times, just as it is
 _NAMES_OF_PRODUCTS = (b"dot_general", b"ragged_dot", b"stablehlo.dot", b"dot_v1")
 
 

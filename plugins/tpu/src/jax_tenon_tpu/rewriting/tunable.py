@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from jax_tenon.tuning import choose
 from jax_tenon_tpu.rewriting.lowering import kernel_tiles
 from jax_tenon_tpu.rewriting.recipes import AnyTiles, Recipe
-from jax_tenon_tpu.tuning import KernelAlone, choose_tiles, made_up
+from jax_tenon_tpu.tuning import IsolatedKernel, choose_tiles, synthetic_input
 
 _BFLOAT16_STEP = 2.0**-7
 
 
 @dataclass
-class RecipeAlone(KernelAlone):
+class RecipeAlone(IsolatedKernel):
     recipe: Recipe
     rows: int  # that are in groups
 
@@ -51,7 +51,7 @@ class RecipeAlone(KernelAlone):
         depths = {
             x.weights: recipe.operands[x.weights].shape[-1 if x.is_out_in else -2] for x in recipe.layers
         }
-        operands = [made_up(like, i, depths.get(i, 1)) for i, like in enumerate(recipe.operands)]
+        operands = [synthetic_input(like, i, depths.get(i, 1)) for i, like in enumerate(recipe.operands)]
         if recipe.is_stacked:
             operands[1] = np.zeros_like(operands[1])
         elif recipe.is_grouped:
