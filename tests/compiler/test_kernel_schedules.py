@@ -49,13 +49,15 @@ def test_emission_asks_the_tuner_nothing(monkeypatch):
 
 @pytest.mark.parametrize(
     ("function", "arguments"),
-    [(jnp.matmul, (f32(4096), f32(4096, 32768))), (jnp.matmul, (f32(96, 1 << 16), f32(1 << 16, 96)))],
+    [(jnp.matmul, (f32(4096), f32(4096, 32768))), (jnp.matmul, (f32(7, 1 << 16), f32(1 << 16, 1100)))],
     ids=["matrix-vector", "split-K"],
 )
 def test_threads_add_parallel_tiles_but_never_parts(function, arguments):
     two, many = (schedules_of(function, *arguments, threads=n)[0].grid for n in (2, 64))
     assert 1 < two.parts == many.parts == two.task.extent
-    assert many.task.extent >= 64
+    assert many.task.extent >= min(64, 4 * many.parts)
+    # A cut of M would have each task read all of its part of the rhs.
+    assert [x.extent for x in many.tilings[: many.parallel]] == [arguments[1].shape[1]]
 
 
 _SPLIT_SUMS = """
@@ -64,7 +66,7 @@ rng = np.random.default_rng(0)
 for form, *shapes in (
     ("k,kn->n", (301,), (301, 33001)),
     ("kan,kn->na", (130, 3, 9001), (130, 9001)),
-    ("mk,kn->mn", (91, 9001), (9001, 93)),
+    ("mk,kn->mn", (7, 4500), (4500, 1101)),
 ):
     x, y = (rng.integers(-3, 4, shape).astype("float32") for shape in shapes)
     found = jax.jit(lambda x, y: jax.numpy.einsum(form, x, y) + 1)(x, y)

@@ -9,12 +9,14 @@ from contextlib import ExitStack
 from jax_tenon.compiler.llvm.values import Value
 from jax_tenon.compiler.loops.nest import emit_nest, verify_accumulation
 from jax_tenon.compiler.loops.schedule import Schedule
+from jax_tenon.compiler.targets.cpu.blocking import Span, whole
 from jax_tenon.compiler.targets.cpu.context import Context
 from jax_tenon.compiler.targets.cpu.kernel import Kernel
 from jax_tenon.compiler.targets.cpu.matmul.blocked import emit_blocked
 from jax_tenon.compiler.targets.cpu.matmul.skinny import emit_skinny
 from jax_tenon.compiler.targets.cpu.planning import KernelSchedule, TileSchedule
 from jax_tenon.compiler.targets.cpu.sort import emit_sort
+from jax_tenon.compiler.targets.cpu.split_reduction import result_axes
 from jax_tenon.compiler.targets.cpu.tile_accumulator import TileAccumulator
 
 
@@ -32,21 +34,26 @@ def emit_kernel(context: Context, kernel: Kernel, schedule: KernelSchedule, task
 
 
 def _partial_accumulators(context: Context, kernel: Kernel) -> Iterator[TileAccumulator]:
-    """This task's piece of each array of partial results, which each of its tiles adds to."""
-    tilings, task, parts = kernel.grid
-    piece = task.index % parts * (task.extent // parts) + task.index // parts
+    """This task's tile of each array of partial results, which each of its steps adds to."""
+    tilings, task, parts, parallel = kernel.grid
+    steps = -(-kernel.grid.tiles // task.extent)
     for stage, cut in kernel.members:
         sizes = {axis: tiling.size for axis, tiling in zip(cut, tilings, strict=True)}
+        number, own = task.index // parts, {}
+        for axis, tiling in reversed(list(zip(cut, tilings[:parallel]))):
+            own[axis], number = (
+                Span(axis, number % tiling.tiles * tiling.size, tiling.size),
+                number // tiling.tiles,
+            )
         for store in stage.stores:
             if (array := store.access.array) in kernel.partials:
-                reduction, size = store.operands[0].reduction, array.size // task.extent
-                steps, terms = (
-                    -(-kernel.grid.tiles // task.extent),
-                    math.prod(sizes.get(x, x.extent) for x in reduction.axes),
-                )
-                accumulator = TileAccumulator(
-                    context, reduction.monoid, array, piece * size, size, steps, terms
-                )
+                box = [
+                    Span(task, task.index % parts, 1),
+                    *(own.get(x.axis, x) for x in whole(result_axes(stage))),
+                ]
+                reduction = store.operands[0].reduction
+                terms = math.prod(sizes.get(x, x.extent) for x in reduction.axes)
+                accumulator = TileAccumulator(context, reduction.monoid, array, steps, terms, box)
                 accumulator.fill(kernel.partials[array])
                 yield accumulator
 
@@ -81,8 +88,8 @@ def _emit_tile(context: Context, kernel: Kernel, schedule: KernelSchedule, tile:
             if interval.is_last is not None:
                 is_last = evaluator.bound[counter].eq(counter.extent - 1)
                 conditions.enter_context(f.when(is_last if interval.is_last else ~is_last))
-        for whole, (stage, how) in zip(kernel.stages, tile.stages, strict=True):
-            for array in filter(tile.transient.__contains__, whole.writes):
+        for member, (stage, how) in zip(kernel.stages, tile.stages, strict=True):
+            for array in filter(tile.transient.__contains__, member.writes):
                 context.local(tile.transient[array])
             verify_accumulation(evaluator, stage)
             with f.section(), evaluator.scope():
@@ -95,5 +102,5 @@ def _emit_tile(context: Context, kernel: Kernel, schedule: KernelSchedule, tile:
                 else:
                     emit_blocked(context, stage, how, overlaps, may_repeat)
             for array, kept in tile.transient.items():
-                if last_user[array] is whole:
+                if last_user[array] is member:
                     context.release(kept)

@@ -28,6 +28,7 @@ class TaskGrid(NamedTuple):
     tilings: tuple[Tiling, ...]
     task: Axis
     parts: int = 1  # of a split reduction
+    parallel: int = 0  # how many of the first tilings pick the one tile of its result that a task has
 
     @property
     def tiles(self) -> int:

@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator
 
 from jax_tenon.choices.options import choose, part
-from jax_tenon.compiler.loops.contraction import ContractionDims
-from jax_tenon.compiler.loops.expr import Array, Form
+from jax_tenon.compiler.loops.contraction import ContractionDims, points
+from jax_tenon.compiler.loops.expr import Array, Expr, Form
 from jax_tenon.compiler.loops.index import Axis
 from jax_tenon.compiler.loops.normalise import normalise
 from jax_tenon.compiler.loops.stage import Stage
@@ -143,10 +143,11 @@ def _split(stage: Stage, cuts: dict[Axis, int], cycles: float, target: CpuTarget
     parts = choose(
         "partial totals", parts, (n for n in (2, 4, 8, 16, 32, 64) if n <= min(tile_count(cuts), 4 * parts))
     )
-    # A large result allows few parts, so it is cut too, until each thread has a task.
-    pieces = min(-(-min(task_count(cycles, target), target.threads) // parts), stage.points // MIN_CONTIGUOUS)
-    parallel = cut_into(result_axes(stage), pieces, 64) if pieces > 1 else {}
-    grid = TaskGrid(_tilings(parallel | cuts), Axis(tile_count(parallel) * parts), parts)
+    # A large result allows few parts, so it is cut too, but only so that tasks share out the largest operand.
+    axes = [axis for axis in result_axes(stage) if axis in _largest_load(stage).axes]
+    pieces = min(-(-min(task_count(cycles, target), target.threads) // parts), points(axes) // MIN_CONTIGUOUS)
+    parallel = cut_into(axes, pieces, 64) if pieces > 1 else {}
+    grid = TaskGrid(_tilings(parallel | cuts), Axis(tile_count(parallel) * parts), parts, len(parallel))
     partial, initial_values, final = split_reduction(stage, grid, parallel)
     # Rows that are read side by side prefetch the next tile's. Otherwise memory is read in order.
     rows, streamed = math.prod(cuts.values()), _streamed(stage, target) if stage.matmul is None else []
@@ -160,6 +161,10 @@ def _split(stage: Stage, cuts: dict[Axis, int], cycles: float, target: CpuTarget
         return [kernel, *kernels_of(final, target)]
 
 
+def _largest_load(stage: Stage) -> Expr:
+    return max(stage.accesses, key=lambda x: (x.op is Form.LOAD, stage.trips(x.axes)))
+
+
 def _split_k_cuts(stage: Stage, dims: ContractionDims) -> dict[Axis, int]:
     """Split-K is chosen here: when K is long, and the result is too small to share out between threads."""
     if stage.points > 96 * 96 or dims.sizes[2] < 4096 or not splittable_axes(stage):
@@ -170,10 +175,9 @@ def _split_k_cuts(stage: Stage, dims: ContractionDims) -> dict[Axis, int]:
 def _reduction_cuts(model: CostModel, target: CpuTarget) -> dict[Axis, int]:
     """The tile of the reduced axes, if a reduction that is not a matmul should be split."""
     stage = model.stage
-    loads = [x for x in stage.accesses if x.op is Form.LOAD]
-    if not loads or not (axes := splittable_axes(stage)):
+    if not stage.reads or not (axes := splittable_axes(stage)):
         return {}
-    largest = max(loads, key=lambda x: stage.trips(x.axes))
+    largest = _largest_load(stage)
     strides = {axis: abs(largest.access.offset.stride(axis) or 0) * largest.dtype.size for axis in axes}
     order = sorted(axes, key=lambda axis: -strides[axis])
     extents = [axis.extent for axis in order]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 
@@ -14,8 +14,9 @@ from jax_tenon.compiler.llvm.runs import Run
 from jax_tenon.compiler.loops import expr as e
 from jax_tenon.compiler.loops.accumulators import plan_blocks
 from jax_tenon.compiler.loops.expr import Access, Array, Expr
-from jax_tenon.compiler.loops.index import ZERO, Axis, Index
-from jax_tenon.compiler.targets.cpu.context import Context, nest_of
+from jax_tenon.compiler.loops.index import Axis
+from jax_tenon.compiler.targets.cpu.blocking import Span, counters, starts, volume, whole
+from jax_tenon.compiler.targets.cpu.context import Context, flat, nest_of
 
 
 def flush_periods(op: Op, dtype: DType, steps: int, terms: int) -> list[int]:
@@ -25,13 +26,13 @@ def flush_periods(op: Op, dtype: DType, steps: int, terms: int) -> list[int]:
 
 
 class TileAccumulator:
-    """`size` elements of an array, from `start`, which are added to `steps` times.
+    """A tile of an array, which is added to `steps` times. By default it is the whole array.
 
     Every so many steps they are flushed to a tile in scratch memory, and that likewise to another.
     """
 
     def __init__(
-        self, context: Context, op: Op, array: Array, start: Index, size: int, steps: int, terms: int
+        self, context: Context, op: Op, array: Array, steps: int, terms: int, box: Sequence[Span] = ()
     ) -> None:
         self._context, self._op, self._array = context, op, array
         self._periods = flush_periods(op, array.dtype, steps, terms)
@@ -39,10 +40,11 @@ class TileAccumulator:
         assert all(outer <= MAX_RUN * inner for inner, outer in pairwise([1, *self._periods]))
         self._run = Run(context.function.trips, MAX_RUN * max(self._periods, default=1))
         self._rounds = rounds(op, array.dtype)
-        self._element = Axis(size)
+        box = box or whole([Axis(n) for n in array.shape])
+        self._axes, element = counters(box)
         self._neutral = e.constant(identity(op, array.dtype), array.dtype)
-        outer = [(context.local(Array(array.dtype, (size,))), ZERO) for _ in self._periods]
-        self._levels = [Access(x, (at + self._element.index,), ()) for x, at in [(array, start), *outer]]
+        outer = [flat(context.local(Array(array.dtype, (volume(box),))), element) for _ in self._periods]
+        self._levels = [Access(array, tuple(starts(box, self._axes).values())), *outer]
         if outer:
             self._count = Variable(context.function.constant(0, I64))
             self._store([e.store(level, self._neutral) for level in self._levels[1:]])
@@ -80,4 +82,4 @@ class TileAccumulator:
         return e.apply(self._op, later.dtype, e.load(level), later)
 
     def _store(self, stores: list[Expr]) -> None:
-        self._context.nest(nest_of([self._element], stores), may_repeat=False)
+        self._context.nest(nest_of(self._axes, stores), may_repeat=False)

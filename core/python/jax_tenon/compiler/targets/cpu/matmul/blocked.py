@@ -125,9 +125,7 @@ class _Blocked:
         for chunk in self._row_blocks(tall, not self._may_repeat):
             with self._context.frame():
                 result = self._result(chunk, columns)
-                accumulator = TileAccumulator(
-                    self._context, Op.ADD, result.array, ZERO, result.array.size, self._steps, self._terms
-                )
+                accumulator = TileAccumulator(self._context, Op.ADD, result.array, self._steps, self._terms)
                 if self._ragged_k:
                     accumulator.fill(e.constant(0, self._dtype))
                 for step in self._k_steps():

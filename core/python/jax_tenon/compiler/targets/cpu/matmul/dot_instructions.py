@@ -26,7 +26,7 @@ class DotInstruction(NamedTuple):
     name: str  # part of the microkernel's symbol, so each is different
     emit: Callable[[Value, Value, Value], Value]  # a scalar of lhs, a vector of rhs, and the accumulator
     group: int = 1  # steps of K in each lane
-    accumulator: DType | None = None
+    accumulator: DType | None = None  # must be the dot's result type. The operands' words are always int32
     lhs: tuple[DType, ...] = ()  # the types that each operand may have been widened from
     rhs: tuple[DType, ...] = ()
     is_available: Callable[[Machine], bool] = lambda _: True

@@ -138,8 +138,7 @@ class _Skinny:
         if self._along_k:
             self._multiply_block(result, columns, k[0])
             return result
-        array, steps = result.array, -(-k[0].size // step)
-        accumulator = TileAccumulator(self._context, Op.ADD, array, ZERO, array.size, steps, step)
+        accumulator = TileAccumulator(self._context, Op.ADD, result.array, -(-k[0].size // step), step)
         accumulator.fill(e.constant(0, self._dtype))
         for (block,) in cover(self._context.evaluator, k, [step], exact=True):
             with accumulator.step():
