@@ -166,12 +166,12 @@ class _Scheduler:
         prefetches: dict[Axis, list[Expr]] = {}
         for x in self._stage.accesses if self._stage.scan is None else ():
             picks, array = x.index_inputs, x.access.array
-            if (
-                x.op is not Form.LOAD
-                or array.elements is not None
-                or array.bytes < _FAR_BYTES
-                or any(pick.reduces for pick in picks)
-            ):
+            if x.op is not Form.LOAD or array.elements is not None or any(pick.reduces for pick in picks):
+                continue
+            row_bytes = math.prod(array.shape[1:]) * x.dtype.size
+            # A scatter's long rows are worth it sooner, as the stream of updates evicts them from L2.
+            is_scattered = array in self._stage.writes and row_bytes >= 4 * CACHE_LINE
+            if array.bytes < _FAR_BYTES // (8 if is_scattered else 1):
                 continue
             picking = [axis for axis in self._order if any(axis in pick.axes for pick in picks)]
             if (
@@ -186,7 +186,7 @@ class _Scheduler:
             later = {axis: (axis.index + _PREFETCH_ROWS).clamp(axis.extent - 1)}
             (first,) = Substitution(later | dict.fromkeys(self._order[depth:], ZERO))([x])
             length = self._stage.trips(x.axes.intersection(self._order[depth:]))
-            for step in range(0, min(length, 4 * CACHE_LINE // x.dtype.size), CACHE_LINE // x.dtype.size):
+            for step in range(0, min(length, 8 * CACHE_LINE // x.dtype.size), CACHE_LINE // x.dtype.size):
                 place = Access(array, (first.access.offset + step,), ())
                 prefetches.setdefault(axis, []).append(Expr(Form.LOAD, x.dtype, (), place))
         return prefetches
