@@ -19,10 +19,19 @@ namespace tenon {
 
 using SlotIndex = uint32_t;
 
+struct PackCache {
+  static constexpr size_t kHeaderBytes = 4096;
+
+  size_t bytes = 0;
+  std::vector<SlotIndex> sources;
+  bool is_repeated = false;
+};
+
 struct Slot {
   size_t size = 0;
   std::string_view label;
   std::optional<std::string_view> constant;
+  std::optional<PackCache> packs = std::nullopt;
 };
 
 struct Parameter {

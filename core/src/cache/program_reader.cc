@@ -110,9 +110,18 @@ class ProgramReader {
       Fail(Code::kResourceExhausted, "The program's buffers are too large for any memory.");
     }
     total_bytes_ += slot.size;
-    if (Flag()) {
+    const auto kind = Number<uint8_t>();
+    Require(kind <= 2, "a slot is of an unknown kind");
+    if (kind > 0) {
       slot.constant = Blob();
       Require(slot.constant->size() == slot.size, "a constant does not fill its slot");
+    }
+    if (kind == 2) {
+      slot.packs = {Number<uint64_t>(), List([&] { return Number<SlotIndex>(); }), Flag()};
+      for (const SlotIndex source : slot.packs->sources) {
+        Require(source < uses_.size(), "a pack cache's source is not an earlier slot");
+      }
+      Require(slot.packs->bytes >= PackCache::kHeaderBytes, "a pack cache has no header");
     }
     uses_.push_back({.read_only = slot.constant.has_value()});
     return slot;

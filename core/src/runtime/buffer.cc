@@ -70,6 +70,7 @@ std::byte* Buffer::Address() const {
   const std::scoped_lock lock(mutex_);
   if (storage_ == nullptr) FailDeleted();
   device_.Materialize(*storage_);
+  storage_->MarkExposed();
   return storage_->data();
 }
 

@@ -57,6 +57,7 @@ void Device::Reclaim() {
     const std::scoped_lock lock(mutex_);
     idle_.clear();
   }
+  pack_caches_.Clear();
   if (completions_) completions_->Flush();
 }
 
@@ -75,6 +76,7 @@ bool Device::IsRunning() {
 
 void Device::TrimArenas(uint64_t epoch, uint64_t keep_from) {
   if (IsLeftToParent()) return;
+  pack_caches_.Trim(epoch, keep_from);
   std::vector<std::shared_ptr<Storage>> stale;  // freed after the lock
   const std::scoped_lock lock(mutex_);
   epoch_ = epoch;

@@ -13,6 +13,7 @@
 #include "runtime/driver_device.h"
 #include "runtime/event.h"
 #include "runtime/host_copies.h"
+#include "runtime/pack_caches.h"
 
 namespace tenon {
 
@@ -74,9 +75,10 @@ class Device {
   const std::shared_ptr<DriverDevice>& hardware() const { return hardware_; }
   bool has_host_memory() const { return hardware_->has_host_memory(); }
   bool is_synchronous() const { return hardware_->is_synchronous(); }
+  PackCaches& pack_caches() { return pack_caches_; }
   size_t max_idle_arenas() const { return max_idle_; }
 
-  // Short of memory, it frees idle arenas, waits for work in flight, and tries once more.
+  // Short of memory, it frees what is idle, waits for work in flight, and tries once more.
   std::shared_ptr<Storage> Allocate(size_t size);
   // For the result of queued work. It has no memory until `Materialize`, which any thread may call.
   std::shared_ptr<Storage> Defer(size_t size) const {
@@ -103,6 +105,7 @@ class Device {
   int ordinal_;
   pid_t process_;
   std::shared_ptr<DriverDevice> hardware_;
+  PackCaches pack_caches_{hardware_};
   std::shared_ptr<Stream> work_stream_;
   std::unique_ptr<Stream> upload_stream_;
   size_t max_idle_;

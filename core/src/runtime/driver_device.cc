@@ -133,7 +133,15 @@ bool Storage::TakeOver(Storage& donor) {
   const std::scoped_lock lock(deferred_mutex_);
   if (data_ != nullptr) return false;
   std::swap(data_, donor.data_);
+  if (donor.version_ == kExposed) MarkExposed();
   return true;
+}
+
+uint64_t Storage::Version() {
+  static std::atomic<uint64_t> last = 0;
+  if (is_borrowed()) return kExposed;
+  if (uint64_t unnamed = 0; version_ == 0) version_.compare_exchange_strong(unnamed, ++last);
+  return version_;
 }
 
 Storage::Storage(const void* data, size_t size, std::function<void()> on_release)

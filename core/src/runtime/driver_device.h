@@ -87,6 +87,16 @@ class Storage {
   // size, and no other user. Returns whether it did.
   bool TakeOver(Storage& donor);
 
+  // Names the contents: no other contents, here or elsewhere, ever get the same number. It is
+  // `kExposed` for good if code outside Tenon could have changed them.
+  static constexpr uint64_t kExposed = ~uint64_t{0};
+  uint64_t Version();
+  void MarkExposed() { version_ = kExposed; }
+  // By its only user.
+  void MarkOverwritten() {
+    if (version_ != kExposed) version_ = 0;
+  }
+
   // The calls that read this memory, and are queued or are submitting their work.
   std::atomic<int>& readers() { return readers_; }
 
@@ -96,7 +106,8 @@ class Storage {
   size_t size_;
   std::function<void()> on_release_;
   std::atomic<int> readers_ = 0;
-  std::mutex deferred_mutex_;  // a client may ask for the address just as the run starts
+  std::atomic<uint64_t> version_ = 0;  // until someone asks
+  std::mutex deferred_mutex_;          // a client may ask for the address just as the run starts
 };
 
 using DriverEvent = std::unique_ptr<TenonEvent, void (*)(TenonEvent*)>;

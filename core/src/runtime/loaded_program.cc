@@ -271,6 +271,10 @@ LoadedProgram::LoadedProgram(std::shared_ptr<const Executable> executable, Devic
   });
 }
 
+LoadedProgram::~LoadedProgram() {
+  if (!pack_slots_.empty()) device_.pack_caches().Forget(this);
+}
+
 void LoadedProgram::PlaceSlots() {
   const Program& program = executable_->program;
   size_t constant_bytes = 0;
@@ -287,6 +291,10 @@ void LoadedProgram::PlaceSlots() {
       address = {kFirstParameterBase + program.parameters.size() + place.index, 0};
     } else if (place.kind == Place::Kind::kSetup || place.kind == Place::Kind::kKept) {
       address.base = place.kind == Place::Kind::kSetup ? kSetupBase : kKeptBase;
+    } else if (slot.packs && device_.has_host_memory() && device_.is_synchronous()) {
+      const size_t before = program.parameters.size() + program.outputs.size() + pack_slots_.size();
+      address = {kFirstParameterBase + before, 0};
+      pack_slots_.push_back(&slot);
     } else if (slot.constant && device_.has_host_memory()) {
       address = {kConstantBase,
                  static_cast<size_t>(slot.constant->data() - program.encoded.data())};
@@ -397,6 +405,20 @@ EventPtr LoadedProgram::Run(std::span<Buffer* const> arguments, const RunOptions
   }
 }
 
+std::shared_ptr<Storage> LoadedProgram::FindPackCache(const PackCache& cache,
+                                                      std::span<const ReadHold> arguments) const {
+  std::array<std::byte, 256> stack;
+  std::pmr::monotonic_buffer_resource scratch(stack.data(), stack.size());
+  std::pmr::vector<uint64_t> versions(&scratch);
+  for (const SlotIndex source : cache.sources) {
+    const Place& place = executable_->plan.places[source];
+    if (place.kind == Place::Kind::kParameter) {
+      versions.push_back(arguments[place.index].storage()->Version());
+    }
+  }
+  return device_.pack_caches().Find(this, cache, versions);
+}
+
 EventPtr LoadedProgram::Submit(std::span<Buffer* const> arguments, const RunOptions& options,
                                std::span<std::shared_ptr<Storage>> outputs, bool& started) const {
   const Program& program = executable_->program;
@@ -410,6 +432,7 @@ EventPtr LoadedProgram::Submit(std::span<Buffer* const> arguments, const RunOpti
 
   const size_t first_output_base = kFirstParameterBase + arguments.size();
   std::pmr::vector<std::byte*> bases(first_output_base + outputs.size(), &scratch);
+  bases.reserve(bases.size() + pack_slots_.size());
   for (size_t i = 0; i < outputs.size(); ++i) {
     const size_t size = program.slots[program.outputs[i].slot].size;
     if (size > 0 && plan.places[program.outputs[i].slot].kind != Place::Kind::kOutput) continue;
@@ -438,6 +461,7 @@ EventPtr LoadedProgram::Submit(std::span<Buffer* const> arguments, const RunOpti
     if (!program.parameters[i].donated) continue;
     if (options.is_prepared || (!options.Keeps(i) && arguments[i]->Donate())) {
       writable[i] = holds[i].storage();
+      writable[i]->MarkOverwritten();
     } else {
       writable[i] = device_.Allocate(program.parameters[i].type.bytes());
       base = writable[i]->data();
@@ -446,6 +470,13 @@ EventPtr LoadedProgram::Submit(std::span<Buffer* const> arguments, const RunOpti
   }
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (outputs[i] == nullptr) outputs[i] = writable[plan.places[program.outputs[i].slot].index];
+  }
+
+  std::pmr::vector<std::shared_ptr<Storage>> packed(&scratch);
+  for (const Slot* slot : pack_slots_) {
+    const auto& memory = packed.emplace_back(FindPackCache(*slot->packs, holds));
+    const std::ptrdiff_t place = slot->constant->data() - program.encoded.data();
+    bases.push_back(memory != nullptr ? memory->data() : constants_->data() + place);
   }
 
   InFlight work;

@@ -40,6 +40,9 @@ struct RunOptions {
 class LoadedProgram : public std::enable_shared_from_this<LoadedProgram> {
  public:
   LoadedProgram(std::shared_ptr<const Executable> executable, Device& device, Host& host);
+  LoadedProgram(const LoadedProgram&) = delete;
+  LoadedProgram& operator=(const LoadedProgram&) = delete;
+  ~LoadedProgram();
 
   // Submits the steps on the calling thread, and puts each output's memory in `outputs`, which
   // starts empty. Arguments are donated only after all have been checked.
@@ -74,6 +77,8 @@ class LoadedProgram : public std::enable_shared_from_this<LoadedProgram> {
 
   EventPtr Submit(std::span<Buffer* const> arguments, const RunOptions& options,
                   std::span<std::shared_ptr<Storage>> outputs, bool& started) const;
+  std::shared_ptr<Storage> FindPackCache(const PackCache& cache,
+                                         std::span<const ReadHold> arguments) const;
   void PlaceSlots();
   void UploadConstants(size_t size);
   void CheckDonations(std::span<Buffer* const> arguments, const RunOptions& options) const;
@@ -90,6 +95,7 @@ class LoadedProgram : public std::enable_shared_from_this<LoadedProgram> {
   mutable std::atomic<bool> is_kept_claimed_ = false;
   mutable std::atomic<bool> is_set_up_ = false;
   std::vector<Address> addresses_;
+  std::vector<const Slot*> pack_slots_;  // their bases follow the outputs'
   std::vector<std::variant<std::unique_ptr<BoundCall>, Collective>> calls_;
   size_t widest_step_ = 0;
   bool donates_ = false;

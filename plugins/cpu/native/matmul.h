@@ -1,6 +1,6 @@
 // A blocked matmul of real numbers on one core, with its sizes and strides given at run time.
-// `compiler/targets/cpu/matmul/routine.py` writes the plan. Saved executables hold plans, so a
-// change to their layout needs a routine of another name.
+// `compiler/targets/cpu/matmul/routine.py` writes the plan. It ships in another wheel, so a change
+// to a released layout needs a routine of another name.
 #pragma once
 
 #include <cstddef>
@@ -67,8 +67,9 @@ struct Plan {
   int64_t accumulated_rows;  // of the result, while K takes several blocks
   int64_t flush_period;      // blocks of K after which their sum moves to a second tile, or 0
   int64_t packs_lhs, packs_rhs;
-  int64_t keeps_rhs;  // whether it is one block, and the same for the whole batch
-  int64_t lhs_panel;  // rows, or 0 for no panels
+  int64_t keeps_rhs;    // whether it is one block, and the same for the whole batch
+  int64_t has_one_rhs;  // whether it is the same for the whole batch
+  int64_t lhs_panel;    // rows, or 0 for no panels
   // Whether microkernels store the result themselves. A second argument is then added to it.
   int64_t is_direct;
   int64_t n_outermost, looks_ahead, prefetch;
@@ -80,6 +81,13 @@ struct Maps {
   Map *lhs, *rhs, *result;
 };
 
+// Where all the panels of the rhs may be kept from run to run. There is no such memory if `cache`
+// is null or starts with a zero.
+struct Kept {
+  uint8_t* cache;
+  int64_t state_at, panels_at;
+};
+
 // Each term's value where all the axes are 0 follows this.
 struct Call {
   const Plan* plan;
@@ -87,13 +95,16 @@ struct Call {
   std::byte* scratch;
   std::byte* panels;   // of the rhs
   int64_t has_panels;  // whether an earlier call has left the whole rhs there
+  Kept kept;
 };
 
 // Of a kernel that is one matmul. There follow: for each term, the kernel's argument that it is an
-// address in, or 0; for each tile, each term's offset from that; and the plan of a tile.
+// address in, or 0; for each tile, each term's offset from that and the two places of its
+// `Kept`; and the plan of a tile.
 struct Descriptor {
   int64_t tasks, tiles, terms;
   int64_t scratch_argument, scratch_bytes, panels_at;
+  int64_t cache_argument;  // or 0
 };
 
 }  // namespace matmul

@@ -2,6 +2,7 @@
 // in L2 while the lhs streams past it.
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <bit>
 
 #include "matmul_kernels.h"
@@ -101,10 +102,39 @@ struct Step {
   Range columns, rows, k;
 };
 
+// The first thread to come fills the kept panels. Others use scratch memory until it has finished.
+class KeptPanels {
+ public:
+  explicit KeptPanels(const Kept& kept) {
+    if (kept.cache == nullptr || kept.cache[0] == 0) return;
+    const std::atomic_ref state(kept.cache[kept.state_at]);
+    uint8_t found = state.load(std::memory_order_acquire);
+    if (found == kEmpty && state.compare_exchange_strong(found, kFilling)) {
+      claimed_ = &kept.cache[kept.state_at];
+    }
+    if (found != kFilling) address_ = reinterpret_cast<int64_t>(kept.cache) + kept.panels_at;
+  }
+  KeptPanels(const KeptPanels&) = delete;
+  KeptPanels& operator=(const KeptPanels&) = delete;
+  ~KeptPanels() {
+    if (claimed_ != nullptr) std::atomic_ref(*claimed_).store(kFull, std::memory_order_release);
+  }
+
+  [[nodiscard]] int64_t address() const { return address_; }  // or 0
+  [[nodiscard]] bool is_full() const { return address_ != 0 && claimed_ == nullptr; }
+
+ private:
+  static constexpr uint8_t kEmpty = 0, kFilling = 1, kFull = 2;
+
+  int64_t address_ = 0;
+  uint8_t* claimed_ = nullptr;
+};
+
 class Blocked {
  public:
   Blocked(const Call& call, const int64_t* starts, const Kernels& kernels)
       : call_(call),
+        kept_(call.kept),
         plan_(*call.plan),
         kernels_(kernels),
         size_(plan_.element_bytes),
@@ -150,25 +180,48 @@ class Blocked {
     return (columns + kernels_.lanes - 1) & -kernels_.lanes;
   }
 
+  [[nodiscard]] int64_t InWholePanels(int64_t columns) const {
+    return Pieces(columns, plan_.register_n) * plan_.register_n;
+  }
+
+  // Kept blocks lie in the order in which they are first used.
+  [[nodiscard]] int64_t KeptBlock(const Step& step) const {
+    const auto before = [&](int64_t column) {
+      const int64_t rest = column % plan_.block_n;
+      return column / plan_.block_n * InWholePanels(plan_.block_n) +
+             (rest > 0 ? InWholePanels(rest) : 0);
+    };
+    const int64_t batch = plan_.has_one_rhs != 0 ? 0 : step.batch;
+    const int64_t columns = batch * before(plan_.n.points) + before(step.columns.start);
+    return kept_.address() +
+           (columns * plan_.k.points + step.k.start * InWholePanels(step.columns.size)) * size_;
+  }
+
   // Even a rhs that stays in place has its last panel packed, unless that is whole vectors.
   void PrepareRhs(const Step& step) {
     const int64_t columns = step.columns.size, width = plan_.register_n;
     const int64_t row_bytes = std::min(width, InWholeVectors(columns)) * size_;
-    const Strided panels{reinterpret_cast<int64_t>(call_.panels), row_bytes, size_};
+    const bool is_kept = kept_.address() != 0;
+    const Strided panels{is_kept ? KeptBlock(step) : reinterpret_cast<int64_t>(call_.panels),
+                         row_bytes, size_};
     int64_t first_packed = 0;
     block_.columns = columns;
     block_.depth = step.k.size;
     block_.rhs = panels;
     block_.panel_step = step.k.size * row_bytes;
     block_.last_panel = {};
-    if (plan_.packs_rhs == 0) {
+    if (plan_.packs_rhs == 0 && !is_kept) {
       block_.rhs = rhs_.InPlace(step.batch, step.k.start, step.columns.start);
       block_.panel_step = width * size_;
       if (InWholeVectors(columns) == columns) return;
       first_packed = columns < width ? 0 : columns - columns % width;
       block_.last_panel = panels;
     }
-    if (call_.has_panels != 0 || (plan_.keeps_rhs != 0 && step.batch > 0)) return;
+    if (is_kept
+            ? kept_.is_full() || step.rows.start > 0 || (plan_.has_one_rhs != 0 && step.batch > 0)
+            : call_.has_panels != 0 || (plan_.keeps_rhs != 0 && step.batch > 0)) {
+      return;
+    }
     Strided panel = panels;
     for (int64_t column = first_packed; column < columns; column += width) {
       rhs_.Pack(step.batch, step.k, Cut(step.columns.start + column, width, step.columns.end()),
@@ -220,9 +273,14 @@ class Blocked {
       }
     }
     if (has_next && plan_.keeps_rhs == 0) {
-      rhs_.PrefetchShare(next.batch, next.k, next.columns,
-                         (rows.start - step.rows.start) / plan_.block_m,
-                         Pieces(step.rows.size, plan_.block_m), queue_);
+      const int64_t part = (rows.start - step.rows.start) / plan_.block_m;
+      const int64_t parts = Pieces(step.rows.size, plan_.block_m);
+      if (kept_.is_full()) {
+        const int64_t share = InWholePanels(next.columns.size) * next.k.size * size_ / parts;
+        queue_.Add(KeptBlock(next) + part * share, 0, 1, share);
+      } else {
+        rhs_.PrefetchShare(next.batch, next.k, next.columns, part, parts, queue_);
+      }
     }
     block_.entries = queue_.entries();
     block_.entry_count = queue_.size();
@@ -250,6 +308,7 @@ class Blocked {
   }
 
   const Call& call_;
+  const KeptPanels kept_;
   const Plan& plan_;
   const Kernels& kernels_;
   const int64_t size_;

@@ -106,6 +106,8 @@ def run_passes(source: Source, generator: CodeGenerator, offers: list[Offer]) ->
             _to_kernels(_after_graph("setup", split.setup), Signature([], kept, []), generator)
         )
         graph = _after_graph("split_constant_expressions", split.main)
+    for buffer in {*signature.arguments, *kept} - {*signature.donated}:
+        buffer.is_steady = True
     block = _to_kernels(graph, signature._replace(arguments=signature.arguments + kept), generator)
 
     # Steps, with double buffering of loop carries. The target emits each kernel's LLVM IR as it is launched.

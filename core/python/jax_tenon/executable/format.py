@@ -17,6 +17,7 @@ from jax_tenon.executable.program import (
     CustomCall,
     Launch,
     Output,
+    PackCache,
     Parameter,
     Program,
     Repeat,
@@ -100,9 +101,12 @@ class _Writer:
     def _slot(self, slot: Slot) -> None:
         self._pack("<Q", slot.size)
         self._string(slot.label)
-        self._pack("<B", slot.constant is not None)
+        self._pack("<B", (slot.constant is not None) + (slot.packs is not None))
         if slot.constant is not None:
             self._blob(slot.constant)
+        if (cache := slot.packs) is not None:
+            count = len(cache.sources)
+            self._pack(f"<QI{count}I?", cache.bytes, count, *cache.sources, cache.is_repeated)
 
     def _parameter(self, parameter: Parameter) -> None:
         self._typed_slot((parameter.type, parameter.slot))
@@ -212,7 +216,12 @@ class _Reader:
         return ArrayType(self._string(), self._unpack(f"{self._number()}q")), self._number()
 
     def _slot(self) -> Slot:
-        return Slot(self._number("Q"), self._string(), self._blob() if self._number("?") else None)
+        size, label, kind = self._number("Q"), self._string(), self._number("B")
+        constant = self._blob() if kind else None
+        packs = (
+            PackCache(self._number("Q"), self._list(self._number), self._number("?")) if kind > 1 else None
+        )
+        return Slot(size, label, constant, packs)
 
     def _steps(self) -> tuple[Step, ...]:
         return self._list(self._step)

@@ -22,6 +22,21 @@ class ArrayType:
     shape: tuple[int, ...]
 
 
+PACK_HEADER_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class PackCache:
+    """Memory that the core may pass in a constant's place, and keeps while the sources stay unchanged.
+
+    When it is new, its first byte is 1 and the rest of its header is zero. Concurrent runs share it.
+    """
+
+    bytes: int
+    sources: tuple[int, ...]  # earlier slots, which no step writes
+    is_repeated: bool = False  # whether one run uses it often enough to repay it
+
+
 @dataclass(frozen=True)
 class Slot:
     """A run of device memory. Steps name it by its position in `Program.slots`.
@@ -33,6 +48,7 @@ class Slot:
     size: int
     label: str = ""
     constant: bytes | None = None
+    packs: PackCache | None = None
 
 
 @dataclass(frozen=True)

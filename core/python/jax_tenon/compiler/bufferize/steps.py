@@ -82,7 +82,13 @@ class StepWriter:
         return self._slots.setdefault(buffer, len(self._slots))
 
     def slots(self) -> tuple[program.Slot, ...]:
-        return tuple(program.Slot(buffer.size, buffer.label, buffer.constant) for buffer in self._slots)
+        return tuple(program.Slot(x.size, x.label, x.constant, self._pack_cache(x)) for x in self._slots)
+
+    def _pack_cache(self, buffer: Buffer) -> program.PackCache | None:
+        if buffer.packs is None:
+            return None
+        size, sources, is_repeated = buffer.packs
+        return program.PackCache(size, tuple(self._slots[x] for x in sources), is_repeated)
 
     def interface(
         self, source: Source, signature: Signature

@@ -30,6 +30,8 @@ class Emitted(NamedTuple):
     symbol: str
     scratch_bytes: int
     cycles: float
+    packed_bytes: int = 0  # of its pack cache
+    packed_reads: tuple[int, ...] = ()
 
 
 def with_needs(objects: Iterable[Object]) -> list[Object]:

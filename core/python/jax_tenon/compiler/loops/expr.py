@@ -24,6 +24,8 @@ class Buffer:
     def __init__(self, size: int, label: str = "", constant: bytes | None = None) -> None:
         self.size, self.label, self.constant = size, label, constant
         self.replacement: Buffer | None = None  # the buffer that it has been merged into
+        self.is_steady = constant is not None  # whether no step writes it
+        self.packs: tuple[int, list[Buffer], bool] | None = None  # the fields of a `PackCache`
 
     @property
     def final(self) -> Buffer:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from jax_tenon.choices.options import choosing
 from jax_tenon.compiler.graph.types import I64, U8
@@ -22,6 +23,9 @@ from jax_tenon.compiler.loops.values import CACHE_LINE, Evaluator
 from jax_tenon.compiler.targets.cpu.cost import CostModel
 from jax_tenon.compiler.targets.cpu.target import CpuTarget
 from jax_tenon.compiler.targets.cpu.vectorise import choose_schedule
+
+if TYPE_CHECKING:
+    from jax_tenon.compiler.targets.cpu.matmul.pack_cache import PackLayout
 
 MAX_KEPT_BYTES = 576 << 10
 
@@ -48,6 +52,7 @@ class Context:
         self.hotness = Hotness.HOT  # of the stage that is being emitted
         self.inputs: set[Array] = set()  # arrays that do not change while the kernel runs
         self.tile_counters: Sequence[Axis] = ()  # of a task's loop over several tiles, fastest last
+        self.pack_cache: tuple[PackLayout, Value] | None = None
         # What is kept from tile to tile lies below this point of the worker's memory, and the rest above.
         self._scratch = Value(function, POINTER, 1, "%" + function.fresh(), scratch.depth)
         self._base, self._kept, self._peak = scratch, 0, 0

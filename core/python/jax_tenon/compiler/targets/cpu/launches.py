@@ -20,6 +20,7 @@ from jax_tenon.compiler.loops.fingerprint import fingerprint
 from jax_tenon.compiler.targets.cpu.context import Context
 from jax_tenon.compiler.targets.cpu.emission import emit_kernel
 from jax_tenon.compiler.targets.cpu.kernel import Kernel
+from jax_tenon.compiler.targets.cpu.matmul.pack_cache import PackLayout, cache_argument, steady_reads
 from jax_tenon.compiler.targets.cpu.native import MAX_NATIVE_LOOP, NativeLoop
 from jax_tenon.compiler.targets.cpu.outlining import is_inlined
 from jax_tenon.compiler.targets.cpu.planning import KernelSchedule, plan_kernel
@@ -68,6 +69,10 @@ def _is_lone_dot(kernel: Kernel) -> bool:
     return stage.matmul is not None or any(x.operands[-1].op is Op.MUL for x in stage.reductions)
 
 
+def _key(kernel: Kernel) -> bytes:
+    return fingerprint(kernel) + repr(steady_reads(kernel)).encode()
+
+
 def _is_worth_optimising(item: Item) -> bool:
     if isinstance(item, RoutineCall):  # its entry only passes arguments on
         return False
@@ -91,10 +96,13 @@ class Launcher:
             buffers, tasks, item.cycles = prebuilt.buffers(), prebuilt.tasks, prebuilt.cycles
             symbol = prebuilt.entry or f"{self._target.runtime}_kernel_{prebuilt.name}"
             scratch_bytes = prebuilt.scratch_bytes
+            if prebuilt.packs and isinstance(item, Kernel):
+                buffers.append(cache_argument(item, *prebuilt.packs))
         elif isinstance(item, Kernel):
             buffers, tasks = [array.buffer.final for array in item.arrays], item.grid.task.extent
-            define = partial(self._define_entry, item, len(buffers), partial(self._emit_task, item))
-            symbol, scratch_bytes = self._once(item, b"entry", define)
+            symbol, scratch_bytes, *_ = emitted = self._once(item, b"entry", self._define_kernel)
+            if steady_reads(item):
+                buffers.append(cache_argument(item, emitted.packed_bytes, emitted.packed_reads))
         elif isinstance(item, RoutineCall):
             buffers, tasks = [array.buffer.final for array in item.arrays], item.tasks
             symbol, scratch_bytes = self._define_entry(item, len(buffers), partial(self._emit_routine, item))
@@ -106,12 +114,21 @@ class Launcher:
         scratch = [Buffer(scratch_bytes * workers, "scratch")] if scratch_bytes else []
         return Entry(symbol, buffers + scratch, tasks, workers)
 
-    def _once(self, kernel: Kernel, kind: bytes, define: Callable[[], tuple[str, int]]) -> tuple[str, int]:
-        """The symbol and the scratch bytes. Layers repeat, and so do the kernels of an edited program."""
-        symbol, scratch_bytes, kernel.cycles = self._library.kernel(
-            kind + fingerprint(kernel), lambda: Emitted(*define(), kernel.cycles)
-        )
-        return symbol, scratch_bytes
+    def _once(self, kernel: Kernel, kind: bytes, define: Callable[[Kernel], Emitted]) -> Emitted:
+        """Layers repeat, and so do the kernels of an edited program."""
+        emitted = self._library.kernel(kind + _key(kernel), partial(define, kernel))
+        kernel.cycles = emitted.cycles
+        return emitted
+
+    def _define_kernel(self, kernel: Kernel) -> Emitted:
+        layout, count = PackLayout(kernel), len(kernel.arrays)
+
+        def body(f: Function, arguments: list[Value], scratch: Value) -> int:
+            cache = (layout, arguments[count]) if len(arguments) > count else None
+            return self._emit(kernel, arguments[:count], f.parameters[1], scratch, cache)
+
+        symbol, scratch_bytes = self._define_entry(kernel, count + bool(steady_reads(kernel)), body)
+        return Emitted(symbol, scratch_bytes, kernel.cycles, layout.bytes, layout.sources)
 
     def _prebuilt(self, item: Item) -> Prebuilt | None:
         if isinstance(item, StridedKernel):
@@ -127,7 +144,7 @@ class Launcher:
             schedule = plan_small_dot(kernel, self._target)
             small: Prebuilt | None = schedule and matmul_launch(kernel, schedule, self._target, self._library)
             return small
-        if (key := fingerprint(kernel)) not in self._matmuls:
+        if (key := _key(kernel)) not in self._matmuls:
             schedule = self._planned[kernel] = plan_kernel(kernel, self._target)
             self._matmuls[key] = matmul_launch(kernel, schedule, self._target, self._library)
             if self._matmuls[key]:
@@ -149,17 +166,22 @@ class Launcher:
         f.prepend(text, first=True)
         return self._library.add(f, _is_worth_optimising(item)), scratch_bytes
 
-    def _emit(self, kernel: Kernel, pointers: Sequence[Value], task: Value, scratch: Value) -> int:
+    def _emit(
+        self,
+        kernel: Kernel,
+        pointers: Sequence[Value],
+        task: Value,
+        scratch: Value,
+        cache: tuple[PackLayout, Value] | None = None,
+    ) -> int:
         places = dict(zip(kernel.arrays, pointers, strict=True))
         context = Context(task.function, places, scratch, self._target, self._library)
+        context.pack_cache = cache
         schedule = self._planned.pop(kernel, None) or plan_kernel(kernel, self._target)
         self.schedules.append((kernel, schedule))
         kernel.cycles = schedule.cycles
         emit_kernel(context, kernel, schedule, task)
         return context.finish()
-
-    def _emit_task(self, kernel: Kernel, f: Function, arguments: list[Value], scratch: Value) -> int:
-        return self._emit(kernel, arguments, f.parameters[1], scratch)
 
     def _emit_routine(self, call: RoutineCall, f: Function, arguments: list[Value], _: Value) -> int:
         call.emit(arguments, f.parameters[1], self._target)
@@ -175,13 +197,13 @@ class Launcher:
         caller = scratch.function
         if is_inlined(kernel):
             return self._emit(kernel, pointers, caller.constant(0, I64), scratch)
-        symbol, needed = self._once(kernel, b"callee", partial(self._define_callee, kernel))
+        symbol, needed, *_ = self._once(kernel, b"callee", self._define_callee)
         caller.call(symbol, *pointers, scratch)
         return needed
 
-    def _define_callee(self, kernel: Kernel) -> tuple[str, int]:
+    def _define_callee(self, kernel: Kernel) -> Emitted:
         f = self._library.function([POINTER] * (len(kernel.arrays) + 1))
         tasks = kernel.grid.task.extent
         with f.loop(0, tasks) if tasks > 1 else nullcontext(f.constant(0, I64)) as task:
             needed = self._emit(kernel, f.parameters[:-1], task, f.parameters[-1])
-        return self._library.add(f, _is_worth_optimising(kernel)), needed
+        return Emitted(self._library.add(f, _is_worth_optimising(kernel)), needed, kernel.cycles)

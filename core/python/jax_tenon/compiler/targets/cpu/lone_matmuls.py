@@ -18,6 +18,7 @@ from jax_tenon.compiler.loops.index import ZERO, Axis
 from jax_tenon.compiler.loops.substitution import Substitution
 from jax_tenon.compiler.loops.values import CACHE_LINE
 from jax_tenon.compiler.targets.cpu.kernel import Kernel
+from jax_tenon.compiler.targets.cpu.matmul.pack_cache import PackLayout
 from jax_tenon.compiler.targets.cpu.matmul.planning import schedule_blocked
 from jax_tenon.compiler.targets.cpu.matmul.routine import RoutinePlan, routine_sides
 from jax_tenon.compiler.targets.cpu.matmul.routine_calls import map_pointers
@@ -76,7 +77,10 @@ def matmul_launch(
         return None
     panels_at = _in_lines(plan.scratch_bytes)
     scratch_bytes = panels_at + _in_lines(plan.panel_bytes)
-    words = [grid.task.extent, grid.tiles, len(terms), len(arrays) + 1, scratch_bytes, panels_at]
+    layout = PackLayout(kernel)
+    region, after = layout.reserve(stage, how, plan.all_panel_bytes), len(arrays) + 1
+    words = [grid.task.extent, grid.tiles, len(terms), after + bool(region), scratch_bytes, panels_at]
+    words.append(after if region else 0)
     words += [arrays.index(x.array) + 1 if x.array else 0 for x in terms]
     for numbers in itertools.product(*(range(x.extent) for x in schedule.counters)):
         at = Substitution({x: ZERO + n for x, n in zip(schedule.counters, numbers, strict=True)})
@@ -86,8 +90,10 @@ def matmul_launch(
         words += [
             y.offset * (x.array.dtype.size if x.array else 1) for x, y in zip(terms, starts, strict=True)
         ]
+        words += [at.index(x).offset for x in region or (ZERO, ZERO)]
+    packs = (layout.bytes, layout.sources) if region else None
     launch = Prebuilt(
-        "matmul", words + plan.words(), arrays, grid.task.extent, schedule.cycles, scratch_bytes
+        "matmul", words + plan.words(), arrays, grid.task.extent, schedule.cycles, scratch_bytes, packs=packs
     )
     if not any(maps := plan.maps(library)):
         return launch

@@ -52,10 +52,12 @@ def convolution_as_matmul(value: Value) -> Value:
     reaches = zip((axis.padding_reach for axis in axes), x.shape[1:-1], strict=True)
     padding = [(max(-start, 0), max(stop - n, 0), 0) for (start, stop), n in reaches]
     padded = a.pad(x, 0, [(0, 0, 0), *padding, (0, 0, 0)])
+    if _has_taps_innermost(value):
+        kernel = _with_features_innermost(kernel)
 
     def joined(chosen: tuple[Phases, ...]) -> Value:
         if len(chosen) == len(axes):
-            return _multiply(value, padded, [low for low, _, _ in padding], axes, chosen)
+            return _multiply(value, padded, kernel, [low for low, _, _ in padding], axes, chosen)
         axis = axes[len(chosen)]
         return _in_order([joined((*chosen, phases)) for phases in axis.classes], axis, 2 * len(chosen) + 1)
 
@@ -66,11 +68,27 @@ def convolution_as_matmul(value: Value) -> Value:
     return a.at(whole, *crops, slice(None))
 
 
+def _has_taps_innermost(conv: Value) -> bool:
+    """Such is an OIHW kernel beside an input with its channels last. No vector would load its panels."""
+    (x, kernel), (window, feature_groups, batch_groups) = conv.operands, conv.convolution
+    is_wide = min(kernel.shape[-2:]) >= _VECTOR and feature_groups == batch_groups == 1
+    return is_wide and 0 <= innermost_axis(kernel) < kernel.rank - 2 and innermost_axis(x) == x.rank - 1
+
+
+def _with_features_innermost(kernel: Value) -> Value:
+    """A copy as [in, taps, out], which for an OIHW kernel is a plain transpose of a matrix."""
+    taps = range(kernel.rank - 2)
+    moved = a.transpose(kernel, [kernel.rank - 1, kernel.rank - 2, *taps])
+    matrix = laid_out(a.transpose(a.reshape(moved, (moved.shape[0], moved.size // moved.shape[0])), [1, 0]))
+    copy = a.reshape(matrix, (*moved.shape[1:], moved.shape[0]))
+    return a.transpose(copy, [*(d + 1 for d in taps), 0, kernel.rank - 1])
+
+
 def _multiply(
-    conv: Value, x: Value, lows: Sequence[int], axes: Sequence[Polyphase], chosen: Sequence[Phases]
+    conv: Value, x: Value, kernel: Value, lows: Sequence[int], axes: Sequence[Polyphase], chosen: Sequence[Phases]
 ) -> Value:
     """One class of phases along each axis. The result is [batch, cell 0, phase 0, ..., group, feature]."""
-    kernel, (_, feature_groups, batch_groups) = conv.operands[1], conv.convolution
+    _, feature_groups, batch_groups = conv.convolution
     groups, spatial = feature_groups * batch_groups, range(len(axes))
     cells, taps, phases = ([(kind, d) for d in spatial] for kind in ("cell", "tap", "phase"))
     sizes: dict[_Name, int] = {"group": groups, "batch": conv.shape[0]}

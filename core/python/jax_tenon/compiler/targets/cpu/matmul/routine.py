@@ -103,6 +103,10 @@ class RoutinePlan:
         width, height = -(-self._block_n // lanes) * lanes, -(-self._block_m // panel) * panel
         packed = -(-self._block_n // columns) * columns if self._packs_rhs else columns * bool(n % lanes)
         self.panel_bytes = packed * self._block_k * size
+        self._has_one_rhs = dims.rhs.axes.isdisjoint(dims.batch)
+        blocks, rest = divmod(n, self._block_n)
+        padded = sum(count * -(-x // columns) * columns for count, x in ((blocks, self._block_n), (1, rest)))
+        self.all_panel_bytes = (1 if self._has_one_rhs else points(dims.batch)) * padded * k * size
         lhs_bytes = -(-height * self._block_k * size // CACHE_LINE) * CACHE_LINE * self._packs_lhs
         tile_bytes = 0 if direct else (self._rows if in_steps else self._block_m) * width * size
         self._places = 0, lhs_bytes, lhs_bytes + tile_bytes
@@ -132,7 +136,8 @@ class RoutinePlan:
             words += first, len(side.arguments), len(side.bounds), side.is_transposed
             first += len(side.arguments) + len(side.bounds)
         words += self._block_m, self._block_n, self._block_k, *how.registers, self._rows, self._flush_period
-        words += self._packs_lhs, self._packs_rhs, self.keeps_rhs, how.lhs_panel, self._is_direct
+        words += self._packs_lhs, self._packs_rhs, self.keeps_rhs, self._has_one_rhs
+        words += how.lhs_panel, self._is_direct
         words += how.n_outermost, how.looks_ahead, how.prefetch, *self._places
         words += [axis.extent for axis in self._axes]
         for side in self.sides:

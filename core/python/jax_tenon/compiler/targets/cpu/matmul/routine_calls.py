@@ -30,10 +30,17 @@ def emit_routine_call(context: Context, stage: Stage, how: MatmulSchedule, overl
             context.local(panels)
         fields = [memory.table(f, words), *map_pointers(f, plan.maps(context.library))]
         fields += context.take(plan.scratch_bytes), evaluator.pointers[panels], has_panels
+        fields += _kept_panels(context, stage, how, plan)
         for start, array, lookups in plan.terms():
             evaluator.values(lookups)
             fields.append(evaluator.address(array, start) if array else evaluator.index(start))
         f.call(f"{context.target.runtime}_matmul", memory.record(f, fields))
+
+
+def _kept_panels(context: Context, stage: Stage, how: MatmulSchedule, plan: RoutinePlan) -> list[Value]:
+    if context.pack_cache and (region := context.pack_cache[0].reserve(stage, how, plan.all_panel_bytes)):
+        return [context.pack_cache[1], *map(context.evaluator.index, region)]
+    return [context.function.constant(0, I64)] * 3
 
 
 def map_pointers(f: Function, maps: list[str | None]) -> list[Value]:
