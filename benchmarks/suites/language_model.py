@@ -10,14 +10,21 @@ SENTENCE = " The sky is blue because air scatters short waves of light."
 TOKENS = 16  # in one timed run of decoding
 TURNS = 3
 TITLES = {"none": "bf16", "q8": "8-bit blocks", "q4": "4-bit blocks"}
+ROUNDED = " with rounded activations"
 CASES = {
-    f"{TITLES[quantize]}, {length:,}, {slots:,}": (quantize, length, slots)
-    for quantize, length, slots in (
-        ("none", 128, 160),
-        ("q8", 128, 160),
-        ("q4", 128, 160),
-        ("none", 128, 8192),
-        ("q4", 1024, 8192),
+    f"{TITLES[quantize]}{ROUNDED * rounds}, {length:,}, {slots:,}": (
+        quantize,
+        length,
+        slots,
+        rounds,
+    )
+    for quantize, length, slots, rounds in (
+        ("none", 128, 160, False),
+        ("q8", 128, 160, False),
+        ("q4", 128, 160, False),
+        ("q4", 128, 160, True),
+        ("none", 128, 8192, False),
+        ("q4", 1024, 8192, False),
     )
 }
 
@@ -28,10 +35,10 @@ def measure(options: Options) -> Result:
         demo = tenon.call("jax_decode.describe", options.model, SENTENCE)
 
         def compare(name: str) -> Row:
-            quantize, length, slots = CASES[name]
+            quantize, length, slots, rounds = CASES[name]
             prompt, row = (demo["prompt"] * length)[:length], {}
             peer.call("llama_cpp_model.load", demo["folder"], quantize, slots, common.threads())
-            tenon.call("jax_language_model.load", demo["folder"], quantize, slots)
+            tenon.call("jax_language_model.load", demo["folder"], quantize, slots, rounds)
             for phase, count, job in (("prefill", length, [prompt]), ("decode", TOKENS, [prompt, TOKENS])):
                 theirs = peer.prepare(f"llama_cpp_model.{phase}", *job)
                 if (ours := tenon.prepare(f"jax_language_model.{phase}", *job)) != theirs:

@@ -68,3 +68,29 @@ def test_groups_of_four_need_the_instruction_but_no_special_depth(target, depth,
     a, b = (jax.ShapeDtypeStruct(shape, np.int8) for shape in ((48, depth), (depth, 64)))
     (matmul,) = matmuls_of(lambda a, b: product(FORMS[0], a, b), a, b, target=target)
     assert matmul.instruction.group == group
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_few_rows_of_bytes_are_exact(seed):
+    generator = np.random.default_rng(seed)
+    m, n, k = (int(generator.integers(*bounds)) for bounds in ((2, 20), (130, 400), (500, 700)))
+    k -= k % 4 * (seed % 3 > 0)
+    lhs, rhs = (generator.choice(["int8", "uint8"]) for _ in range(2))
+    x, w = (generator.integers(0, 256, shape).astype(t) for shape, t in (((m, k), lhs), ((k, n), rhs)))
+    along_k = seed % 2
+    axes = ((1,), (along_k,)), ((), ())
+    product = jax.jit(lambda x, w: jax.lax.dot_general(x, w, axes, preferred_element_type=np.int32))
+    np.testing.assert_array_equal(product(x, w.T.copy() if along_k else w), x.astype(np.int32) @ w)
+
+
+@pytest.mark.parametrize(("target", "instruction"), [("avx512", "vpdpbusd"), ("neon", "sdot")])
+@pytest.mark.parametrize(("rows", "along_k"), [(3, 1), (8, 1), (8, 0)])
+def test_a_few_rows_of_bytes_stream_the_weights_through_a_dot_instruction(target, instruction, rows, along_k):
+    axes = ((1,), (along_k,)), ((), ())
+    (matmul,) = matmuls_of(
+        lambda x, w: jax.lax.dot_general(x, w, axes, preferred_element_type=np.int32),
+        np.zeros((rows, 1024), np.int8),
+        np.zeros((1024, 1024), np.int8),
+        target=target,
+    )
+    assert (matmul.rhs, matmul.instruction.name.removesuffix("_swapped")) == ("streamed", instruction)

@@ -57,11 +57,11 @@ def test_a_padded_image_is_copied_in_whole_rows():
 
 
 def test_a_small_batch_of_bytes_does_not_transpose_the_weights():
-    x, w = arrays((8, 1024), (4096, 1024), dtype=np.int8)
+    x, w = arrays((48, 1024), (4096, 1024), dtype=np.int8)
     (matmul,) = matmuls_of(
         lambda x, w: jnp.matmul(x, w.T, preferred_element_type=np.int32), x, w, target="avx512"
     )
-    assert (matmul.dims.sizes[1], matmul.instruction.group) == (8, 4)
+    assert (matmul.dims.sizes[1], matmul.instruction.group) == (48, 4)
 
 
 @pytest.mark.parametrize("layouts", [CHANNELS_LAST, ("NCHW", "OIHW", "NCHW")], ids=lambda x: x[0])

@@ -53,6 +53,7 @@ _MAX_CACHED_LINES = 1024
 _MAX_SCALAR_OPS = 12
 _MAX_RECOMPUTED_TERMS = 8
 _MAX_REPEATED_OPS = 40
+_MAX_UNPACKING_ROWS = 256  # with more, tiles of rows would each unpack the weights again
 _MAX_HALO = 1.25
 _MIN_CHANNELS = 16
 _FREE = frozenset({Op.REDUCE, Op.CONSTANT, Op.IOTA})  # a tuple goes wherever its results do
@@ -136,7 +137,7 @@ class _Fuser:
 
     @cached_property
     def _unpacking(self) -> set[Value]:
-        return unpacking_values(self._graph)
+        return unpacking_values(self._graph, _MAX_UNPACKING_ROWS)
 
     def _changes_layout(self, value: Value) -> bool:
         return value.size <= _SMALL and preferred_order(value.shape, self._lanes) is not None

@@ -8,6 +8,7 @@ from jax_tenon.compiler.graph.array import free_axes
 from jax_tenon.compiler.graph.ir import Value
 from jax_tenon.compiler.graph.ops import Op
 
+MAX_NEST_ROWS = 4  # of a matmul that is always a plain loop nest
 _MIN_DENSE_WORK = 8192
 
 
@@ -22,4 +23,4 @@ def is_dense(value: Value) -> bool:
     if value.op is not Op.DOT or value.dtype.bits < 32:
         return False
     m, n, k = matmul_sizes(value)
-    return min(m, n) > 4 and max(m, n) >= 8 and k > 8 and m * n * k >= _MIN_DENSE_WORK
+    return min(m, n) > MAX_NEST_ROWS and max(m, n) >= 8 and k > 8 and m * n * k >= _MIN_DENSE_WORK

@@ -152,6 +152,7 @@ class Form(StrEnum):
     SORT = auto()  # (*loads) along one row; detail: Sorting. Its store stands for the whole row.
     DFT = auto()  # (*loads) of one signal and the tables; detail: Fourier. It is one part of the result.
     PERMUTE = auto()  # (a vector, positions in it); only while a kernel is emitted
+    DOT = auto()  # (two words of narrow fields); only as a sum's element, in a nest that is being emitted
     ARGUMENT = auto()  # of a Combiner
 
 

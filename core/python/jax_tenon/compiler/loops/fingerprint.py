@@ -19,7 +19,7 @@ from jax_tenon.compiler.loops.index import Axis, Compound, Index, by_serial
 
 # Fields that are derived from others, or that only describe.
 _IGNORED = frozenset({"origin", "fused", "nodes", "blocks", "updates", "choices", "cycles"})
-_HINTS = frozenset({"repeats", "expects_runs", "hotness"})
+_HINTS = frozenset({"repeats", "expects_runs", "cold_bytes", "hotness"})
 _PLAIN = frozenset({int, bool, str, type(None)})
 _NUMBERED = frozenset({Expr, Array, Axis})
 _SEQUENCES = tuple, list

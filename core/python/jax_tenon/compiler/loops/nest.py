@@ -233,6 +233,11 @@ class _Nest:
     def _accumulated(self, reduction: Expr, element: Expr, before: Value, filled_lanes: int | None) -> Value:
         op, dtype = reduction.reduction.monoid, reduction.dtype
         factors = fma_operands(reduction, element)
+        if element.op is Form.DOT:
+            assert self._schedule.dot is not None
+            words = (x.splat(filled_lanes or before.lanes) for x in self._evaluator.values(factors))
+            lhs, rhs = (shuffles.widen(x, before.lanes, 0) for x in words)
+            return self._schedule.dot(lhs, rhs, before)
         if len(factors) == 2 and filled_lanes in (None, before.lanes):
             return apply(Op.MUL_ADD, [*self._evaluator.values(factors), before], dtype)
         (value,) = self._evaluator.values([element])
@@ -275,7 +280,7 @@ class _Settled:
 def fma_operands(reduction: Expr, element: Expr) -> Sequence[Expr]:
     """The two operands, if the element is a multiply that can be fused with its sum, or else the element."""
     fused = reduction.reduction.combiner is Op.ADD and element.op is Op.MUL and element.dtype.is_float
-    return element.operands if fused else [element]
+    return element.operands if fused or element.op is Form.DOT else [element]
 
 
 def _lanes(x: Expr) -> int:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
 
+from jax_tenon.compiler.llvm.values import Value
 from jax_tenon.compiler.loops.expr import Array, Expr
 from jax_tenon.compiler.loops.index import Axis
 from jax_tenon.support.structs import NamedTuple, dataclass
@@ -30,6 +31,7 @@ class Schedule:
     # The prefetch distance of each vector load from an array that is streamed.
     prefetch_bytes: Mapping[Array, int] = field(default_factory=dict)
     prefetches_behind_math: bool = False  # whether only loops with a math function make those prefetches
+    dot: Callable[[Value, Value, Value], Value] | None = None  # adds a `Form.DOT` to its accumulator
 
     def split(self, axis: Axis) -> Split:
         return self.splits.get(axis, Split())

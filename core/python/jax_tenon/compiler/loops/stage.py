@@ -36,6 +36,7 @@ class Stage(Item):
     ragged: Ragged | None = None
     repeats: int = 1  # how often the loops around it are expected to run it
     expects_runs: bool = False  # whether neighbouring points are likely to gather neighbouring elements
+    cold_bytes: int = 0  # of what it reads, those that are unlikely to be in any cache
     nodes: list[Expr] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:

@@ -24,7 +24,7 @@ _MOVES = frozenset({Op.VIEW, Op.RESHAPE})
 _QUICK = (ELEMENTWISE - TRANSCENDENTAL) | _MOVES | {Op.GATHER}
 
 
-def unpacking_values(graph: Graph) -> set[Value]:
+def unpacking_values(graph: Graph, max_rows: int = _FEW_ROWS) -> set[Value]:
     """The quick ops that make a matmul's weights from narrow or packed ones, for a few rows.
 
     They are neither stored nor hoisted. Such a matmul waits for memory, and its rows share each weight.
@@ -33,7 +33,7 @@ def unpacking_values(graph: Graph) -> set[Value]:
     for dot in graph.own(Op.DOT):
         m, n, _ = matmul_sizes(dot)
         weights = dot.operands[m <= n]
-        if min(m, n) > _FEW_ROWS or weights.size < _MIN_WEIGHTS:
+        if min(m, n) > max_rows or weights.size < _MIN_WEIGHTS:
             continue
         cone, sources = [weights], []
         for x in cone:

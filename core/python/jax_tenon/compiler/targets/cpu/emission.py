@@ -13,6 +13,7 @@ from jax_tenon.compiler.loops.index import Axis
 from jax_tenon.compiler.loops.nest import emit_nest, verify_accumulation
 from jax_tenon.compiler.loops.schedule import Schedule
 from jax_tenon.compiler.targets.cpu.blocking import Span, whole
+from jax_tenon.compiler.targets.cpu.cold_reads import prefetch_cold_reads
 from jax_tenon.compiler.targets.cpu.context import Context, nest_of
 from jax_tenon.compiler.targets.cpu.kernel import Kernel, Routine
 from jax_tenon.compiler.targets.cpu.matmul.schedule import QuantisedSchedule
@@ -112,6 +113,7 @@ def _emit_tile(context: Context, kernel: Kernel, schedule: KernelSchedule, tile:
                 elif isinstance(how, Routine):
                     how.emit(context, evaluator.bound[task])
                 elif isinstance(how, Schedule):
+                    prefetch_cold_reads(context, stage)
                     emit_nest(evaluator, stage, how, may_repeat)
                 elif isinstance(how, SegmentSchedule):
                     from jax_tenon.compiler.targets.cpu.scatter.segments import emit_segments

@@ -15,6 +15,7 @@ from jax_tenon.compiler.graph.rewrite import chain
 from jax_tenon.compiler.llvm.library import Library
 from jax_tenon.compiler.loops.block import Block, Branch, Item, Loop
 from jax_tenon.compiler.loops.expr import Buffer
+from jax_tenon.compiler.targets.cpu.cold_reads import mark_cold_reads
 from jax_tenon.compiler.targets.cpu.concurrent_loops import has_concurrent_body
 from jax_tenon.compiler.targets.cpu.hotness import mark_hotness
 from jax_tenon.compiler.targets.cpu.kernel import Kernel
@@ -93,6 +94,7 @@ class CpuCodeGenerator(CodeGenerator):
         merge_slice_updates(block)
         find_routine_calls(block)
         mark_hotness(block, self.target)
+        mark_cold_reads(block)
         parallelise_loops(block, self.target)
         share_routine_calls(block, self.target)
         if self.target.has_prebuilt:

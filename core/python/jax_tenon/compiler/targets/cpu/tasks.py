@@ -24,6 +24,7 @@ from jax_tenon.compiler.targets.cpu.blocking import (
     cut_into,
     tile_count,
 )
+from jax_tenon.compiler.targets.cpu.cold_reads import MAX_CACHED_BYTES
 from jax_tenon.compiler.targets.cpu.cost import BYTES_PER_CYCLE, MIN_CONTIGUOUS, CostModel
 from jax_tenon.compiler.targets.cpu.kernel import Kernel, Member, TaskGrid, Tiling
 from jax_tenon.compiler.targets.cpu.matmul.cycles import quantised_cycles
@@ -61,7 +62,7 @@ _STREAMED_ROWS = 8
 _FEW_ROWS = 64
 _COLD_START = 16
 _QUANTISED_ROWS = 16  # whose results fill a cache line
-_MAX_CACHED_BYTES = 16 << 20  # a larger array comes from memory, best in whole rows
+_COLD_BYTES_PER_CYCLE = 3  # that one core gets from memory
 _FEW_RESULTS = 16
 _MIN_CYCLES_APART = 5 * _CYCLES_PER_TASK
 _MIN_ROW_RUN = 1024
@@ -87,6 +88,11 @@ def _tasks(cycles: float, stage: Stage, target: CpuTarget) -> int:
     return choose("tasks", task_count(cycles, target), task_options(target, stage.points))
 
 
+def _with_cold_reads(cycles: float, stage: Stage, target: CpuTarget) -> float:
+    """Waiting for memory is worth a task for each thread, since a core has few loads in flight."""
+    return max(cycles, min(stage.cold_bytes / _COLD_BYTES_PER_CYCLE, _CYCLES_PER_TASK * target.threads))
+
+
 def part_count(cycles: float, tiles: int, bytes_per_row: int, inputs: Iterable[Array] = ()) -> int:
     room = min(int(cycles // _CYCLES_PER_PARTIAL_BYTE), sum(x.bytes for x in inputs) // _INPUTS_PER_PARTIAL)
     room = max(_PARTIAL_BYTES, min(room, _MAX_PARTIAL_BYTES))
@@ -101,7 +107,7 @@ def part_count(cycles: float, tiles: int, bytes_per_row: int, inputs: Iterable[A
 def kernels_of(stage: Stage, target: CpuTarget) -> list[Kernel]:
     stage = normalise(stage)
     if quantised := quantised_schedule(stage, target):
-        cycles = quantised_cycles(quantised, target)
+        cycles = _with_cold_reads(quantised_cycles(quantised, target), stage, target)
         # Each task starts its streams cold, so a thread gets more than one only if they are long.
         tasks = _tasks(
             max(min(cycles, _CYCLES_PER_TASK * target.threads), cycles / _COLD_START), stage, target
@@ -124,7 +130,7 @@ def kernels_of(stage: Stage, target: CpuTarget) -> list[Kernel]:
     is_long = cycles > _MIN_CYCLES_APART and stage.points < _FEW_RESULTS
     if is_long and (kernels := _split_apart(stage, target)):
         return kernels
-    tasks = _tasks(cycles, stage, target)
+    tasks = _tasks(_with_cold_reads(cycles, stage, target), stage, target)
     if stage.dft:
         from jax_tenon.compiler.targets.cpu.fourier.lanes import dft_cuts
 
@@ -376,7 +382,8 @@ def _reduction_cuts(model: CostModel, target: CpuTarget) -> dict[Axis, int]:
     length = math.prod(extents)
     along_columns = any(axis in model.vector_axes for axis in stage.axes)
     reach = min(strides.values()) * length
-    has_few_rows = 16 <= stage.points <= _FEW_ROWS and largest.access.array.bytes <= _MAX_CACHED_BYTES
+    # A larger array comes from memory, best in whole rows.
+    has_few_rows = 16 <= stage.points <= _FEW_ROWS and largest.access.array.bytes <= MAX_CACHED_BYTES
     if along_columns and min(strides.values()) > 256 and length > _MAX_PARTS and reach > 2 * target.l1_bytes:
         # Walking down columns would use a little of each row at a time. So take a few whole rows at once.
         wanted = choose("streamed rows", _STREAMED_ROWS, (2, 4, 6, 12, 16, 32))

@@ -70,7 +70,7 @@ def convolution_as_matmul(value: Value) -> Value:
 
 def _has_taps_innermost(conv: Value) -> bool:
     """Such is an OIHW kernel beside an input with its channels last. No vector would load its panels."""
-    (x, kernel), (window, feature_groups, batch_groups) = conv.operands, conv.convolution
+    (x, kernel), (_, feature_groups, batch_groups) = conv.operands, conv.convolution
     is_wide = min(kernel.shape[-2:]) >= _VECTOR and feature_groups == batch_groups == 1
     return is_wide and 0 <= innermost_axis(kernel) < kernel.rank - 2 and innermost_axis(x) == x.rank - 1
 
@@ -85,7 +85,12 @@ def _with_features_innermost(kernel: Value) -> Value:
 
 
 def _multiply(
-    conv: Value, x: Value, kernel: Value, lows: Sequence[int], axes: Sequence[Polyphase], chosen: Sequence[Phases]
+    conv: Value,
+    x: Value,
+    kernel: Value,
+    lows: Sequence[int],
+    axes: Sequence[Polyphase],
+    chosen: Sequence[Phases],
 ) -> Value:
     """One class of phases along each axis. The result is [batch, cell 0, phase 0, ..., group, feature]."""
     _, feature_groups, batch_groups = conv.convolution

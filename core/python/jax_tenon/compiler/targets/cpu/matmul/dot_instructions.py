@@ -5,7 +5,7 @@ To add one, write its `emit` and put a row in `DOT_INSTRUCTIONS`. Packing and th
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from jax_tenon.compiler.graph.ops import Op
@@ -16,15 +16,15 @@ from jax_tenon.compiler.llvm.machine import Machine
 from jax_tenon.compiler.llvm.values import Value
 from jax_tenon.compiler.loops import expr as e
 from jax_tenon.compiler.loops.contraction import ContractionDims
-from jax_tenon.compiler.loops.expr import Expr
-from jax_tenon.compiler.loops.index import Axis
+from jax_tenon.compiler.loops.expr import Access, Array, Expr, Form
+from jax_tenon.compiler.loops.index import ZERO, Axis
 from jax_tenon.compiler.loops.substitution import Substitution
 from jax_tenon.support.structs import NamedTuple
 
 
 class DotInstruction(NamedTuple):
     name: str  # part of the microkernel's symbol, so each is different
-    emit: Callable[[Value, Value, Value], Value]  # a scalar of lhs, a vector of rhs, and the accumulator
+    emit: Callable[[Value, Value, Value], Value]  # the lhs, a vector of the rhs, and the accumulator
     group: int = 1  # steps of K in each lane
     accumulator: DType | None = None  # must be the dot's result type. The operands' words are always int32
     lhs: tuple[DType, ...] = ()  # the types that each operand may have been widened from
@@ -55,12 +55,21 @@ def _vdpbf16ps(lhs: Value, rhs: Value, acc: Value) -> Value:
     return after.shuffle(range(rhs.lanes))
 
 
+def _by_registers(values: Sequence[Value], emit: Callable[..., Value]) -> Value:
+    """Calls `emit` on each whole register of the values, the last of which says how many lanes there are."""
+    lanes, whole = values[-1].lanes, values[-1].function.machine.vector_bytes // 4
+    padded = [shuffles.widen(x.splat(lanes), -(-lanes // whole) * whole, 0) for x in values]
+    parts = ([x.shuffle(range(start, start + whole)) for x in padded] for start in range(0, lanes, whole))
+    return shuffles.concatenate([emit(*part) for part in parts]).shuffle(range(lanes))
+
+
 def _vpdpbusd(unsigned: Value, signed: Value, acc: Value) -> Value:
     """It wraps round, as a sum of int32 does."""
-    f, whole = acc.function, acc.function.machine.vector_bytes // 4
-    operands = (shuffles.widen(y.splat(acc.lanes), whole, 0) for y in (acc, unsigned, signed))
-    after = f.call_pure(f"llvm.x86.avx512.vpdpbusd.{32 * whole}", I32, whole, *operands)
-    return after.shuffle(range(acc.lanes))
+
+    def emit(x: Value, y: Value, z: Value) -> Value:
+        return z.function.call_pure(f"llvm.x86.avx512.vpdpbusd.{32 * z.lanes}", I32, z.lanes, z, x, y)
+
+    return _by_registers([unsigned, signed, acc], emit)
 
 
 def _vpdpbusd_swapped(signed: Value, unsigned: Value, acc: Value) -> Value:
@@ -68,13 +77,11 @@ def _vpdpbusd_swapped(signed: Value, unsigned: Value, acc: Value) -> Value:
 
 
 def _sdot(lhs: Value, rhs: Value, acc: Value) -> Value:
-    f, lanes = lhs.function, rhs.lanes
-    rhs, acc = (shuffles.widen(y, -(-lanes // 4) * 4, 0) for y in (rhs, acc))
-    name, registers = "llvm.aarch64.neon.sdot.v4i32.v16i8", []
-    for start in range(0, lanes, 4):
-        before, four = (y.shuffle(range(start, start + 4)) for y in (acc, rhs))
-        registers.append(f.call_pure(name, I32, 4, before, four.bitcast(I8), lhs.splat(4).bitcast(I8)))
-    return shuffles.concatenate(registers).shuffle(range(lanes))
+    def emit(x: Value, y: Value, z: Value) -> Value:
+        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+        return z.function.call_pure(name, I32, 4, z, y.bitcast(I8), x.bitcast(I8))
+
+    return _by_registers([lhs, rhs, acc], emit)
 
 
 MULTIPLY_ADD = DotInstruction("fma", _multiply_add)
@@ -129,3 +136,21 @@ def as_words(dims: ContractionDims, group: int) -> ContractionDims:
         return reduce(partial(e.apply, Op.OR, I32), fields)
 
     return dims._replace(lhs=packed(dims.lhs), rhs=packed(dims.rhs), k=(*dims.k[:-1], words))
+
+
+def words_in_place(x: Expr, fields: Axis, words: Axis, pointers: dict[Array, Value]) -> Expr | None:
+    """Bytes that lie along K, loaded as words. None if more is done to them than to flip their bits."""
+    if x.op is Op.BITCAST and x.operands[0].dtype.size == 1:
+        return words_in_place(x.operands[0], fields, words, pointers)
+    if x.op is Op.XOR and x.operands[1].op is Form.CONSTANT:
+        mask = int.from_bytes(bytes([int(x.operands[1].number) & 0xFF] * 4), "little", signed=True)
+        inner = words_in_place(x.operands[0], fields, words, pointers)
+        return inner and e.apply(Op.XOR, I32, inner, e.constant(mask, I32))
+    if x.op is not Form.LOAD or x.inputs or x.access.offset.stride(fields) != 1:
+        return None
+    start = x.access.offset - fields.index
+    if start % 4 != ZERO:
+        return None
+    alias = Array(I32, (x.access.array.size // 4,))
+    pointers[alias] = pointers[x.access.array]
+    return e.load(Access(alias, (start // 4 + words.index,), ()))

@@ -7,7 +7,7 @@ from functools import partial
 from jax_tenon.compiler.graph import array as a
 from jax_tenon.compiler.graph.builder import Rules
 from jax_tenon.compiler.graph.ir import Value
-from jax_tenon.compiler.graph.matmul import is_dense, matmul_sizes
+from jax_tenon.compiler.graph.matmul import MAX_NEST_ROWS, is_dense, matmul_sizes
 from jax_tenon.compiler.graph.ops import Op
 from jax_tenon.compiler.graph.types import I8, I32, U8
 from jax_tenon.compiler.llvm.machine import Machine
@@ -15,10 +15,37 @@ from jax_tenon.compiler.targets.cpu.matmul.dot_instructions import instructions_
 from jax_tenon.compiler.targets.cpu.matmul.skinny import MAX_M
 
 _MIN_CORRECTED_WORK = 1 << 17  # below this, the correction's kernel costs what the instruction saves
+_MIN_PADDED_BYTES = 1 << 16
 
 
 def narrow_operand_rules(machine: Machine) -> Rules:
-    return {Op.DOT: [*[mix_signs] * machine.has_vnni, partial(pad_k_to_whole_words, machine)]}
+    return {
+        Op.DOT: [
+            partial(pad_few_rows, machine),
+            *[mix_signs] * machine.has_vnni,
+            partial(pad_k_to_whole_words, machine),
+        ]
+    }
+
+
+def pad_few_rows(machine: Machine, value: Value) -> Value | None:
+    """dot(x, y)  ->  slice(dot(pad(x), y)), for two to four rows of bytes.
+
+    Only a dense matmul gets the dot instruction, with which the zero rows take no time beside the memory.
+    """
+    operands, (m, n, k) = list(value.operands), matmul_sizes(value)
+    is_bytes = value.dtype is I32 and all(x.dtype in (I8, U8) for x in operands)
+    if not is_bytes or not 1 < min(m, n) <= MAX_NEST_ROWS or max(m, n) * k < _MIN_PADDED_BYTES:
+        return None
+    if not any(x.group == 4 for x in instructions_for(I8, I8 if not machine.is_x86 else U8, I32, machine)):
+        return None
+    side = int(n < m)
+    free = a.free_axes(operands[side], value.dot_axes, side)
+    axis = max(free, key=operands[side].shape.__getitem__)
+    length = operands[side].shape[axis]
+    operands[side] = a.pad_along(operands[side], 0, axis, 0, MAX_NEST_ROWS * length // min(m, n) + 1 - length)
+    product = a.dot(operands[0], operands[1], value.dot_axes, I32)
+    return a.at(product, *(slice(0, size) for size in value.shape))
 
 
 def mix_signs(value: Value) -> Value | None:

@@ -10,7 +10,7 @@ from jax_tenon.compiler.loops.expr import Form, post_order
 from jax_tenon.compiler.loops.index import Axis
 from jax_tenon.compiler.loops.stage import Stage
 from jax_tenon.compiler.loops.values import CACHE_LINE
-from jax_tenon.compiler.targets.cpu.blocking import block_size, size_options
+from jax_tenon.compiler.targets.cpu.blocking import block_size, size_options, whole
 from jax_tenon.compiler.targets.cpu.matmul.dot_instructions import (
     MULTIPLY_ADD,
     as_fields,
@@ -23,6 +23,7 @@ from jax_tenon.compiler.targets.cpu.matmul.schedule import (
     QuantisedSchedule,
     is_contiguous,
     stride,
+    stride_over,
 )
 from jax_tenon.compiler.targets.cpu.matmul.skinny import schedule_skinny
 from jax_tenon.compiler.targets.cpu.target import CpuTarget
@@ -190,8 +191,10 @@ def _register_block(target: CpuTarget, dtype: DType, group: int, n: int) -> tupl
 
 def _packs_lhs(dims: ContractionDims, register_n: int, target: CpuTarget) -> bool:
     lhs, size, k = dims.lhs, dims.lhs.dtype.size, dims.sizes[2]
-    if lhs.op is not Form.LOAD or lhs.access.checks or len(dims.k) > 1:
+    if lhs.op is not Form.LOAD or lhs.access.checks:
         return True
+    if len(dims.k) > 1:  # the rhs has split it, as blocks of quantised weights do
+        return stride_over(lhs, whole(dims.k)) != 1 or stride_over(lhs, whole(dims.m)) is None
     k_bytes = sum(stride(lhs, axis) for axis in dims.k) * size
     packs = k_bytes != size and k * k_bytes > target.l1_bytes // 2
     # A transposed lhs can stay where it is if its rows do not clash, though each step reads another line.

@@ -22,7 +22,13 @@ from jax_tenon.compiler.loops.values import CACHE_LINE
 from jax_tenon.compiler.targets.cpu.blocking import Span, block_size, counters, cover, starts, whole
 from jax_tenon.compiler.targets.cpu.context import Context, flat, nest_of
 from jax_tenon.compiler.targets.cpu.cost import weight
-from jax_tenon.compiler.targets.cpu.matmul.dot_instructions import select_instruction
+from jax_tenon.compiler.targets.cpu.matmul.dot_instructions import (
+    MULTIPLY_ADD,
+    as_fields,
+    as_words,
+    select_instruction,
+    words_in_place,
+)
 from jax_tenon.compiler.targets.cpu.matmul.epilogue import emit_epilogue
 from jax_tenon.compiler.targets.cpu.matmul.packing import Matrix
 from jax_tenon.compiler.targets.cpu.matmul.schedule import MatmulSchedule
@@ -31,6 +37,7 @@ from jax_tenon.compiler.targets.cpu.tile_accumulator import TileAccumulator
 
 MIN_SIDE = 64  # of the rhs
 MAX_M = 32  # a tuner may try twice as many
+_BYTES_IN_WORD = 4
 _MAX_CONVERSION = 6  # instructions that make an element of the rhs, which each register block repeats
 
 
@@ -46,12 +53,15 @@ def streams_along_k(dims: ContractionDims) -> bool:
 def schedule_skinny(stage: Stage, blocked: ContractionDims, target: CpuTarget) -> MatmulSchedule | None:
     """None unless streaming an operand beats a blocked matmul of these dimensions."""
     given, dtype = contraction_dims(stage), blocked.lhs.dtype
-    if given is None or stage.fixed_axes or not dtype.is_float or len(given.k) != 1:
+    if given is None or stage.fixed_axes or len(given.k) != 1:
+        return None
+    if not dtype.is_float and select_instruction(given, target.machine).group != _BYTES_IN_WORD:
         return None
     dims = _streamable(stage, given, target) or _streamable(stage, given.transposed(), target)
     if not dims or not choose("streams the matrix", _beats_packing(dims, blocked, target), (False, True)):
         return None
-    (m, n, k), registers = dims.sizes, target.machine.vector_registers
+    instruction = MULTIPLY_ADD if dtype.is_float else select_instruction(dims, target.machine)
+    (m, n, k), registers, group = dims.sizes, target.machine.vector_registers, instruction.group
     with part("streaming"):
         if streams_along_k(dims):
             room, multiple = target.l1_bytes // 2, 48
@@ -60,12 +70,13 @@ def schedule_skinny(stage: Stage, blocked: ContractionDims, target: CpuTarget) -
             room, multiple = target.l2_bytes // 8, 64  # a wide block makes for long runs of memory
             vectors = choose("register vectors", registers // 8, (2, 4))
             register_n = vectors * target.lanes(dtype)
-            k = prefetch = block_size(k, choose("rows at once", 16, (8, 32)))
+            k = prefetch = block_size(k, choose("rows at once", 16 if group == 1 else 32, (8, 16, 32)), group)
         # The accumulators fill the registers, less the vectors of the rhs and one more.
         most = max(1, min(8, (registers - 1) // vectors - 1))
         register_m = math.ceil(m / math.ceil(m / choose("register rows", most, range(2, most))))
     block_n = block_size(n, max(MIN_SIDE, room // dtype.size // m), multiple)
-    return MatmulSchedule(dims, (m, block_n, k), (register_m, register_n), "packed", "streamed", prefetch)
+    block = m, block_n, k
+    return MatmulSchedule(dims, block, (register_m, register_n), "packed", "streamed", prefetch, instruction)
 
 
 def _streamable(stage: Stage, dims: ContractionDims, target: CpuTarget) -> ContractionDims | None:
@@ -95,6 +106,8 @@ def _beats_packing(dims: ContractionDims, blocked: ContractionDims, target: CpuT
     # Packing costs the same for any M. Here each accumulator has a cost, for any K.
     if m > min(MAX_M, k // 16 + 4):
         return False
+    if not dims.lhs.dtype.is_float:  # each register block of rows makes its words again, unless they lie so
+        return m <= (MAX_M if along_k else MAX_M // 2)
     has_pairs, is_load = select_instruction(dims, target.machine).group > 1, dims.rhs is source
     if along_k and blocked.n[0] in dims.m:
         # M can be the vector axis of a blocked matmul, which then packs only the small operand.
@@ -126,7 +139,15 @@ class _Skinny:
 
     def __init__(self, context: Context, schedule: MatmulSchedule, batch: dict[Axis, Index]) -> None:
         self._context, self._schedule, self._batch, dims = context, schedule, batch, schedule.dims
-        self._dims, self._dtype, self._along_k = dims, dims.lhs.dtype, streams_along_k(dims)
+        self._along_k, source = streams_along_k(dims), _source(dims.rhs).access
+        (line,) = dims.n if self._along_k else dims.k
+        self._prefetch_bytes = schedule.prefetch * (source.offset.stride(line) or 0) * source.array.dtype.size
+        if (group := schedule.instruction.group) > 1:
+            fields = as_fields(dims, group)
+            dims = as_words(fields, group)
+            words = words_in_place(fields.rhs, fields.k[0], dims.k[0], context.evaluator.pointers)
+            dims = dims._replace(rhs=words or dims.rhs)
+        self._dims, self._dtype = dims, dims.lhs.dtype
         self._lhs = self._local_rows(dims.k[0].extent)
         (row_axes, row), k = counters(whole(dims.m)), Axis(dims.k[0].extent)
         (value,) = Substitution(batch | starts(whole(dims.m + dims.k), [*row_axes, k]))([dims.lhs])
@@ -134,7 +155,8 @@ class _Skinny:
         context.nest(nest_of([*row_axes, k], [copy]), True)
 
     def multiply(self, columns: Span) -> Matrix:
-        result, k, step = self._local_rows(columns.size), whole(self._dims.k), self._schedule.block[2]
+        result, k = self._local_rows(columns.size), whole(self._dims.k)
+        step = self._schedule.block[2] // self._schedule.instruction.group
         if self._along_k:
             self._multiply_block(result, columns, k[0])
             return result
@@ -160,11 +182,11 @@ class _Skinny:
         (rhs,) = Substitution(self._batch | starts([columns, block], [n, k]))([dims.rhs])
         place = flat(result.array, m.index * result.outer + n.index)
         initial = e.constant(0, dtype) if self._along_k else e.load(place)
-        total = e.reduce(dtype, (initial, e.apply(Op.MUL, dtype, lhs, rhs)), Reduction((k,), Op.ADD))
+        product = e.apply(Op.MUL, dtype, lhs, rhs) if dtype.is_float else Expr(Form.DOT, dtype, (lhs, rhs))
+        total = e.reduce(dtype, (initial, product), Reduction((k,), Op.ADD))
         splits = {m: Split(1, register_m), n: Split(register_n)}
         if self._along_k:
             splits |= {n: Split(1, register_n), k: Split(self._context.target.lanes(dtype))}
-        source, (row,) = _source(dims.rhs).access, dims.n if self._along_k else dims.k
-        row_bytes = (source.offset.stride(row) or 0) * source.array.dtype.size
-        schedule = Schedule(axes, splits, prefetch_bytes={source.array: self._schedule.prefetch * row_bytes})
+        prefetch = {_source(dims.rhs).access.array: self._prefetch_bytes}
+        schedule = Schedule(axes, splits, prefetch_bytes=prefetch, dot=self._schedule.instruction.emit)
         emit_nest(self._context.evaluator, nest_of([n, m], [e.store(place, total)]), schedule, self._along_k)
