@@ -6,6 +6,7 @@ float32 is checked against float64, and float64 against long double, or for spec
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -129,9 +130,10 @@ def _batches(op: Op, dtype: DType, samples: int, stride: int) -> Iterator[list[A
 
 
 def _stock(op: Op) -> Callable[..., list[Array]]:
+    os.environ["JAX_PLATFORMS"] = "cpu"
     import jax
 
-    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_platforms", "cpu")  # in case it was imported before
     jax.config.update("jax_enable_x64", True)
     function = jax.jit(jax.numpy.log2 if op is Op.LOG2 else getattr(jax.lax, op.value))
     # C's pow treats a signalling NaN specially, which is no error.

@@ -24,6 +24,7 @@
 #include "runtime/ffi_host.h"
 #include "runtime/idle_memory.h"
 #include "runtime/interrupts.h"
+#include "runtime/lending.h"
 #include "runtime/peers.h"
 #include "runtime/recorder.h"
 
@@ -517,6 +518,7 @@ NB_MODULE(_core, module) {
     return messages;
   });
   module.def("is_in_queued_call", [] { return tenon::RunScope::CurrentTask() != nullptr; });
+  module.def("set_lending", [](bool lends) { return std::exchange(tenon::is_lending, lends); });
   module.def("outdate_compilers", &tenon::Compiler::OutdateAll);
   module.def("skip_first_key", &tenon::Compiler::SkipFirstKey);
   module.def("memory_plan", &tenon::MemoryPlan);

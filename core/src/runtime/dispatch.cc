@@ -6,6 +6,7 @@
 
 #include "runtime/device_threads.h"
 #include "runtime/interrupts.h"
+#include "runtime/lending.h"
 #include "runtime/peers.h"
 #include "runtime/queued_run.h"
 #include "runtime/recorder.h"
@@ -144,6 +145,7 @@ bool FitsEasily(const LoadedProgram& program) {
 
 // Returns false, and changes nothing, if the call must run on the calling thread.
 bool TryToQueue(const ProgramCall& call, const std::shared_ptr<Pace>& pace, Client& client) {
+  if (is_lending) return false;
   // Processes must agree on the order of collectives, and a recording shows each caller's runs.
   if (RunScope::IsOpen() || call.placement != nullptr || Recording::AnyOpen()) return false;
   const LoadedProgram& program = *call.parts[0].program;

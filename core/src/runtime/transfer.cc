@@ -6,6 +6,7 @@
 
 #include "base/strided_copy.h"
 #include "runtime/call_queue.h"
+#include "runtime/lending.h"
 
 namespace tenon {
 namespace {
@@ -99,8 +100,10 @@ Upload CopyFromHost(Device& device, const ArrayType& type, const void* data,
 
 Contents ViewDeviceMemory(Device& device, const ArrayType& type, const void* data,
                           std::span<const int64_t> strides, std::function<void()> on_release) {
-  const bool usable = type.bytes() == 0 || (data != nullptr && IsNormal(type, strides) &&
-                                            IsAligned(data, type.element().bytes()));
+  const bool usable =
+      type.bytes() == 0 ||
+      (data != nullptr && IsNormal(type, strides) &&
+       (IsAligned(data, type.element().bytes()) || (device.has_host_memory() && LendsUnaligned())));
   if (usable)
     return {std::make_shared<Storage>(data, type.bytes(), std::move(on_release)), nullptr};
   if (!device.has_host_memory()) {

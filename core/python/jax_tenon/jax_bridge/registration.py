@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from typing import Any
 
 from jax._src import xla_bridge
@@ -86,13 +87,20 @@ def _register_broken(platform: str, cause: Exception) -> None:
     xla_bridge.register_backend_factory(platform, fail)
 
 
+def _wants_stock_cpu(own_name: str) -> bool:
+    """A library that sets `jax_platforms` to `cpu` in code asks for the processor, not for a compiler."""
+    requested = requested_platforms()
+    is_from_user = "cpu" in os.environ.get("JAX_PLATFORMS", "").split(",")
+    return "cpu" in requested and (is_from_user or own_name in requested)
+
+
 def _replace_stock_cpu(platform: Platform) -> None:
     registration = xla_bridge._backend_factories["cpu"]
     make_stock_client = registration.factory
 
     def make_client() -> Any:
-        if "cpu" in (requested := requested_platforms()):
-            if platform.backend.platform in requested:
+        if _wants_stock_cpu(platform.backend.platform):
+            if platform.backend.platform in requested_platforms():
                 ffi.watch_registrations()  # before the stock client takes the queue
             return make_stock_client()
         try:

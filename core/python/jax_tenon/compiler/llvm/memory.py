@@ -42,7 +42,7 @@ def load(
     lanes = max(lanes, pointer.lanes)
     depth = pointer.depth
     if mask is None and pointer.lanes == 1:
-        alignment = alignment or stored.size
+        alignment = alignment or (1 if f.machine.is_x86 else stored.size)  # see `runtime/lending.h`
         text = f"load {type_text(stored, lanes)}, {pointer.type} {pointer.text}, align {alignment}"
     else:
         mask = f.constant(True, BOOL, lanes) if mask is None else mask
