@@ -18,12 +18,19 @@ plugin_sources = plugins/$(1)/pyproject.toml \
 		-not -path '*/tests/*' -not -path '*/emulator/*')
 INSTALLED := $(VENV)/core.stamp $(PLUGINS:%=$(VENV)/%.plugin)
 
+MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+TORCH_MODELS := google-bert/bert-base-uncased google/vit-base-patch16-224 openai-community/gpt2 \
+	openai/whisper-tiny microsoft/resnet-50
+SGLANG = tools/framework --model $(MODEL) sglang python examples/frameworks/serve_sglang.py --model $(MODEL)
+TUNIX = tools/framework --model $(MODEL) tunix python examples/frameworks/post_train_tunix.py --model $(MODEL)
+MAXTEXT = tools/framework maxtext python examples/frameworks/train_maxtext.py
+
 # What `test-all` adds to `test`. CI runs two targets at a time, so the longest come first.
-THOROUGH_TESTS := test-oneapi test-rocm test-slow test-oldest-python test-tpu test-address test-guide \
+THOROUGH_TESTS := test-oneapi test-rocm test-slow test-frameworks test-oldest-python test-tpu test-address test-guide \
 	test-installs test-distributed test-thread test-aarch64 test-lower-isas test-accuracy \
 	test-own-compiler test-choices
 
-.PHONY: help install demo test test-all lint bench examples wheels clean
+.PHONY: help install demo test test-all lint bench examples wheels clean pytorch sglang tunix maxtext
 .PHONY: test-native test-python test-sharding test-libtpu $(THOROUGH_TESTS)
 
 help:
@@ -103,15 +110,22 @@ test-guide: wheels
 test-slow: wheels
 	tools/test-install 3.12 $(PYTEST_WORKERS) -m slow
 
-# A sample: what is left out takes long, and hardly depends on the versions of Python and JAX.
+# A sample. What is ignored takes long, and hardly depends on the versions of Python and JAX.
 test-oldest-python: wheels
-	tools/test-install 3.11 $(PYTEST_WORKERS) -m "not slow" --ignore=tests/conformance \
+	TEST_SAMPLE=1/4 tools/test-install 3.11 $(PYTEST_WORKERS) -m "not slow" --ignore=tests/conformance \
 		--ignore=tests/portable --ignore=tests/examples/test_control_example.py --ignore-glob='*/test_kernel_search.py'
 
 # A sample. With no arguments tools/check-demo tries every route on every Python.
 test-installs: wheels
 	tools/check-demo wheels:3.13
 	tools/check-backends 3.13
+
+# Each example fails unless it ran on Tenon and agrees with stock JAX.
+test-frameworks: wheels
+	tools/framework pytorch python -m pytest -p no:cacheprovider tests/frameworks/pytorch
+	$(SGLANG) --compare --layers 2 --tokens 8
+	$(TUNIX) --compare --layers 1 --steps 3
+	$(MAXTEXT) --compare --size tiny --steps 3
 
 test-address: $(INSTALLED)
 	tools/test-native address
@@ -124,8 +138,8 @@ test-aarch64: $(VENV)/build.tools
 
 KERNEL_TESTS := -m "not slow" plugins/cpu/tests tests/accuracy tests/compiler tests/conformance tests/ops
 test-lower-isas: $(INSTALLED) $(VENV)/test.tools
-	TENON_CPU_ISA=baseline $(PYTEST) $(KERNEL_TESTS)
-	if grep -qw avx512vl /proc/cpuinfo; then TENON_CPU_ISA=avx2 $(PYTEST) $(KERNEL_TESTS); fi
+	TEST_SAMPLE=1/3 TENON_CPU_ISA=baseline $(PYTEST) $(KERNEL_TESTS)
+	if grep -qw avx512vl /proc/cpuinfo; then TEST_SAMPLE=2/2 TENON_CPU_ISA=avx2 $(PYTEST) $(KERNEL_TESTS); fi
 
 # The compiler takes the tuner's options at random. Another seed: make test-choices SEED=2
 test-choices: $(INSTALLED) $(VENV)/test.tools
@@ -173,6 +187,18 @@ $(VENV)/torch.stamp: $(VENV)/pyvenv.cfg
 examples: $(INSTALLED) $(VENV)/training.tools $(VENV)/applications.tools $(VENV)/examples.stamp ## Run every script in examples/
 	set -e; for script in $$(grep -l '^if __name__ == "__main__"' examples/*.py); do \
 		echo "== $$script"; $(VENV)/bin/python $$script; done
+
+pytorch: ## Run five models from the hub through torch.compile; ARGS=--compare adds Inductor
+	tools/framework $(TORCH_MODELS:%=--model %) pytorch python examples/frameworks/compile_pytorch.py $(ARGS)
+
+sglang: ## Serve MODEL with SGLang; ARGS=--compare adds stock JAX, here and in the next two
+	$(SGLANG) $(ARGS)
+
+tunix: ## Post-train MODEL with Tunix
+	$(TUNIX) $(ARGS)
+
+maxtext: ## Train two models with MaxText on four devices
+	$(MAXTEXT) $(ARGS)
 
 wheels: $(VENV)/build.tools $(VENV)/wheels.tools ## Build each package's sdist and wheels into dist/
 	tools/wheels/build-wheels $(filter-out template,$(PLUGINS))

@@ -3,6 +3,7 @@
 import os
 import random
 import tempfile
+import zlib
 
 import pytest
 
@@ -12,6 +13,12 @@ os.environ["TENON_CACHE_DIR"] = _cache_folder.name
 os.environ["TENON_CACHE"] = "off"
 _records_folder = tempfile.TemporaryDirectory(prefix="tenon-test-records-")
 os.environ["TENON_TUNING_DIR"] = _records_folder.name
+
+
+def pytest_collection_modifyitems(items):
+    """TEST_SAMPLE=1/3 runs the same third of the tests on every machine, and 2/3 another third."""
+    part, _, parts = os.environ.get("TEST_SAMPLE", "1/1").partition("/")
+    items[:] = [x for x in items if zlib.crc32(x.nodeid.encode()) % int(parts) == int(part) - 1]
 
 
 @pytest.fixture

@@ -11,6 +11,12 @@ STREAMS = (1, 4)
 TURNS = 3
 
 
+def peak_flops() -> float:
+    with sides.numpy("The ceiling") as side:
+        operations = side.prepare("multiply_add.multiplier", common.threads())["operations"]
+        return float(operations / sides.race([side], TURNS)[0])
+
+
 def measure() -> dict[str, Any]:
     """Float32 operations a second, and for each size of buffer the bytes read a second."""
     with sides.numpy("The ceilings") as side:
@@ -20,9 +26,8 @@ def measure() -> dict[str, Any]:
             side.prepare("read_memory.reader", size, passes, common.threads(), streams)
             return size * passes / sides.race([side], TURNS)[0]
 
-        operations = side.prepare("multiply_add.multiplier", common.threads())["operations"]
         return {
-            "float32": operations / sides.race([side], TURNS)[0],
+            "float32": peak_flops(),
             "reads": [[size, max(read_rate(size, n) for n in STREAMS)] for size in WORKING_SETS],
         }
 

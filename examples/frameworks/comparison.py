@@ -10,7 +10,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
@@ -19,6 +19,7 @@ class Outcome(TypedDict):
     values: list[float]  # losses or tokens
     seconds: float  # for a step or a token, once compiled
     is_tenon: bool
+    flops: NotRequired[float]  # that the model needs for a step
 
 
 Outcomes = dict[str, Outcome]

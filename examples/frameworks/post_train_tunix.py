@@ -76,7 +76,11 @@ def sft(load: Callable[[], Any], tokenizer: Any, steps: int) -> comparison.Outco
     config = peft_trainer.TrainingConfig(
         eval_every_n_steps=steps, max_steps=steps, max_inflight_computations=1
     )
-    return _train(peft_trainer.PeftTrainer(load(), optax.sgd(RATE), config), list(map(batch, range(steps))))
+    model = load()
+    flops = 6 * BATCH * LENGTH * sum(x.size for x in jax.tree.leaves(model))
+    outcome = _train(peft_trainer.PeftTrainer(model, optax.sgd(RATE), config), list(map(batch, range(steps))))
+    outcome["flops"] = flops
+    return outcome
 
 
 def dpo(load: Callable[[], Any], tokenizer: Any, steps: int) -> comparison.Outcome:

@@ -82,14 +82,18 @@ def run(options: argparse.Namespace) -> comparison.Outcomes:
         checkpoint.write_copy(options.model, Path(folder), options.layers, widen_heads)
         with serving(Path(folder)) as (client, server), ThreadPoolExecutor(len(PROMPTS)) as pool:
 
-            def complete(prompt: str, tokens: int = options.tokens) -> str:
-                settings = {"temperature": 0, "max_tokens": tokens, "extra_body": {"ignore_eos": True}}
+            def complete(prompt: str) -> str:
+                settings = {
+                    "temperature": 0,
+                    "max_tokens": options.tokens,
+                    "extra_body": {"ignore_eos": True},
+                }
                 return str(client.completions.create(model=folder, prompt=prompt, **settings).choices[0].text)
 
             files = (x.path for process in [server, *server.children(True)] for x in process.memory_maps())
             is_tenon = any("libtenon_cpu" in path for path in files)
             for task, prompts in {"One client": PROMPTS[:1], "Four clients": PROMPTS}.items():
-                list(pool.map(complete, prompts, [3] * len(prompts)))
+                list(pool.map(complete, prompts))  # which compiles what is left
                 started = time.perf_counter()
                 texts = list(pool.map(complete, prompts))
                 seconds = (time.perf_counter() - started) / (options.tokens * len(prompts))

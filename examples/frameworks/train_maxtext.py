@@ -17,10 +17,11 @@ COMMON = """
     enable_checkpointing=false enable_tensorboard=false log_config=false enable_goodput_recording=false
     monitor_goodput=false enable_gcp_goodput_metrics=false enable_gcp_step_deviation_metrics=false
     jax_cache_dir= dtype=float32 per_device_batch_size=1 learning_rate=1e-3 warmup_steps_fraction=0
+    remat_policy=none
 """
 SIZES = {
-    "small": "base_emb_dim=512 base_mlp_dim=1408 base_num_decoder_layers=4 vocab_size=8192 max_target_length=256"
-    " base_num_query_heads=8 base_num_kv_heads=4 head_dim=64",
+    "small": "base_emb_dim=512 base_mlp_dim=1408 base_num_decoder_layers=4 vocab_size=8192"
+    " max_target_length=256 base_num_query_heads=8 base_num_kv_heads=4 head_dim=64",
     "tiny": "base_emb_dim=64 base_mlp_dim=128 base_num_decoder_layers=2 vocab_size=512 max_target_length=32"
     " base_num_query_heads=4 base_num_kv_heads=2 head_dim=16",
 }
@@ -43,6 +44,7 @@ def train(settings: list[str]) -> comparison.Outcome:
         "values": [step["learning/loss"] for step in steps],
         "seconds": statistics.median(step["perf/step_time_seconds"] for step in steps[len(steps) // 2 :]),
         "is_tenon": comparison.is_tenon(),
+        "flops": steps[-1]["perf/per_device_tflops"] * 1e12 * jax.device_count(),
     }
 
 

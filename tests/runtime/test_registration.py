@@ -32,6 +32,19 @@ def test_platform_names(run_python, platforms, default_cpu_tenon):
     assert done.stderr == ""
 
 
+@pytest.mark.parametrize(
+    ("variable", "option", "default_cpu_tenon"),
+    [
+        ("", "cpu", "tenon tenon none"),
+        ("cpu", "cpu", "stock stock none"),
+        ("", "tenon_cpu,cpu", "tenon stock tenon"),
+    ],
+)
+def test_a_program_that_asks_for_the_cpu_gets_tenon(run_python, variable, option, default_cpu_tenon):
+    script = f"\n    jax.config.update('jax_platforms', {option!r}){PRINT_CLIENTS}"
+    assert run_python(script, JAX_PLATFORMS=variable).stdout.strip() == default_cpu_tenon
+
+
 def test_an_accelerator_stays_the_default(run_python):
     run_python("""
         from jax._src import xla_bridge

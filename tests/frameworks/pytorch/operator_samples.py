@@ -1,6 +1,6 @@
 """Runs PyTorch's own operator samples through `torch.compile`, beside eager mode.
 
-    python operator_samples.py [--every N] [--samples N] [--types float32,int64] [NAME ...]
+python operator_samples.py [--every N] [--samples N] [--types float32,int64] [NAME ...]
 """
 
 import argparse
@@ -21,7 +21,8 @@ from jax_tenon.torch_bridge.partition import Partition
 UNDEFINED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 UNDEFINED |= {"resize_", "resize_as_", "as_strided", "as_strided_copy", "as_strided_scatter"}
 # Eager mode orders equal elements as it likes, and leaves noise in the gradient of a norm of one element.
-UNDEFINED_FOR = {("topk", dtype) for dtype in (torch.int64, torch.uint8, torch.bfloat16, torch.float16)}
+_COARSE = torch.bool, torch.uint8, torch.int64, torch.bfloat16, torch.float16
+UNDEFINED_FOR = set(itertools.product(("topk", "sort", "argsort"), _COARSE))
 NOISE = {"native_layer_norm": 1e-4, "nn.functional.layer_norm": 1e-4}
 TOLERANCES = {torch.float64: 1e-7, torch.bfloat16: 3e-2, torch.float16: 4e-3}
 
@@ -63,7 +64,9 @@ def _assert_close(found, expected, dtype, noise):
     tolerance = TOLERANCES.get(dtype, 2e-4)
     for x, y in zip(found, expected, strict=True):
         is_exact = not (y.is_floating_point() or y.is_complex())
-        finite = y.detach().to_dense().abs().nan_to_num(0, 0) if not is_exact and y.numel() else torch.zeros(1)
+        finite = (
+            y.detach().to_dense().abs().nan_to_num(0, 0) if not is_exact and y.numel() else torch.zeros(1)
+        )
         rtol, atol = (0, 0) if is_exact else (tolerance, tolerance * min(float(finite.max()), 10) + noise)
         torch.testing.assert_close(x, y, rtol=rtol, atol=atol, equal_nan=True)
 
@@ -87,7 +90,9 @@ def check(op, dtype, most):
             outcomes["on Tenon" if all(lowered) else "partly in PyTorch"] += 1
         except Exception as error:
             try:
-                _assert_close(_call(op, sample, leaves, _compiler([], is_tenon=False)), expected, dtype, noise)
+                _assert_close(
+                    _call(op, sample, leaves, _compiler([], is_tenon=False)), expected, dtype, noise
+                )
             except Exception:
                 outcomes["beyond AOTAutograd"] += 1
             else:

@@ -19,7 +19,7 @@ noticed: set[str] = set()
 
 
 def compile_graph(module: GraphModule, example_inputs: Sequence[Any], **_: Any) -> Any:
-    """AOTAutograd removes mutation and derives the backward graph. Inductor's modes and options are ignored."""
+    """AOTAutograd removes mutation and derives the backward graph. Inductor's options are ignored."""
     default_device()
     backend = aot_autograd(
         fw_compiler=compile_aten,

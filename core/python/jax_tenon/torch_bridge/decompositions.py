@@ -14,12 +14,13 @@ from jax_tenon.torch_bridge.lowerings import LOWERINGS
 aten = torch.ops.aten
 
 _BEYOND_CORE = """
-    _native_batch_norm_legit _native_batch_norm_legit_functional native_batch_norm native_group_norm _fused_rms_norm
-    elu linalg_vector_norm grid_sampler_2d upsample_bicubic2d upsample_nearest1d upsample_nearest2d
-    upsample_nearest3d addmv dist view_copy permute_copy narrow_copy new_empty_strided
+    _native_batch_norm_legit _native_batch_norm_legit_functional native_batch_norm native_group_norm
+    _fused_rms_norm elu linalg_vector_norm grid_sampler_2d upsample_bicubic2d upsample_nearest1d
+    upsample_nearest2d upsample_nearest3d addmv dist view_copy permute_copy narrow_copy new_empty_strided
 """
 # The first two round integers otherwise than eager mode, and the last reads its indices while it is traced.
 _UNFAITHFUL = aten.linspace, aten.logspace, aten.take
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
@@ -31,17 +32,18 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tenso
     return x * mask * (1 / (1 - p)), mask
 
 
+def is_decomposed(op: Any) -> bool:
+    """Random ops stay whole, so that a seed gives the numbers that it gives in eager mode."""
+    if not isinstance(op, torch._ops.OpOverload) or op.has_kernel_for_dispatch_key(_COMPOSITE):
+        return str(op) not in LOWERINGS
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    return str(op) not in LOWERINGS and not is_random and op.overloadpacket not in _UNFAITHFUL
+
+
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    """Random ops stay whole, so that a seed gives the numbers that it gives in eager mode."""
     table = {
         **core_aten_decompositions(),
         **get_decompositions([getattr(aten, x) for x in _BEYOND_CORE.split()]),
     }
-    needed = (op for op in table if str(op) not in LOWERINGS and not is_random(op))
-    faithful = (op for op in needed if getattr(op, "overloadpacket", op) not in _UNFAITHFUL)
-    return {op: table[op] for op in faithful} | {aten.native_dropout.default: _dropout}
-
-
-def is_random(op: Any) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+    return {op: f for op, f in table.items() if is_decomposed(op)} | {aten.native_dropout.default: _dropout}

@@ -15,7 +15,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from jax_tenon.api.errors import TenonError
-from jax_tenon.torch_bridge.decompositions import decompositions
+from jax_tenon.torch_bridge.decompositions import decompositions, is_decomposed
 from jax_tenon.torch_bridge.lowerings import jax_type, lowering_of
 from jax_tenon.torch_bridge.tracing import is_size_arithmetic, trace
 
@@ -30,8 +30,9 @@ def to_jax(
 
     The function takes arrays of the examples' shapes. It is checked against the module on the examples.
     """
+    composites = {op: f for op, f in torch.export.default_decompositions().items() if is_decomposed(op)}
     with torch.no_grad():
-        exported = torch.export.export(module, args, kwargs).run_decompositions(decompositions())
+        exported = torch.export.export(module, args, kwargs).run_decompositions(composites | decompositions())
     nodes = _lowered_nodes(exported)
     placeholders = exported.graph.find_nodes(op="placeholder")
     specs = list(zip(placeholders, exported.graph_signature.input_specs, strict=True))

@@ -58,7 +58,7 @@ class Segment:
 
     def run(self, *arguments: Any) -> list[torch.Tensor]:
         with _lending():
-            copies, layouts, arrays = [], [], []
+            copies, arrays, layouts = [], [], list[Any]()
             for x, is_static in zip(arguments, self._is_static, strict=True):
                 if not isinstance(x, torch.Tensor):
                     layouts.append((x, repr(x)) if is_static else None)  # 0.0 equals -0.0
@@ -90,8 +90,8 @@ class Segment:
         for node, layout, x in zip(self._inputs, layouts, arrays, strict=True):
             values[node] = layout[0] if x is None else x if layout is None else _in_logical_order(x, layout)
         failure = None
-        for holds, *error in reversed(trace(self._nodes, values)):
-            self._errors.append((error[0], error[1]))
+        for holds, error, message in reversed(trace(self._nodes, values)):
+            self._errors.append((error, message))
             failure = jnp.where(
                 holds, np.int32(-1) if failure is None else failure, np.int32(len(self._errors) - 1)
             )

@@ -45,7 +45,7 @@ def share(x: torch.Tensor, device: Any) -> Shared | None:
 
 @lru_cache(_CACHED_ADDRESSES)
 def _share(address: int, shape: torch.Size, strides: Order, dtype: torch.dtype, device: Any) -> Shared | None:
-    """An import costs tens of microseconds, and a model has hundreds of weights. The cache keeps none alive."""
+    """An import takes tens of microseconds for each of hundreds of weights. The cache keeps none alive."""
     plain, count = tuple(range(len(shape))), math.prod(shape)
     if count == 0:
         return Shared(jax.device_put(np.zeros(shape, jax_type(dtype)), device), plain)

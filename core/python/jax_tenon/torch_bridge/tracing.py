@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from jax_tenon.torch_bridge.lowerings import LOWERINGS, Check, Site, jax_type
 
-_SIZES = {
+_SIZES: dict[Any, Any] = {
     torch.ops.aten.sym_size.int: lambda x, dim: x.shape[dim],
     torch.ops.aten.sym_numel.default: lambda x: x.size,
 }
@@ -40,7 +40,7 @@ def trace(nodes: Iterable[Node], values: dict[Node, Any]) -> list[Check]:
         for node in nodes:
             arguments, options = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
             if node.target is operator.getitem or is_size_arithmetic(node):
-                values[node] = _SIZES.get(node.target, node.target)(*arguments, **options)
+                values[node] = (_SIZES.get(node.target) or node.target)(*arguments, **options)
                 continue
             with jax.named_scope(node.name):
                 result = LOWERINGS[str(node.target)].function(Site(node, checks), *arguments, **options)

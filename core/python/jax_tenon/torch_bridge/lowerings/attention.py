@@ -21,7 +21,7 @@ def _attend(
     grouped = query.reshape(batch, groups, heads // groups, rows, features)
     scores = jnp.einsum("bghqd,bgkd->bghqk", grouped, key, **options).reshape(batch, heads, rows, -1)
     scores *= cast(features**-0.5 if scale is None else scale, wide)
-    visible = jnp.tri(*scores.shape[-2:], dtype=bool) if is_causal else None
+    visible = jnp.tri(rows, key.shape[2], dtype=bool) if is_causal else None
     is_blind: Any = False
     if attn_mask is not None:
         bias = (

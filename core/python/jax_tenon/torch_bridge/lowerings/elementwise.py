@@ -39,10 +39,10 @@ def _rounding(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     return lambda x: function(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
 
-_SAME_IN_NUMPY = (
-    "acos acosh asin asinh atan atan2 atanh cos cosh exp2 expm1 hypot log log10 log1p log2 sin sinh"
-)
-_SAME_IN_NUMPY += " sqrt tan tanh maximum minimum fmax fmin bitwise_not"
+_SAME_IN_NUMPY = """
+    acos acosh asin asinh atan atan2 atanh cos cosh exp2 expm1 hypot log log10 log1p log2 sin sinh sqrt tan
+    tanh maximum minimum fmax fmin bitwise_not
+"""
 _IN_RESULT_TYPE: dict[str, Callable[..., Any]] = {name: getattr(jnp, name) for name in _SAME_IN_NUMPY.split()}
 _IN_RESULT_TYPE |= {name: _rounding(getattr(jnp, name)) for name in ("ceil", "floor", "round", "trunc")}
 _IN_RESULT_TYPE |= {
@@ -50,8 +50,10 @@ _IN_RESULT_TYPE |= {
     for name in ("and", "or", "xor")
 }
 _IN_RESULT_TYPE |= {
-    "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar __lshift__.Scalar __lshift__.Tensor": jnp.left_shift,
-    "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar __rshift__.Scalar __rshift__.Tensor": jnp.right_shift,
+    "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar": jnp.left_shift,
+    "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar": jnp.right_shift,
+    "__lshift__.Tensor __lshift__.Scalar": jnp.left_shift,
+    "__rshift__.Tensor __rshift__.Scalar": jnp.right_shift,
     "copysign.Tensor copysign.Scalar": jnp.copysign,
     "erf": lax.erf,
     "erfc": lax.erfc,
@@ -65,13 +67,14 @@ _IN_RESULT_TYPE |= {
 for _names, _function in _IN_RESULT_TYPE.items():
     elementwise(_names)(_in_result_type(_function))
 
-for _names, _function in {
+_OF_COMPLEX_TOO: dict[str, Callable[..., Any]] = {
     "div.Tensor div.Scalar": jnp.divide,
     "exp": jnp.exp,
     "mul.Tensor mul.Scalar": jnp.multiply,
     "neg": jnp.negative,
     "reciprocal": jnp.reciprocal,
-}.items():
+}
+for _names, _function in _OF_COMPLEX_TOO.items():
     elementwise(_names, takes_complex=True)(_in_result_type(_function))
 
 for _name in "eq", "ne", "lt", "le", "gt", "ge":

@@ -86,8 +86,8 @@ def _places(site: Site, x: Array, dim: int, index: Array) -> tuple[Array, ...]:
 
 
 def _updates(x: Array, index: Array, source: Any) -> Array:
-    source = cast(source, x.dtype)
-    return source[tuple(map(slice, index.shape[: source.ndim]))]
+    values = cast(source, x.dtype)
+    return values[tuple(map(slice, index.shape[: values.ndim]))]
 
 
 @lowers("scatter.src scatter.value", takes_complex=True, when=_is_along_an_axis)

@@ -89,7 +89,9 @@ def _diagonal_places(x: Array, offset: int) -> tuple[Any, ...]:
 
 
 @moves("diagonal_scatter")
-def diagonal_scatter(_: Site, x: Array, source: Array, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Array:
+def diagonal_scatter(
+    _: Site, x: Array, source: Array, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Array:
     x = jnp.moveaxis(x, (dim1, dim2), (-2, -1))
     return jnp.moveaxis(x.at[_diagonal_places(x, offset)].set(source.astype(x.dtype)), (-2, -1), (dim1, dim2))
 
@@ -194,5 +196,5 @@ def slice_scatter(
 
 
 @moves("select_scatter")
-def select_scatter(_: Site, x: Array, source: Array, dim: int, index: int) -> Array:
-    return lax.dynamic_update_index_in_dim(x, source.astype(x.dtype), index % x.shape[dim], dim % x.ndim)
+def select_scatter(site: Site, x: Array, source: Array, dim: int, index: int) -> Array:
+    return slice_scatter(site, x, jnp.expand_dims(source, dim), dim, index, index + 1 or None)

@@ -26,17 +26,8 @@ def _pull_back(site: Site, function: Callable[..., Array], gradient: Array, *ope
     return jax.vjp(function, *(x.astype(site.wide) for x in operands))[1](gradient.astype(site.wide))
 
 
-def _convolve(
-    site: Site,
-    stride: Sizes,
-    padding: Sizes,
-    dilation: Sizes,
-    transposed: bool,
-    output_padding: Sizes,
-    groups: int,
-    x: Array,
-    weight: Array,
-) -> Array:
+def _convolve(site: Site, options: Sequence[Any], x: Array, weight: Array) -> Array:
+    stride, padding, dilation, transposed, output_padding, groups = options
     rank = x.ndim - 2
     stride, padding, dilation, extra = (_each(n, rank) for n in (stride, padding, dilation, output_padding))
     pads, spacing = [(n, n) for n in padding], (1,) * rank
@@ -57,13 +48,13 @@ def _has_channels(*arguments: Any) -> bool:
 
 @lowers("convolution", when=_has_channels)
 def convolution(site: Site, x: Array, weight: Array, bias: Array | None, *options: Any) -> Array:
-    y = partial(_convolve, site, *options)(x, weight)
+    y = _convolve(site, options, x, weight)
     return y if bias is None else y + bias.astype(site.wide).reshape(-1, *[1] * (x.ndim - 2))
 
 
 @lowers("convolution_backward", when=_has_channels)
 def convolution_gradient(site: Site, gradient: Array, x: Array, weight: Array, _: Any, *options: Any) -> Any:
-    of_operands = _pull_back(site, partial(_convolve, site, *options[:-1]), gradient, x, weight)
+    of_operands = _pull_back(site, partial(_convolve, site, options[:-1]), gradient, x, weight)
     return *of_operands, gradient.astype(site.wide).sum((0, *range(2, x.ndim)))
 
 
@@ -119,7 +110,7 @@ def _max_pool(
     return window.reduce(x, lowest, lax.max), chosen
 
 
-def _max_pool_gradient(rank: int, site: Site, gradient: Array, x: Array, *arguments: Any) -> Array:
+def _max_pool_gradient(rank: int, site: Site, gradient: Array, x: Array, *arguments: Any) -> Any:
     planes = math.prod(x.shape[:-rank])
     updates, positions = (y.reshape(planes, math.prod(y.shape[-rank:])) for y in (gradient, arguments[-1]))
     zeros = jnp.zeros((planes, math.prod(x.shape[-rank:])), site.wide)
