@@ -172,7 +172,7 @@ if __name__ == "__main__":
     parser = comparison.parser(__doc__)
     parser.add_argument("--model", default=checkpoint.MODEL, help="a Llama-style model's name or folder")
     parser.add_argument("--layers", type=int, help="keep only this many, for a quick check")
-    parser.add_argument("--steps", type=int, default=6, choices=range(3, 10_000), metavar="3 or more")
+    parser.add_argument("--steps", type=int, default=4, choices=range(3, 10_000), metavar="3 or more")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     options = parser.parse_args()
     comparison.report(options, lambda: run(options), "steps", tolerance=2e-3)

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import torch
-from jax import Array
+from jax import Array, lax
 
 from jax_tenon.torch_bridge.lowerings.shapes import along
 from jax_tenon.torch_bridge.lowerings.table import Site, cast, lowers
@@ -65,8 +65,10 @@ def index_select(site: Site, x: Array, dim: int, index: Array) -> Array:
 
 
 @lowers("embedding", when=_has_elements)
-def embedding(site: Site, weight: Array, index: Array, *_: Any, **__: Any) -> Array:
-    return jnp.take(weight, _checked(site, index, len(weight), IndexError), 0, mode="clip")
+def embedding(site: Site, weight: Array, index: Array, padding_idx: int = -1, *_: Any, **__: Any) -> Array:
+    rows = jnp.take(weight, _checked(site, index, len(weight), IndexError), 0, mode="clip")
+    # This matters only where JAX differentiates the function.
+    return jnp.where((index == padding_idx)[..., None], lax.stop_gradient(rows), rows)
 
 
 def _is_along_an_axis(x: Any, dim: int, index: Any, *_: Any, **__: Any) -> bool:

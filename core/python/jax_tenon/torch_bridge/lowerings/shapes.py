@@ -22,7 +22,12 @@ def along(x: Array, dim: int, index: Any) -> tuple[Any, ...]:
     return (slice(None),) * (dim % x.ndim) + (index,)
 
 
-@view("alias detach")
+@view("detach")
+def detach(_: Site, x: Array) -> Array:
+    return lax.stop_gradient(x)
+
+
+@view("alias")
 def alias(_: Site, x: Array) -> Array:
     return x
 
