@@ -29,7 +29,7 @@ inline Bytes List(const std::vector<Bytes>& items) {
 }
 
 inline Bytes Vector(size_t count, size_t slot) {
-  return Text("int32") + U32(1) + Raw(count) + U32(slot);
+  return Text("int32") + U32(1) + Raw(count) + U32(0) + U32(slot);
 }
 
 // It writes its last argument.
@@ -83,7 +83,7 @@ class ProgramWriter {
   size_t Output(size_t count) { return Return(Temporary(count)); }
 
   Bytes Write(const std::vector<Bytes>& steps, size_t replicas = 1, size_t setup = 0) const {
-    Bytes bytes = "TENONPRG" + U32(3) + Text("test") + List({}) +
+    Bytes bytes = "TENONPRG" + U32(4) + Text("test") + List({}) +
                   List({Text("add"), Text("less"), Text("fail")}) + U32(slots_.size());
     for (const auto& [count, values] : slots_) {
       bytes += Raw(4 * count) + Text("") + Raw(!values.empty());

@@ -40,6 +40,8 @@ constexpr auto kElementTypes = std::to_array<ElementType>({
     {"float4_e2m1fn", 4, 29, 32},
     {"int1", 1, 30, 30},
     {"uint1", 1, 31, 31},
+    {"float6_e2m3fn", 6, 32, 36},
+    {"float6_e3m2fn", 6, 33, 35},
 });
 
 template <typename Key>
@@ -52,6 +54,12 @@ const ElementType& FindElementType(Key ElementType::* field, Key key) {
 
 }  // namespace
 
+std::string Listed(std::span<const int64_t> numbers) {
+  std::string text;
+  for (const int64_t number : numbers) Append(text, text.empty() ? "" : ",", number);
+  return text;
+}
+
 const ElementType& ElementType::Named(std::string_view name) {
   return FindElementType(&ElementType::name, name);
 }
@@ -62,7 +70,8 @@ const ElementType& ElementType::FromXla(int code) {
   return FindElementType(&ElementType::xla_code, code);
 }
 
-ArrayType::ArrayType(const ElementType& element, std::span<const int64_t> dims)
+ArrayType::ArrayType(const ElementType& element, std::span<const int64_t> dims,
+                     std::span<const int64_t> minor_to_major)
     : element_(&element), dims_(dims.begin(), dims.end()), bytes_(element.bytes()) {
   if (std::ranges::any_of(dims, [](int64_t dim) { return dim < 0; })) {
     Fail(Code::kInvalidArgument, ToString(), " has a negative dimension.");
@@ -73,6 +82,27 @@ ArrayType::ArrayType(const ElementType& element, std::span<const int64_t> dims)
       Fail(Code::kResourceExhausted, ToString(), " is too large for any memory.");
     }
   }
+  if (minor_to_major.empty()) return;
+  Strides(minor_to_major);  // which checks it
+  if (std::ranges::is_sorted(minor_to_major, std::greater())) return;
+  order_.assign(minor_to_major.rbegin(), minor_to_major.rend());
+  logical_ = dims_;
+  dims_ = InMemoryOrder(logical_);
+}
+
+std::vector<int64_t> ArrayType::MinorToMajor() const {
+  std::vector<int64_t> axes(order_.rbegin(), order_.rend());
+  if (!order_.empty()) return axes;
+  for (int64_t axis = std::ssize(dims_); axis-- > 0;) axes.push_back(axis);
+  return axes;
+}
+
+std::vector<int64_t> ArrayType::InMemoryOrder(std::span<const int64_t> logical) const {
+  if (order_.empty() || logical.size() != order_.size()) return {logical.begin(), logical.end()};
+  std::vector<int64_t> moved;
+  moved.reserve(order_.size());
+  for (const int64_t axis : order_) moved.push_back(logical[static_cast<size_t>(axis)]);
+  return moved;
 }
 
 std::vector<int64_t> ArrayType::Strides(std::span<const int64_t> minor_to_major) const {
@@ -108,9 +138,8 @@ bool ArrayType::IsRowMajor(std::span<const int64_t> strides) const {
 }
 
 std::string ArrayType::ToString() const {
-  std::string text = Concat(element_->name, "[");
-  for (size_t axis = 0; axis < dims_.size(); ++axis) Append(text, axis > 0 ? "," : "", dims_[axis]);
-  return text + "]";
+  const std::string text = Concat(element_->name, "[", Listed(logical_dims()), "]");
+  return order_.empty() ? text : Concat(text, "{", Listed(MinorToMajor()), "}");
 }
 
 }  // namespace tenon

@@ -7,7 +7,7 @@ namespace tenon {
 namespace {
 
 constexpr std::string_view kProgramMagic = "TENONPRG";
-constexpr uint32_t kProgramVersion = 3;
+constexpr uint32_t kProgramVersion = 4;
 // Steps and dictionaries are read and run by recursion, which must fit a thread's stack.
 constexpr int kMaxNesting = 200;
 
@@ -89,7 +89,7 @@ class ProgramReader {
     const ElementType& element = ElementType::Named(String());
     const std::vector<int64_t> dims = List([&] { return Number<int64_t>(); });
     Require(!element.is_token() || dims.empty(), "a token has dimensions");
-    return {element, dims};
+    return {element, dims, List([&] { return Number<int64_t>(); })};
   }
 
   SlotIndex SlotOf(size_t bytes_needed) {

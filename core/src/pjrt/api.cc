@@ -38,18 +38,6 @@ void BindMissing(PJRT_Api& api) {
   TENON_MISSING(PJRT_CopyToDeviceStream_TotalBytes);
   TENON_MISSING(PJRT_CopyToDeviceStream_GranuleSize);
   TENON_MISSING(PJRT_CopyToDeviceStream_CurrentBytes);
-  TENON_MISSING(PJRT_Buffer_GetMemoryLayout);
-  TENON_MISSING(PJRT_Client_CreateBuffersForAsyncHostToDevice);
-  TENON_MISSING(PJRT_AsyncHostToDeviceTransferManager_Destroy);
-  TENON_MISSING(PJRT_AsyncHostToDeviceTransferManager_TransferData);
-  TENON_MISSING(PJRT_AsyncHostToDeviceTransferManager_RetrieveBuffer);
-  TENON_MISSING(PJRT_AsyncHostToDeviceTransferManager_Device);
-  TENON_MISSING(PJRT_AsyncHostToDeviceTransferManager_BufferCount);
-  TENON_MISSING(PJRT_AsyncHostToDeviceTransferManager_BufferSize);
-  TENON_MISSING(PJRT_AsyncHostToDeviceTransferManager_SetBufferError);
-  TENON_MISSING(PJRT_AsyncHostToDeviceTransferManager_AddMetadata);
-  TENON_MISSING(PJRT_Client_DmaMap);
-  TENON_MISSING(PJRT_Client_DmaUnmap);
   TENON_MISSING(PJRT_Client_CreateAliasBuffer);
   TENON_MISSING(PJRT_Client_FulfillAliasBuffer);
 }
@@ -73,6 +61,7 @@ PaddedApi MakeApi(const Environment& environment) {
   BindClient(api);
   BindDevices(api);
   BindBuffers(api);
+  BindTransferManager(api);
   BindExecutable(api);
   BindLoadedExecutable(api);
   BindTopologies(api);

@@ -7,19 +7,6 @@
 namespace tenon::pjrt {
 namespace {
 
-std::shared_ptr<const ArrayType> MakeType(PJRT_Buffer_Type element, const int64_t* dims,
-                                          size_t rank) {
-  return std::make_shared<const ArrayType>(ElementType::FromPjrt(element), std::span(dims, rank));
-}
-
-PJRT_Memory* ChooseMemory(const PJRT_Client* client, PJRT_Device* device, PJRT_Memory* memory) {
-  if (memory == nullptr && device != nullptr) memory = FindMemory(*device, "");
-  if (memory == nullptr || memory->device->client != client) {
-    Fail(Code::kInvalidArgument, "A buffer needs a device or a memory of its own client.");
-  }
-  return memory;
-}
-
 // Empty if there is no layout, which means row-major.
 std::vector<int64_t> StridesOf(const ArrayType& type, const PJRT_Buffer_MemoryLayout* layout) {
   if (layout == nullptr) return {};
@@ -31,11 +18,7 @@ std::vector<int64_t> StridesOf(const ArrayType& type, const PJRT_Buffer_MemoryLa
   return type.Strides({layout->tiled.minor_to_major, layout->tiled.minor_to_major_size});
 }
 
-void RequireRowMajor(const ArrayType& type, const PJRT_Buffer_MemoryLayout* layout) {
-  if (!type.IsRowMajor(StridesOf(type, layout))) {
-    Fail(Code::kUnimplemented, "Arrays on Tenon's devices are always row-major.");
-  }
-}
+ArrayType Logical(const ArrayType& type) { return {type.element(), type.logical_dims()}; }
 
 HostLifetime LifetimeOf(PJRT_HostBufferSemantics semantics) {
   const bool brief = semantics == PJRT_HostBufferSemantics_kImmutableOnlyDuringCall ||
@@ -45,11 +28,16 @@ HostLifetime LifetimeOf(PJRT_HostBufferSemantics semantics) {
 
 void FromHostBuffer(PJRT_Client_BufferFromHostBuffer_Args& args) {
   PJRT_Memory* memory = ChooseMemory(args.client, args.device, args.memory);
-  auto type = MakeType(args.type, args.dims, args.num_dims);
-  RequireRowMajor(*type, args.device_layout);
-  Upload upload =
-      CopyFromHost(*memory->holder, *type, args.data, {args.byte_strides, args.num_byte_strides},
-                   LifetimeOf(args.host_buffer_semantics));
+  auto type = MakeType(args.type, {args.dims, args.num_dims}, args.device_layout);
+  std::span<const int64_t> strides(args.byte_strides, args.num_byte_strides);
+  std::vector<int64_t> moved;
+  if (args.device_layout != nullptr) {
+    moved = strides.empty() ? type->InMemoryOrder(Logical(*type).Strides())
+                            : type->InMemoryOrder(strides);
+    strides = moved;
+  }
+  Upload upload = CopyFromHost(*memory->holder, *type, args.data, strides,
+                               LifetimeOf(args.host_buffer_semantics));
   args.buffer = new PJRT_Buffer(memory, std::move(type), std::move(upload.contents));
   args.done_with_host_buffer = NewEvent(std::move(upload.host_released));
 }
@@ -58,7 +46,7 @@ void CreateView(PJRT_Client_CreateViewOfDeviceBuffer_Args& args) {
   PJRT_Memory* memory =
       ChooseMemory(args.client, args.device, TENON_HAS(args, memory) ? args.memory : nullptr);
   if (args.stream != 0) Fail(Code::kUnimplemented, "Tenon cannot wait for a foreign stream.");
-  auto type = MakeType(args.element_type, args.dims, args.num_dims);
+  auto type = MakeType(args.element_type, {args.dims, args.num_dims}, nullptr);
   Contents contents = ViewDeviceMemory(
       *memory->holder, *type, args.device_buffer_ptr, StridesOf(*type, args.layout),
       [callback = args.on_delete_callback, data = args.device_buffer_ptr,
@@ -70,8 +58,8 @@ void CreateView(PJRT_Client_CreateViewOfDeviceBuffer_Args& args) {
 
 void CreateUninitialized(PJRT_Client_CreateUninitializedBuffer_Args& args) {
   PJRT_Memory* memory = ChooseMemory(args.client, args.device, args.memory);
-  const auto type = MakeType(args.shape_element_type, args.shape_dims, args.shape_num_dims);
-  RequireRowMajor(*type, args.shape_layout);
+  const auto type =
+      MakeType(args.shape_element_type, {args.shape_dims, args.shape_num_dims}, args.shape_layout);
   args.buffer = new PJRT_Buffer(memory, type, {memory->holder->Allocate(type->bytes()), {}});
 }
 
@@ -116,11 +104,11 @@ void BufferElementType(PJRT_Buffer_ElementType_Args& args) {
 }
 
 void Dimensions(PJRT_Buffer_Dimensions_Args& args) {
-  SetList(args.buffer->buffer.type().dims(), args.dims, args.num_dims);
+  SetList(args.buffer->buffer.type().logical_dims(), args.dims, args.num_dims);
 }
 
 void UnpaddedDimensions(PJRT_Buffer_UnpaddedDimensions_Args& args) {
-  SetList(args.buffer->buffer.type().dims(), args.unpadded_dims, args.num_dims);
+  SetList(args.buffer->buffer.type().logical_dims(), args.unpadded_dims, args.num_dims);
 }
 
 void DynamicDimensions(PJRT_Buffer_DynamicDimensionIndices_Args& args) {
@@ -169,15 +157,19 @@ void ToHostBuffer(PJRT_Buffer_ToHostBuffer_Args& args) {
   if (args.dst_size < type.bytes()) {
     Fail(Code::kInvalidArgument, type.ToString(), " does not fit in ", args.dst_size, " bytes.");
   }
-  const std::vector<int64_t> strides = StridesOf(type, args.host_layout);
+  // With no layout, the host gets the device's.
+  const std::vector<int64_t> strides =
+      type.InMemoryOrder(StridesOf(Logical(type), args.host_layout));
   if (!type.IsRowMajor(strides) && args.host_layout->type != PJRT_Buffer_MemoryLayout_Type_Tiled) {
     Fail(Code::kUnimplemented, "Give the host's layout as an order of dimensions, not as strides.");
   }
+  Await(args.src->filled);
   ExpectRead(buffer);
   args.event = NewEvent(CopyToHost(buffer, args.dst, strides));
 }
 
 void CopyRawToHost(PJRT_Buffer_CopyRawToHost_Args& args) {
+  Await(args.buffer->filled);
   args.event =
       NewEvent(CopyBytesToHost(args.buffer->buffer, args.dst, static_cast<size_t>(args.offset),
                                static_cast<size_t>(args.transfer_size)));
@@ -185,6 +177,7 @@ void CopyRawToHost(PJRT_Buffer_CopyRawToHost_Args& args) {
 
 PJRT_Buffer* CopyBuffer(const PJRT_Buffer& source, PJRT_Device* device, PJRT_Memory* memory) {
   memory = ChooseMemory(source.memory->device->client, device, memory);
+  Await(source.filled);
   // A callback cannot wait for room, since the copies may be waiting for it.
   if (source.buffer.ready() != nullptr && !RunScope::IsOpen()) {
     if (const EventPtr obstacle = ObstacleOutsideLanes()) {
@@ -240,7 +233,43 @@ void DropReference(PJRT_Buffer_DecreaseExternalReferenceCount_Args& args) {
   args.buffer->buffer.DropExternalReference();
 }
 
+void GetMemoryLayout(PJRT_Buffer_GetMemoryLayout_Args& args) {
+  PJRT_Buffer& self = *args.buffer;
+  std::call_once(self.layout_listed,
+                 [&] { self.minor_to_major = self.buffer.type().MinorToMajor(); });
+  args.layout = {};
+  args.layout.struct_size = PJRT_Buffer_MemoryLayout_STRUCT_SIZE;
+  args.layout.type = PJRT_Buffer_MemoryLayout_Type_Tiled;
+  args.layout.tiled.struct_size = PJRT_Buffer_MemoryLayout_Tiled_STRUCT_SIZE;
+  SetList(self.minor_to_major, args.layout.tiled.minor_to_major,
+          args.layout.tiled.minor_to_major_size);
+}
+
 }  // namespace
+
+std::shared_ptr<const ArrayType> MakeType(PJRT_Buffer_Type element, std::span<const int64_t> dims,
+                                          const PJRT_Buffer_MemoryLayout* layout) {
+  const ElementType& type = ElementType::FromPjrt(element);
+  if (layout == nullptr) return std::make_shared<const ArrayType>(type, dims);
+  const ArrayType plain(type, dims);
+  const bool is_row_major = plain.IsRowMajor(StridesOf(plain, layout));
+  std::span<const int64_t> minor_to_major;
+  if (layout->type == PJRT_Buffer_MemoryLayout_Type_Tiled) {
+    minor_to_major = {layout->tiled.minor_to_major, layout->tiled.minor_to_major_size};
+  } else if (!is_row_major) {
+    Fail(Code::kUnimplemented,
+         "Give the device's layout as an order of dimensions, not as strides.");
+  }
+  return std::make_shared<const ArrayType>(type, dims, minor_to_major);
+}
+
+PJRT_Memory* ChooseMemory(const PJRT_Client* client, PJRT_Device* device, PJRT_Memory* memory) {
+  if (memory == nullptr && device != nullptr) memory = FindMemory(*device, "");
+  if (memory == nullptr || memory->device->client != client) {
+    Fail(Code::kInvalidArgument, "A buffer needs a device or a memory of its own client.");
+  }
+  return memory;
+}
 
 void BindBuffers(PJRT_Api& api) {
   TENON_BIND(api, PJRT_Client_BufferFromHostBuffer, FromHostBuffer);
@@ -254,6 +283,7 @@ void BindBuffers(PJRT_Api& api) {
   TENON_BIND(api, PJRT_Buffer_UnpaddedDimensions, UnpaddedDimensions);
   TENON_BIND(api, PJRT_Buffer_DynamicDimensionIndices, DynamicDimensions);
   TENON_BIND(api, PJRT_Buffer_OnDeviceSizeInBytes, OnDeviceSize);
+  TENON_BIND(api, PJRT_Buffer_GetMemoryLayout, GetMemoryLayout);
   TENON_BIND(api, PJRT_Buffer_Device, BufferDevice);
   TENON_BIND(api, PJRT_Buffer_Memory, BufferMemory);
   TENON_BIND(api, PJRT_Buffer_IsOnCpu, IsOnCpu);

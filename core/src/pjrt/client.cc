@@ -170,7 +170,9 @@ ClientOptions ReadClientOptions(std::span<const PJRT_NamedValue> values) {
       require(PJRT_NamedValue_kBool);
       options.asynchronous = value.bool_value;
     }
-    if (name == "device_count") {
+    // The second is the name that XLA's CPU client gives it.
+    if (name == "device_count" ||
+        (name == "cpu_device_count" && environment.defaults.platform_name == "cpu")) {
       require(PJRT_NamedValue_kInt64);
       options.device_count = value.int64_value;
     }

@@ -9,7 +9,7 @@ PJRT_Executable::PJRT_Executable(std::shared_ptr<const tenon::Executable> compil
   for (const tenon::Parameter& parameter : program.parameters)
     parameter_layouts.Add(parameter.type);
   for (const tenon::Output& output : program.outputs) {
-    const std::vector<int64_t>& dims = output.type->dims();
+    const std::vector<int64_t>& dims = output.type->logical_dims();
     output_elements.push_back(static_cast<PJRT_Buffer_Type>(output.type->element().pjrt_code));
     output_dims.insert(output_dims.end(), dims.begin(), dims.end());
     output_ranks.push_back(dims.size());

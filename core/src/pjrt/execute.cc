@@ -47,6 +47,7 @@ RunOptions ReadRunOptions(const PJRT_LoadedExecutable& self, const PJRT_ExecuteO
 // Kernels cannot read an argument that is in the host's memory, so they get a copy from `copies`.
 Buffer* OnDevice(PJRT_Buffer* argument, const PJRT_Device& device, std::list<Buffer>& copies) {
   if (argument == nullptr) return nullptr;
+  Await(argument->filled);
   Buffer& buffer = argument->buffer;
   if (argument->memory->device != &device || &buffer.device() == device.device) return &buffer;
   return &copies.emplace_back(*device.device, buffer.shared_type(),

@@ -21,17 +21,18 @@ void DestroyLayout(LayoutDestroyArgs& args) { delete args.layout; }
 
 // HLO's notation: the dimensions from minor to major.
 void SerializeLayout(LayoutSerializeArgs& args) {
-  std::string text = "{";
-  for (size_t axis = args.layout->rank; axis-- > 0;) Append(text, axis, axis > 0 ? "," : "");
-  args.serialized = new SerializedLayout{text + "}"};
+  args.serialized = new SerializedLayout{Concat("{", Listed(args.layout->minor_to_major), "}")};
   args.deleter = [](SerializedLayout* serialized) { delete serialized; };
   SetString(args.serialized->text, args.bytes, args.size);
 }
 
-void DefaultLayout(DefaultLayoutArgs& args) { args.layout = new Layout{args.rank}; }
+void DefaultLayout(DefaultLayoutArgs& args) {
+  const std::vector<int64_t> dims(args.rank);
+  args.layout = new Layout{ArrayType(ElementType::Named("bool"), dims).MinorToMajor()};
+}
 
 void BufferLayout(BufferLayoutArgs& args) {
-  args.layout = new Layout{args.buffer->buffer.type().dims().size()};
+  args.layout = new Layout{args.buffer->buffer.type().MinorToMajor()};
 }
 
 void OutputLayouts(ExecutableLayoutsArgs& args) {

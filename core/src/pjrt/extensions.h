@@ -13,16 +13,15 @@
 
 namespace tenon::pjrt {
 
-// Every array is row-major, so its rank says all.
 struct Layout {
-  size_t rank;
+  std::vector<int64_t> minor_to_major;
 };
 struct SerializedLayout;
 
 class LayoutList {
  public:
   void Add(const ArrayType& type) {
-    pointers_.push_back(&layouts_.emplace_back(Layout{type.dims().size()}));
+    pointers_.push_back(&layouts_.emplace_back(Layout{type.MinorToMajor()}));
   }
   const std::vector<Layout*>& pointers() const { return pointers_; }
 

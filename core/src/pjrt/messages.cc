@@ -1,6 +1,7 @@
 #include "pjrt/messages.h"
 
 #include <algorithm>
+#include <array>
 
 #include "pjrt/protobuf.h"
 
@@ -110,8 +111,16 @@ void ParseBuildOptions(std::string_view message, CompileOptions& options) {
   }
 }
 
+// XLA's own options have no effect here, but clients and libraries pass them for any device.
 void ParseOverride(std::string_view message, CompileOptions& options) {
-  if (FieldOf(message, override_field::kName) != "tenon_callback_table") return;
+  constexpr auto kEfforts =
+      std::to_array<std::string_view>({"exec_time_optimization_effort", "memory_fitting_effort",
+                                       "optimization_level", "memory_fitting_level"});
+  const std::string_view name = FieldOf(message, override_field::kName);
+  if (name.starts_with("xla_") || std::ranges::find(kEfforts, name) != kEfforts.end()) return;
+  if (name != "tenon_callback_table") {
+    Fail(Code::kInvalidArgument, "No such compile option: '", name, "'");
+  }
   for (ProtoReader reader(FieldOf(message, override_field::kValue)); reader.Next();) {
     if (reader.field() == override_field::kInteger) options.callback_table = reader.number();
   }
@@ -122,11 +131,10 @@ ProtoWriter EncodeShape(const ArrayType& type) {
   shape.Number(shape_field::kElement, type.element().xla_code);
   if (type.element().is_token()) return shape;
   ProtoWriter layout;
-  int64_t axis = std::ssize(type.dims());
-  for (const int64_t dim : type.dims()) {
+  for (const int64_t dim : type.logical_dims()) {
     shape.Number(shape_field::kDims, dim).Number(shape_field::kDynamic, 0);
-    layout.Number(shape_field::kMinorToMajor, --axis);
   }
+  for (const int64_t axis : type.MinorToMajor()) layout.Number(shape_field::kMinorToMajor, axis);
   return shape.Message(shape_field::kLayout, layout.Number(shape_field::kTailPadding, 1));
 }
 

@@ -4,6 +4,7 @@
 
 #include <deque>
 #include <memory>
+#include <mutex>
 #include <new>
 #include <optional>
 #include <span>
@@ -86,6 +87,10 @@ struct PJRT_Buffer {
 
   PJRT_Memory* memory;
   tenon::Buffer buffer;
+  // Of a transfer manager. No stream orders it, so whatever reads the buffer first waits for it.
+  tenon::EventPtr filled;
+  std::once_flag layout_listed;
+  std::vector<int64_t> minor_to_major;
   std::optional<tenon::ExitHook> at_exit;
 };
 
@@ -153,6 +158,11 @@ std::string_view SourceOf(const PJRT_Program* program);
 void CheckSpread(const Program& program, const CompileOptions& options);
 PJRT_Event* NewEvent(EventPtr event);
 PJRT_Device* FindDevice(const PJRT_Client& client, int64_t id);
+// `layout` may be null, for row-major.
+std::shared_ptr<const ArrayType> MakeType(PJRT_Buffer_Type element, std::span<const int64_t> dims,
+                                          const PJRT_Buffer_MemoryLayout* layout);
+// The memory, or else the device's default one.
+PJRT_Memory* ChooseMemory(const PJRT_Client* client, PJRT_Device* device, PJRT_Memory* memory);
 // An empty kind is the default.
 PJRT_Memory* FindMemory(const PJRT_Device& device, std::string_view kind);
 
@@ -160,6 +170,7 @@ void BindEvents(PJRT_Api& api);
 void BindClient(PJRT_Api& api);
 void BindDevices(PJRT_Api& api);
 void BindBuffers(PJRT_Api& api);
+void BindTransferManager(PJRT_Api& api);
 void BindExecutable(PJRT_Api& api);
 void BindLoadedExecutable(PJRT_Api& api);
 void BindTopologies(PJRT_Api& api);

@@ -29,7 +29,7 @@ from jax_tenon.executable.program import (
 )
 
 MAGIC = b"TENONPRG"
-VERSION = 3
+VERSION = 4
 
 _ALIGNMENT = 64
 _LAUNCH, _COPY, _REPEAT, _WHILE, _BRANCH, _CUSTOM_CALL = range(1, 7)
@@ -96,7 +96,9 @@ class _Writer:
     def _typed_slot(self, value: tuple[ArrayType, int]) -> None:
         array, slot = value
         self._string(array.element)
-        self._pack(f"<I{len(array.shape)}qI", len(array.shape), *array.shape, slot)
+        shape, order = array.shape, array.order
+        logical = [shape[order.index(d)] for d in range(len(order))] or shape
+        self._pack(f"<I{len(shape)}qI{len(order)}qI", len(shape), *logical, len(order), *order[::-1], slot)
 
     def _slot(self, slot: Slot) -> None:
         self._pack("<Q", slot.size)
@@ -213,7 +215,9 @@ class _Reader:
         return tuple(read() for _ in range(self._number()))
 
     def _typed_slot(self) -> tuple[ArrayType, int]:
-        return ArrayType(self._string(), self._unpack(f"{self._number()}q")), self._number()
+        element, shape = self._string(), self._unpack(f"{self._number()}q")
+        order = self._unpack(f"{self._number()}q")[::-1]
+        return ArrayType(element, tuple(shape[d] for d in order) or shape, order), self._number()
 
     def _slot(self) -> Slot:
         size, label, kind = self._number("Q"), self._string(), self._number("B")

@@ -19,7 +19,8 @@ class ArrayType:
     """
 
     element: str
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # as it lies in memory
+    order: tuple[int, ...] = ()  # which of a client's axes each is, unless they are the same
 
 
 PACK_HEADER_BYTES = 4096
@@ -53,7 +54,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Parameter:
-    """A row-major argument. Steps write to its slot only if it is donated."""
+    """An argument. Steps write to its slot only if it is donated."""
 
     type: ArrayType
     slot: int
@@ -63,7 +64,7 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Output:
-    """A row-major result. Its slot is its own, or a donated parameter's."""
+    """A result. Its slot is its own, or a donated parameter's."""
 
     type: ArrayType
     slot: int

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from jax_tenon.api.errors import TenonError
 from jax_tenon.compiler.bufferize.signature import Signature
-from jax_tenon.compiler.graph.ops import TensorType
+from jax_tenon.compiler.graph.ops import Shape, TensorType
 from jax_tenon.compiler.loops.block import Alias, Block, Branch, Call, Item, Loop, Move
 from jax_tenon.compiler.loops.expr import Array, Buffer
 from jax_tenon.compiler.loops.moves import parallel_moves, swappable_moves
@@ -58,8 +59,8 @@ def _period(swaps: list[Move]) -> int:
     return _MAX_PERIOD + 1
 
 
-def array_type(type: TensorType) -> program.ArrayType:
-    return program.ArrayType(type.dtype.name, type.shape)
+def array_type(type: TensorType, order: Shape = ()) -> program.ArrayType:
+    return program.ArrayType(type.dtype.name, type.shape, order)
 
 
 class StepWriter:
@@ -96,12 +97,14 @@ class StepWriter:
         graph, donated = source.graph, set(signature.donated)
         arguments = zip(graph.parameters, signature.arguments, source.parameter_memories, strict=True)
         results = zip(graph.results, signature.results, source.result_memories, strict=True)
+        orders = (source.layouts.get(position, ()) for position in itertools.count())
         parameters = tuple(
-            program.Parameter(array_type(x.type), self.slot(buffer), buffer in donated, memory)
+            program.Parameter(array_type(x.type, next(orders)), self.slot(buffer), buffer in donated, memory)
             for x, buffer, memory in arguments
         )
         return parameters, tuple(
-            program.Output(array_type(x.type), self.slot(buffer), memory) for x, buffer, memory in results
+            program.Output(array_type(x.type, next(orders)), self.slot(buffer), memory)
+            for x, buffer, memory in results
         )
 
     def steps(self, block: Block) -> tuple[program.Step, ...]:

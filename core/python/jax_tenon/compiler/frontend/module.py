@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import field
 from typing import Any, TypeVar
 
 from jax_tenon.api.errors import InvalidProgramError, UnsupportedError
@@ -17,6 +18,7 @@ from jax_tenon.compiler.frontend.parse import legalised, parse
 from jax_tenon.compiler.frontend.reader import ModuleReader, device_count
 from jax_tenon.compiler.frontend.survey import Survey, check_limits
 from jax_tenon.compiler.graph.ir import Graph
+from jax_tenon.compiler.graph.ops import Shape
 from jax_tenon.executable.program import Spread
 from jax_tenon.support.structs import dataclass
 
@@ -33,6 +35,7 @@ class Source:
     parameter_memories: tuple[str, ...]
     result_memories: tuple[str, ...]
     spread: Spread
+    layouts: dict[int, Shape] = field(default_factory=dict)  # of the parameters and then the results
 
 
 def read_program(code: bytes | Survey) -> Source:
@@ -70,7 +73,18 @@ def _read(survey: Survey, spread: Spread) -> Source:
         if wanted is not None or _value(attributes, "jax.buffer_donor", bool):
             donations[position] = wanted
     name = _value(survey.module.operation.attributes, "sym_name", str) or "main"
-    return Source(name, graph, donations, _memories(arguments), _memories(results), spread)
+    modes = [_value(x, "mhlo.layout_mode", str) for x in (*arguments, *results)]
+    orders: list[Shape] = []
+    if any(modes):
+        from jax_tenon.compiler.frontend.layouts import read_layout, with_layouts
+
+        orders = [
+            read_layout(x, y.rank) for x, y in zip(modes, (*graph.parameters, *graph.results), strict=True)
+        ]
+        graph = with_layouts(graph, orders[: len(arguments)], orders[len(arguments) :])
+    return Source(
+        name, graph, donations, _memories(arguments), _memories(results), spread, dict(enumerate(orders))
+    )
 
 
 def _value(attributes: Any, key: str, kind: type[T]) -> T | None:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import io
 from typing import Any
 
+from jaxlib.mlir import ir
+
 from jax_tenon.compiler.frontend.parse import legalised, run_passes
-from jax_tenon.compiler.frontend.partitioning import localising, splitting, watchers
+from jax_tenon.compiler.frontend.partitioning import halos, localising, partitioners, splitting, watchers
+from jax_tenon.compiler.frontend.partitioning.editing import kind, operations
 from jax_tenon.compiler.frontend.partitioning.inlining import inline_calls
 from jax_tenon.compiler.frontend.partitioning.placement import Placement
 from jax_tenon.compiler.frontend.partitioning.preparation import prepare
@@ -23,6 +27,7 @@ _PROPAGATION = (
     "sdy-remove-sharding-groups",
     "func.func(sdy-sharding-constraint-to-reshard, sdy-populate-op-sharding-rules)",
 )
+_SITE = "tenon.site"
 _RESHARDS = "func.func(sdy-insert-explicit-reshards{enable-full-version=true}, sdy-drop-sharding-rules)"
 _COLLECTIVES = "func.func(sdy-reshard-to-collectives)"
 
@@ -36,10 +41,8 @@ def partition(module: Any, replicas: int, partitions: int) -> tuple[Any, Spread]
     check_limits(module)
     module = legalised(module) or module
     with module.context:
-        _run(module, "sdy-lift-inlined-meshes")
-        prepare(module, partitions)
-        inline_calls(module)
-        _run(module, *_PROPAGATION)
+        _rewrite_for_shardings(module, partitions)
+        _propagate(module, partitions)
         spread = Spread(replicas, partitions, *_signature(module))
         watchers.notify(module)
         rules = splitting.restrict(module)
@@ -52,6 +55,45 @@ def partition(module: Any, replicas: int, partitions: int) -> tuple[Any, Spread]
         _run(module, "sdy-convert-global-to-local")
         localising.after_conversion(module, partitions)
     return module, spread
+
+
+def _propagate(module: Any, partitions: int) -> None:
+    _run(module, "sdy-lift-inlined-meshes")
+    prepare(module, partitions)
+    inline_calls(module)
+    _run(module, *_PROPAGATION)
+
+
+def _sites(module: Any) -> list[Any]:
+    return [
+        x for x in operations(module.operation) if kind(x) == "convolution" or partitioners.partitioner_of(x)
+    ]
+
+
+def _rewrite_for_shardings(module: Any, partitions: int) -> None:
+    """Rewrites the ops whose form depends on how they are sharded, which a copy of the module finds out."""
+    if not _sites(module):
+        return
+    inline_calls(module)  # each use of a function may be sharded otherwise
+    encoded = io.BytesIO()
+    module.operation.write_bytecode(encoded)
+    copy = ir.Module.parse(encoded.getvalue())
+    for number, op in enumerate(_sites(copy)):
+        op = partitioners.make_opaque(op) if kind(op) == "composite" else op
+        op.attributes[_SITE] = ir.Attribute.parse(str(number))
+    _propagate(copy, partitions)
+    placement, sites = Placement(copy), _sites(module)
+    found = {
+        x.attributes[_SITE].value: x
+        for x in operations(Survey(copy).functions["main"])
+        if _SITE in x.attributes
+    }
+    for number, op in found.items():
+        shardings = [*map(placement.of, op.operands), *placement.of_results(op)]
+        if kind(op) == "convolution":
+            halos.exchange_halos(sites[number], shardings[0])
+        else:
+            partitioners.substitute(module, sites[number], shardings)
 
 
 def _signature(module: Any) -> list[tuple[bytes, ...]]:

@@ -9,16 +9,17 @@ from typing import TypeAlias
 from jax_tenon.compiler.graph import array as xp
 from jax_tenon.compiler.graph.ir import Value
 from jax_tenon.compiler.graph.ops import Call, Shape, Solve
+from jax_tenon.compiler.transforms.decompose.linalg.signatures import is_well_formed
 
 # Takes the call and its operands as the program wrote them, before any change of layout.
 Routine: TypeAlias = Callable[..., Sequence[Value]]
-_LAPACK_TARGET = re.compile(r"lapack_[sdcz](\w+)_ffi")
+_LAPACK_TARGET = re.compile(r"lapack_([sdcz])(\w+)_ffi")
 
 
 def routine_name(call: Call) -> str:
     """LAPACK's name without its type letter, such as "getrf". Empty for a call that has to stay."""
     match = _LAPACK_TARGET.fullmatch(call.target)
-    return match[1] if match and not call.is_packed else ""
+    return match[2] if match and not call.is_packed and is_well_formed(call, match[1], match[2]) else ""
 
 
 def letter(call: Call, name: str) -> str:
