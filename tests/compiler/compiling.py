@@ -16,6 +16,7 @@ TARGETS = {
     "avx512": f"arch=x86_64;isa=avx512;features={_AVX512}",
     "avx512 on AMD": f"arch=x86_64;isa=avx512;features={_AVX512},+avx512bf16;vendor=amd",
     "neon": "arch=aarch64;isa=neon;features=+neon,+dotprod",
+    "neon with i8mm": "arch=aarch64;isa=neon;features=+neon,+dotprod,+i8mm,+bf16",
 }
 
 

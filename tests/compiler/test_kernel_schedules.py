@@ -93,11 +93,16 @@ def test_a_grid_of_uneven_tiles_and_parts_gives_numpys_answer(tmp_path):
         ("avx2", "int16", "int8", 65, "pmaddwd"),
         ("neon", "int8", "int8", 64, "sdot"),
         ("neon", "uint8", "int8", 64, "fma"),
+        ("neon", "uint8", "uint8", 64, "udot"),
+        ("neon with i8mm", "uint8", "int8", 64, "usdot"),
+        ("neon with i8mm", "int8", "uint8", 64, "usdot_swapped"),
+        ("neon with i8mm", "bfloat16", "bfloat16", 64, "bfmlal"),
     ],
 )
 def test_the_first_dot_instruction_that_fits_is_taken(target, lhs, rhs, k, name):
     x, y = np.zeros((64, k), lhs), np.zeros((k, 64), rhs)
-    (matmul,) = matmuls_of(lambda x, y: x.astype("int32") @ y.astype("int32"), x, y, target=target)
+    wide = "float32" if lhs == "bfloat16" else "int32"
+    (matmul,) = matmuls_of(lambda x, y: x.astype(wide) @ y.astype(wide), x, y, target=target)
     assert matmul.instruction.name == name
 
 

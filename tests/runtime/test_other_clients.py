@@ -25,12 +25,20 @@ def library():
     return Path(run(sys.executable, "-m", "jax_tenon.tools.cli.main", "library", "tenon_cpu").strip())
 
 
+def build(source, folder):
+    headers = importlib.metadata.distribution("xla-cpu-pjrt").locate_file("xla_plugins/xla_cpu_pjrt/include")
+    run("cc", "-Wall", "-Werror", "-isystem", headers, source, "-o", folder / source.stem, "-ldl")
+    return folder / source.stem
+
+
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
-    headers = importlib.metadata.distribution("xla-cpu-pjrt").locate_file("xla_plugins/xla_cpu_pjrt/include")
-    path = tmp_path_factory.mktemp("client") / "client"
-    run("cc", "-Wall", "-Werror", "-isystem", headers, EXAMPLE / "client.c", "-o", path, "-ldl")
-    return path
+    return build(EXAMPLE / "client.c", tmp_path_factory.mktemp("client"))
+
+
+@pytest.mark.parametrize("name", ["r", "zml", "gomlx"])
+def test_the_calls_of_real_clients(library, tmp_path, name):
+    assert run(build(Path(__file__).with_name("replay_clients.c"), tmp_path), library, name) == "replayed\n"
 
 
 def moved(library, folder, **settings):

@@ -22,7 +22,7 @@ def lower_custom_partitioning(ctx: Any, *operands: Any, call: Any, **params: Any
 
     whole, axes = core.jaxpr_as_fun(call), ctx.module_context.axis_context
     mesh, devices = _mesh_and_devices(axes)
-    if isinstance(axes, sharding_impls.SPMDAxisContext) or len(devices) == 1:
+    if isinstance(axes, sharding_impls.SPMDAxisContext) or len(devices) == 1 or not params["partition"]:
         return mlir.lower_fun(whole, multiple_results=True)(ctx, *operands)
 
     count, has_x64 = len(operands), jax.config.values["jax_enable_x64"]

@@ -8,16 +8,37 @@ from collections.abc import Sequence
 from jax_tenon.api.errors import InvalidProgramError, UnsupportedError
 from jax_tenon.compiler.graph import array as a
 from jax_tenon.compiler.graph.builder import Builder
-from jax_tenon.compiler.graph.ir import Graph
-from jax_tenon.compiler.graph.ops import Shape, TensorType
+from jax_tenon.compiler.graph.ir import Graph, Value
+from jax_tenon.compiler.graph.ops import Op, Shape, TensorType
 from jax_tenon.compiler.graph.rewrite import Copies, copy_values
 
 # The axes from minor to major, and perhaps the bits of an element, which here always takes whole bytes.
 _LAYOUT = re.compile(r"\{([\d,]*)(?::(?:E\(\d+\))?)?\}")
 
 
-def read_layout(mode: str | None, rank: int) -> Shape:
-    """The axes from major to minor, or none for row-major, which is also what `auto` gets."""
+def read_layouts(graph: Graph, modes: Sequence[str | None]) -> list[Shape]:
+    """For each parameter and then each result, its axes from major to minor, or none for row-major."""
+    given = {x: _read(mode, x.rank) for x, mode in zip(graph.parameters, modes, strict=False)}
+    results = zip(graph.results, modes[len(given) :], strict=True)
+    orders = [
+        *given.values(),
+        *(_as_it_lies(x, given) if mode == "auto" else _read(mode, x.rank) for x, mode in results),
+    ]
+    return [() if list(order) == sorted(order) else order for order in orders]
+
+
+def _as_it_lies(x: Value, given: dict[Value, Shape]) -> Shape:
+    """The layout in which a parameter, or a transpose, moves no element."""
+    if x.op is not Op.VIEW:
+        return given.get(x, ())
+    source, terms = x.operands[0], x.window.terms
+    if source.size != x.size or source.rank != x.rank or any(len(t) != 1 or t[0][1] != 1 for t in terms):
+        return ()
+    order = tuple(terms[d][0][0] for d in _as_it_lies(source, given) or range(x.rank))
+    return order if len(set(order)) == x.rank else ()
+
+
+def _read(mode: str | None, rank: int) -> Shape:
     if mode in (None, "default", "auto"):
         return ()
     if not (match := _LAYOUT.fullmatch(mode or "")):
@@ -25,7 +46,7 @@ def read_layout(mode: str | None, rank: int) -> Shape:
     order = tuple(int(axis) for axis in reversed(match[1].split(",")) if axis)
     if sorted(order) != list(range(rank)):
         raise InvalidProgramError(f"the layout {mode} is no order of {rank} axes")
-    return () if list(order) == sorted(order) else order
+    return order
 
 
 def with_layouts(graph: Graph, parameters: Sequence[Shape], results: Sequence[Shape]) -> Graph:

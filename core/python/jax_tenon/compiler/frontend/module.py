@@ -76,11 +76,9 @@ def _read(survey: Survey, spread: Spread) -> Source:
     modes = [_value(x, "mhlo.layout_mode", str) for x in (*arguments, *results)]
     orders: list[Shape] = []
     if any(modes):
-        from jax_tenon.compiler.frontend.layouts import read_layout, with_layouts
+        from jax_tenon.compiler.frontend.layouts import read_layouts, with_layouts
 
-        orders = [
-            read_layout(x, y.rank) for x, y in zip(modes, (*graph.parameters, *graph.results), strict=True)
-        ]
+        orders = read_layouts(graph, modes)
         graph = with_layouts(graph, orders[: len(arguments)], orders[len(arguments) :])
     return Source(
         name, graph, donations, _memories(arguments), _memories(results), spread, dict(enumerate(orders))

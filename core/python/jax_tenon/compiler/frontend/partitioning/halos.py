@@ -27,7 +27,8 @@ def exchange_halos(op: Any, sharding: Sharding | None) -> None:
         return
     for spatial, axis in enumerate(numbers.input_spatial_dimensions):
         if sharding.parts[axis] > 1:
-            op = _along(op, numbers, spatial, sharding.parts[axis])
+            with op.location:
+                op = _along(op, numbers, spatial, sharding.parts[axis])
 
 
 def _along(op: Any, numbers: Any, spatial: int, parts: int) -> Any:

@@ -45,7 +45,7 @@ def prepare(module: Any, partitions: int) -> None:
                 replace_op(op, list(op.operands))
         elif optional(op, "sdy.sharding") is not None:
             owners = [x.mesh.owner for x in placement.of_results(op) if x and x.mesh.owner is not None]
-            if owners and name.startswith("@"):
+            if owners and name.startswith("@") and not runs_on_shards(op):
                 op.attributes[OWNER] = ir.Attribute.parse(str(owners[0]))
             if owners or not len(op.results):
                 discard(op, "sdy.sharding")
@@ -60,6 +60,11 @@ def prepare(module: Any, partitions: int) -> None:
             and len(op.operands) > 1
         ):
             op.attributes["sdy.sharding_rule"] = replicated_rule(op)  # Shardy's assumes one shape
+
+
+def runs_on_shards(op: Any) -> bool:
+    """Whether it is a callback with `partitioned=True`, which each device makes with its own shards."""
+    return re.search(r"xla_ffi_partitioned_python_\w+_callback$", kind(op)) is not None
 
 
 def _prepare_call(op: Any, name: str) -> None:

@@ -32,6 +32,7 @@ from jax_tenon.compiler.frontend.partitioning.placement import (
     even,
     is_sharded,
 )
+from jax_tenon.compiler.frontend.partitioning.preparation import runs_on_shards
 from jax_tenon.compiler.frontend.partitioning.rules import ShardingRule, combiner, rule_of
 
 _RULE = "tenon.rule"  # an op's place in the list of rules
@@ -54,7 +55,7 @@ def _takes_any_sharding(placement: Placement, op: Any) -> bool:
             return False  # older versions misnumber these shards
     if name == "iota":  # a shard adds its offset in the element type, which must not round
         return re.fullmatch(r"u?i(8|16|32|64)|f32|f64", str(op.result.type.element_type)) is not None
-    return name in _ANY_SHARDING or COMBINES_PARTIALS in op.attributes
+    return name in _ANY_SHARDING or COMBINES_PARTIALS in op.attributes or runs_on_shards(op)
 
 
 def _sharded_ops(placement: Placement, ops: Iterator[Any]) -> Iterator[tuple[Any, list[Sharding | None]]]:

@@ -45,14 +45,24 @@ def _pmaddwd(lhs: Value, rhs: Value, acc: Value) -> Value:
     return acc + (even + odd)
 
 
+def _on_bfloat_pairs(name: str, lhs: Value, rhs: Value, acc: Value) -> Value:
+    """Calls an intrinsic on whole registers, whose words it takes as pairs of LLVM's own bfloat."""
+    f, kind = acc.function, f"<{2 * acc.lanes} x bfloat>"
+    a, b = (f.effect(f"bitcast {y} to {kind}", y.dtype).text for y in (lhs, rhs))
+    f.module.declarations[name] = f"declare {acc.type} @{name}({acc.type}, {kind}, {kind})"
+    return f.effect(f"call {acc.type} @{name}({acc}, {kind} {a}, {kind} {b})", F32, acc.lanes)
+
+
 def _vdpbf16ps(lhs: Value, rhs: Value, acc: Value) -> Value:
     """It flushes subnormals to zero, as all our arithmetic does."""
-    f, name, kind = lhs.function, "llvm.x86.avx512bf16.dpbf16ps.512", "<32 x bfloat>"
-    before, *pairs = (shuffles.widen(y, 16, 0) for y in (acc, lhs.splat(16), rhs))
-    a, b = (f.effect(f"bitcast {y} to {kind}", y.dtype).text for y in pairs)
-    f.module.declarations[name] = f"declare {before.type} @{name}({before.type}, {kind}, {kind})"
-    after = f.effect(f"call {before.type} @{name}({before}, {kind} {a}, {kind} {b})", F32, 16)
-    return after.shuffle(range(rhs.lanes))
+    return _by_registers([lhs, rhs, acc], partial(_on_bfloat_pairs, "llvm.x86.avx512bf16.dpbf16ps.512"))
+
+
+def _bfmlal(lhs: Value, rhs: Value, acc: Value) -> Value:
+    """Two widening FMAs. Arm's `bfdot` would take one, but rounds each sum to odd."""
+    for half in "bt":
+        acc = _by_registers([lhs, rhs, acc], partial(_on_bfloat_pairs, f"llvm.aarch64.neon.bfmlal{half}"))
+    return acc
 
 
 def _by_registers(values: Sequence[Value], emit: Callable[..., Value]) -> Value:
@@ -72,25 +82,36 @@ def _vpdpbusd(unsigned: Value, signed: Value, acc: Value) -> Value:
     return _by_registers([unsigned, signed, acc], emit)
 
 
-def _vpdpbusd_swapped(signed: Value, unsigned: Value, acc: Value) -> Value:
-    return _vpdpbusd(unsigned, signed, acc)
-
-
-def _sdot(lhs: Value, rhs: Value, acc: Value) -> Value:
+def _neon_dot(name: str, lhs: Value, rhs: Value, acc: Value) -> Value:
     def emit(x: Value, y: Value, z: Value) -> Value:
-        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
-        return z.function.call_pure(name, I32, 4, z, y.bitcast(I8), x.bitcast(I8))
+        intrinsic = f"llvm.aarch64.neon.{name}.v4i32.v16i8"
+        return z.function.call_pure(intrinsic, I32, 4, z, x.bitcast(I8), y.bitcast(I8))
 
     return _by_registers([lhs, rhs, acc], emit)
 
 
+def _swapped(emit: Callable[[Value, Value, Value], Value], lhs: Value, rhs: Value, acc: Value) -> Value:
+    return emit(rhs, lhs, acc)
+
+
+def _has(feature: str) -> Callable[[Machine], bool]:
+    return lambda machine: feature in machine.features
+
+
+_sdot, _udot, _usdot = (partial(_neon_dot, name) for name in ("sdot", "udot", "usdot"))
 MULTIPLY_ADD = DotInstruction("fma", _multiply_add)
 # The first that fits is taken.
 DOT_INSTRUCTIONS = (
-    DotInstruction("vdpbf16ps", _vdpbf16ps, 2, F32, (BF16,), (BF16,), lambda m: "avx512bf16" in m.features),
+    DotInstruction("vdpbf16ps", _vdpbf16ps, 2, F32, (BF16,), (BF16,), _has("avx512bf16")),
     DotInstruction("vpdpbusd", _vpdpbusd, 4, I32, (U8,), (I8,), lambda m: m.has_vnni),
-    DotInstruction("vpdpbusd_swapped", _vpdpbusd_swapped, 4, I32, (I8,), (U8,), lambda m: m.has_vnni),
-    DotInstruction("sdot", _sdot, 4, I32, (I8,), (I8,), lambda m: "dotprod" in m.features),
+    DotInstruction(
+        "vpdpbusd_swapped", partial(_swapped, _vpdpbusd), 4, I32, (I8,), (U8,), lambda m: m.has_vnni
+    ),
+    DotInstruction("sdot", _sdot, 4, I32, (I8,), (I8,), _has("dotprod")),
+    DotInstruction("udot", _udot, 4, I32, (U8,), (U8,), _has("dotprod")),
+    DotInstruction("usdot", _usdot, 4, I32, (U8,), (I8,), _has("i8mm")),
+    DotInstruction("usdot_swapped", partial(_swapped, _usdot), 4, I32, (I8,), (U8,), _has("i8mm")),
+    DotInstruction("bfmlal", _bfmlal, 2, F32, (BF16,), (BF16,), _has("bf16")),
     DotInstruction("pmaddwd", _pmaddwd, 2, I32, (I8, U8, I16), (I8, U8, I16), lambda m: m.is_x86),
 )
 
