@@ -31,7 +31,7 @@ THOROUGH_TESTS := test-oneapi test-rocm test-slow test-frameworks test-oldest-py
 	test-own-compiler test-choices
 
 .PHONY: help install demo test test-all lint bench examples wheels clean pytorch sglang tunix maxtext
-.PHONY: test-native test-python test-sharding test-libtpu $(THOROUGH_TESTS)
+.PHONY: test-native test-python test-sharding test-libtpu test-aarch64-wheels $(THOROUGH_TESTS)
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 10
@@ -135,6 +135,12 @@ test-thread: $(VENV)/build.tools
 
 test-aarch64: $(VENV)/build.tools
 	tools/test-native aarch64 plugins/cpu
+
+# Outside test-all and CI, for its length. QEMU's default processor has i8mm and bf16.
+test-aarch64-wheels: $(VENV)/build.tools
+	tools/env/aarch64-venv build/aarch64-venv
+	build/aarch64-venv/bin/python examples/generate.py --tokens=8 "What is the capital of France?" | grep Paris
+	build/aarch64-venv/bin/python -m jax_tenon.tools.cli.main conformance tenon_cpu --sample 0.02
 
 KERNEL_TESTS := -m "not slow" plugins/cpu/tests tests/accuracy tests/compiler tests/conformance tests/ops
 test-lower-isas: $(INSTALLED) $(VENV)/test.tools

@@ -62,8 +62,8 @@ def report(result: Result) -> str:
     groups = list(dict.fromkeys(map(group_of, rows)))
     columns = {
         title: _summarise(chosen, groups, result["threads"])
-        for title, core in (("Core programs", True), ("Other programs", False))
-        if (chosen := [row for row in rows if row["core"] == core])
+        for title, left_out in (("All programs", None), ("Core programs", False), ("Other programs", True))
+        if (chosen := [row for row in rows if row["core"] != left_out])
     }
     labels = next(iter(columns.values()))
     lines = [[label, *(column[label] for column in columns.values())] for label in labels]

@@ -20,3 +20,11 @@ def test_a_lapack_call_with_odd_operands_gets_the_handlers_error(routine, shapes
     call = jax.ffi.ffi_call(f"lapack_s{routine}_ffi", jax.ShapeDtypeStruct((3, 2), np.float32))
     with pytest.raises(jax.errors.JaxRuntimeError, match="INVALID_ARGUMENT"):
         call(*(np.ones(shape, np.float32) for shape in shapes)).block_until_ready()
+
+
+def test_a_control_dependency_is_only_a_hint():
+    def function(x):
+        jax.ffi.ffi_call("control_dep", (), has_side_effect=True)(x, x + 1)
+        return x + 1
+
+    assert jax.jit(function)(2) == 3

@@ -52,5 +52,5 @@ def test_the_oldest_and_newest_jax_are_those_that_are_tested(package):
     lock = (ROOT / "tools/requirements.lock").read_text()
     tested = sorted(map(Version, re.findall(rf"^{package}==(\S+)", lock, re.M)))
     assert requirements(CORE)[package] == f">={tested[0]}"
-    assert Version(NEWEST_TESTED) == tested[-1]
-    assert f"jax {tested[0]} to {tested[-1]}" in (ROOT / "README.md").read_text()
+    assert Version(NEWEST_TESTED) >= tested[-1]  # tools/check-demo installs it
+    assert f"jax {tested[0]} to {NEWEST_TESTED}" in (ROOT / "README.md").read_text()

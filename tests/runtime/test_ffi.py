@@ -108,6 +108,7 @@ def test_lapack():
 
 def test_buffer_callback():
     def double(context, out, x):
+        assert context.stream == 0
         np.asarray(out)[...] = 2 * np.asarray(x)
 
     x = jnp.arange(4.0)

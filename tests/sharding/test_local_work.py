@@ -1,5 +1,7 @@
 """Convolutions, custom partitioners and callbacks that work on shards, and gather nothing large."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -92,3 +94,12 @@ def test_a_partitioned_callback_sees_each_shard_also_under_vmap():
     function(placed(np.arange(16).reshape(2, 8), None, "x"))
     jax.effects_barrier()
     assert set(seen) == {(n, n + 1) for n in range(0, 16, 2)}
+
+
+@pytest.mark.parametrize(
+    ("function", "names"),
+    [(jnp.sin, []), (jnp.sum, ["all-reduce"]), (jnp.max, ["all-reduce"]), (jnp.sort, ["all-gather"])],
+)
+def test_the_text_names_the_collectives(function, names):
+    text = jax.jit(function).lower(placed(np.ones(64, np.float32), "x")).compile().as_text()
+    assert re.findall(r"all-[a-z-]+", text) == names

@@ -152,8 +152,16 @@ class Describer {
   }
 
   void Write(const CustomCall& call, size_t /*depth*/) {
-    text_ += "call ";
-    WriteQuoted(call.target);
+    if (call.is_collective()) {
+      // Under the names that people look for in HLO.
+      const std::string_view part_of = call.AttributeData("part_of");
+      for (const char c : part_of.empty() ? call.AttributeData("kind") : part_of) {
+        text_ += c >= 'a' && c <= 'z' ? c : '-';
+      }
+    } else {
+      text_ += "call ";
+      WriteQuoted(call.target);
+    }
     WriteSlots(call.operands, &Operand::slot);
     text_ += " -> ";
     WriteSlots(call.results, &Operand::slot);

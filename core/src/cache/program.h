@@ -3,6 +3,7 @@
 #ifndef TENON_CACHE_PROGRAM_H_
 #define TENON_CACHE_PROGRAM_H_
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <memory>
@@ -107,6 +108,13 @@ struct CustomCall {
   std::vector<Operand> results;
   std::vector<Attribute> attributes;  // sorted by name
   std::string_view label;
+
+  bool is_collective() const { return target == "tenon.collective"; }
+  // Empty if there is none.
+  std::string_view AttributeData(std::string_view name) const {
+    const auto found = std::ranges::find(attributes, name, &Attribute::name);
+    return found != attributes.end() ? found->data : std::string_view();
+  }
 };
 
 struct Step {

@@ -43,7 +43,7 @@ std::optional<Placement> PlacementOf(const PJRT_LoadedExecutable& self) {
   const Program& program = self.executable->program;
   bool exchanges = false;
   ForEach<CustomCall>(program.steps, [&](const CustomCall& call) {
-    exchanges = exchanges || (Collective::Is(call) && !call.operands.empty());
+    exchanges = exchanges || (call.is_collective() && !call.operands.empty());
   });
   if (!exchanges) return {};
   Placement placement{Peers::Joined(), {}};

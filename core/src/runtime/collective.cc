@@ -25,20 +25,15 @@ void RequireOfCollective(bool holds, std::string_view problem) {
   if (!holds) Fail(Code::kInvalidArgument, "Malformed Tenon program: a collective ", problem, ".");
 }
 
-std::string_view AttributeOf(const CustomCall& call, std::string_view name) {
-  const auto found = std::ranges::find(call.attributes, name, &Attribute::name);
-  return found != call.attributes.end() ? found->data : std::string_view();
-}
-
 std::vector<int32_t> IntegersOf(const CustomCall& call, std::string_view name) {
-  const std::string_view data = AttributeOf(call, name);
+  const std::string_view data = call.AttributeData(name);
   std::vector<int32_t> integers(data.size() / sizeof(int32_t));
   data.copy(reinterpret_cast<char*>(integers.data()), integers.size() * sizeof(int32_t));
   return integers;
 }
 
 Kind KindOf(const CustomCall& call) {
-  const auto* const found = std::ranges::find(kKindNames, AttributeOf(call, "kind"));
+  const auto* const found = std::ranges::find(kKindNames, call.AttributeData("kind"));
   RequireOfCollective(found != kKindNames.end(), "is of an unknown kind");
   return static_cast<Kind>(found - kKindNames.begin());
 }
@@ -134,8 +129,8 @@ void Collective::GatherOnHost(const Seat& seat, void* own, size_t size, void* al
     return Operand{{ElementType::Named("uint8"), std::array{static_cast<int64_t>(count)}}};
   };
   CustomCall gather{call_.index, call_.target, {bytes(size)}, {bytes(size * groups_[0].size())}};
-  gather.attributes = {{.name = "group_size", .data = AttributeOf(call_, "group_size")},
-                       {.name = "groups", .data = AttributeOf(call_, "groups")},
+  gather.attributes = {{.name = "group_size", .data = call_.AttributeData("group_size")},
+                       {.name = "groups", .data = call_.AttributeData("groups")},
                        {.name = "kind", .data = "all_gather"}};
   Collective(gather, places_.size()).RunOnHost(seat, std::array{own, all}, stop);
 }

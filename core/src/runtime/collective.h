@@ -36,8 +36,6 @@ class Collective {
     kRaggedAllToAll,
   };
 
-  static bool Is(const CustomCall& call) { return call.target == "tenon.collective"; }
-
   // Throws if the step is malformed. `call` must outlive this.
   Collective(const CustomCall& call, size_t devices);
 

@@ -137,6 +137,7 @@ void BoundCall::RunOnCopies(Stream& stream, std::span<void* const> addresses,
 
 void BoundCall::Invoke(ffi::HandlerFunction function, std::span<void* const> addresses,
                        ffi::Context context) const {
+  context.calls_host = handler_.calls_host;
   // Threads share this object, so each call has its own descriptors.
   std::array<std::byte, 1024> stack;
   std::pmr::monotonic_buffer_resource scratch(stack.data(), stack.size());

@@ -59,7 +59,10 @@ void RegisterHandler(Header& /*args*/) {
   Fail(Code::kUnimplemented, "Register handlers with jax.ffi.register_ffi_target.");
 }
 
-void GetStream(QueryArgs<void*>& /*args*/) {
+void GetStream(QueryArgs<void*>& args) {
+  args.value = nullptr;
+  // For a `buffer_callback`, jaxlib would read our error as an object of XLA's, and crash.
+  if (args.context->calls_host) return;
   Fail(Code::kUnimplemented, "Handlers run on the host, which has no stream.");
 }
 

@@ -39,6 +39,7 @@ struct Context {
   int64_t callback_table = 0;  // as in `RunOptions`
   int64_t run_id = 0;
   int32_t device_ordinal = 0;
+  bool calls_host = false;  // as in the handler
 };
 
 const Api& HostApi();

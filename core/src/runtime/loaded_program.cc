@@ -260,7 +260,7 @@ LoadedProgram::LoadedProgram(std::shared_ptr<const Executable> executable, Devic
   });
   ForEach<CustomCall>(program.steps, [&](const CustomCall& call) {
     widest_step_ = std::max(widest_step_, call.operands.size() + call.results.size());
-    if (Collective::Is(call)) {
+    if (call.is_collective()) {
       calls_.emplace_back(Collective(call, program.devices()));
     } else {
       const ffi::Handler handler = ResolveHandler(call.target, host);

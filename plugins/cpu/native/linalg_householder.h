@@ -93,7 +93,10 @@ Real MakeReflector(Real* x, int64_t length) {
   int exponent = 0;
   if (squares < kTiny || head * head + squares > 1 / kTiny || length == 1) {
     double largest = 0;
-    for (int64_t i = 1; i < length; ++i) largest = __builtin_fmax(largest, __builtin_fabs(x[i]));
+    // GCC 12 for AArch64 crashes as it vectorises a loop of `fmax`.
+    for (int64_t i = 1; i < length; ++i) {
+      largest = __builtin_fabs(x[i]) > largest ? __builtin_fabs(x[i]) : largest;
+    }
     if (largest == 0) return 0;
     largest = __builtin_fmax(largest, __builtin_fabs(head));
     if (largest <= DBL_MAX) __builtin_frexp(largest, &exponent);

@@ -20,7 +20,7 @@ import jaxlib.version
 from jax_tenon.api.backend import BACKEND_GROUP
 from jax_tenon.api.errors import TenonError
 
-NEWEST_TESTED = "0.12.1"
+NEWEST_TESTED = "0.12.2"
 
 # A change in JAX's API shows as one of these errors, raised in one of these modules.
 _API_CHANGE_ERRORS = (AttributeError, ImportError, KeyError, TypeError)

@@ -21,10 +21,10 @@ from jax_tenon.compiler.graph.ir import Value
 from jax_tenon.compiler.graph.ops import Call, Op, Shape, TensorType
 from jax_tenon.compiler.graph.types import BOOL
 
-# Hints about placement and layout, which change no value on one device with one memory.
+# Hints about placement, layout and order, which change no value on one device with one memory.
 _ANNOTATIONS = frozenset(
     {"Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape", "LayoutConstraint"}
-    | {"annotate_device_placement", "MoveToHost", "MoveToDevice", "Pin", "Unpin"}
+    | {"annotate_device_placement", "MoveToHost", "MoveToDevice", "Pin", "Unpin", "control_dep"}
 )
 _ARRAY_TYPES = {"I8": "i1", "I16": "i2", "I32": "i4", "I64": "i8", "F32": "f4", "F64": "f8", "Bool": "?"}
 

@@ -66,12 +66,12 @@ def _concatenated(parts: Value, axis: int) -> Value:
     return a.flatten(a.move_axis(parts, 0, axis), axis, axis + 2)
 
 
-def _gather_stacked(x: Value, groups: ReplicaGroups) -> Value:
+def _gather_stacked(x: Value, groups: ReplicaGroups, **more: object) -> Value:
     """An all-gather along a new axis 0."""
     shape: Shape = (len(groups[0]), *x.shape)
     if shape[0] == 1 or not x.size:
         return a.broadcast_to(x, shape)
-    return _runtime_collective("all_gather", [x], TensorType(x.dtype, shape), groups)
+    return _runtime_collective("all_gather", [x], TensorType(x.dtype, shape), groups, **more)
 
 
 def _exchange(parts: Value, groups: ReplicaGroups) -> Value:
@@ -119,7 +119,7 @@ def all_reduce(x: Value, groups: ReplicaGroups, reducer: Reducer, is_sum: bool) 
     if is_sum and _runtime_can_sum(x, groups):
         return _runtime_collective("all_reduce", [x], x.type, groups)
     if x.size * x.dtype.size <= _MAX_GATHERED_BYTES:
-        return reducer(_gather_stacked(x, groups))
+        return reducer(_gather_stacked(x, groups, part_of=b"all_reduce"))
     flat = a.reshape(x, (x.size,))
     padded = a.concatenate([flat, a.broadcast_to(a.at(flat, 0), (-x.size % members,))], 0)
     whole = all_gather(reduce_scatter(padded, 0, groups, reducer, is_sum), 0, groups)
