@@ -115,7 +115,8 @@ TEST_CASE("every entry exists and refuses a short struct") {
       CHECK(std::string_view(error.what()).find("PJRT_") != std::string_view::npos);
     }
   }
-  CHECK_FAILS(kUnimplemented, "PJRT_Client_DmaMap", CALL(PJRT_Client_DmaMap));
+  CHECK_FAILS(kUnimplemented, "PJRT_CopyToDeviceStream_AddChunk",
+              CALL(PJRT_CopyToDeviceStream_AddChunk));
 }
 
 TEST_CASE("programs run where they are assigned") {

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -103,3 +104,28 @@ def test_a_partitioned_callback_sees_each_shard_also_under_vmap():
 def test_the_text_names_the_collectives(function, names):
     text = jax.jit(function).lower(placed(np.ones(64, np.float32), "x")).compile().as_text()
     assert re.findall(r"all-[a-z-]+", text) == names
+
+
+def test_a_call_that_names_its_batch_dimensions_is_split_along_them():
+    x = np.random.default_rng(0).normal(size=(8, 4, 4)).astype(np.float32)
+    expected = np.linalg.qr(x, mode="r")
+    jnp.linalg.eigvals(x)  # has jaxlib load LAPACK
+
+    def factor(x):
+        shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype), jax.ShapeDtypeStruct(x.shape[:2], x.dtype))
+        with set_xla_metadata(num_batch_dims="1"):
+            packed, _ = jax.ffi.ffi_call("lapack_sgeqrf_ffi", shapes)(x)
+        return packed
+
+    packed, gathered = run_and_measure(factor, placed(x.swapaxes(1, 2), "x"))
+    np.testing.assert_allclose(np.triu(np.asarray(packed).swapaxes(1, 2)), expected, atol=1e-5)
+    assert gathered == 0
+
+
+@pytest.mark.parametrize(("rows", "weights"), [((), (None, None, "x")), ((None, "x"), (None, "x", "y"))])
+def test_a_ragged_dot_is_split_along_columns_and_contractions(rows, weights):
+    generator, sizes = np.random.default_rng(0), np.array([2, 0, 3])
+    x, w = (generator.integers(-3, 4, shape).astype(np.float32) for shape in ((6, 8), (3, 8, 16)))
+    y, gathered = run_and_measure(lax.ragged_dot, placed(x, *rows), placed(w, *weights), sizes)
+    np.testing.assert_array_equal(y, np.concatenate([x[:2] @ w[0], x[2:5] @ w[2], np.zeros((1, 16))]))
+    assert gathered == 0

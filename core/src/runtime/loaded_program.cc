@@ -291,10 +291,11 @@ void LoadedProgram::PlaceSlots() {
       address = {kFirstParameterBase + program.parameters.size() + place.index, 0};
     } else if (place.kind == Place::Kind::kSetup || place.kind == Place::Kind::kKept) {
       address.base = place.kind == Place::Kind::kSetup ? kSetupBase : kKeptBase;
-    } else if (slot.packs && device_.has_host_memory() && device_.is_synchronous()) {
+    } else if (slot.packs && slot.constant && device_.has_host_memory() &&
+               device_.is_synchronous()) {
       const size_t before = program.parameters.size() + program.outputs.size() + pack_slots_.size();
       address = {kFirstParameterBase + before, 0};
-      pack_slots_.push_back(&slot);
+      pack_slots_.emplace_back(&*slot.packs, slot.constant->data() - program.encoded.data());
     } else if (slot.constant && device_.has_host_memory()) {
       address = {kConstantBase,
                  static_cast<size_t>(slot.constant->data() - program.encoded.data())};
@@ -473,9 +474,8 @@ EventPtr LoadedProgram::Submit(std::span<Buffer* const> arguments, const RunOpti
   }
 
   std::pmr::vector<std::shared_ptr<Storage>> packed(&scratch);
-  for (const Slot* slot : pack_slots_) {
-    const auto& memory = packed.emplace_back(FindPackCache(*slot->packs, holds));
-    const std::ptrdiff_t place = slot->constant->data() - program.encoded.data();
+  for (const auto& [cache, place] : pack_slots_) {
+    const auto& memory = packed.emplace_back(FindPackCache(*cache, holds));
     bases.push_back(memory != nullptr ? memory->data() : constants_->data() + place);
   }
 

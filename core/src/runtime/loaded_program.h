@@ -95,7 +95,8 @@ class LoadedProgram : public std::enable_shared_from_this<LoadedProgram> {
   mutable std::atomic<bool> is_kept_claimed_ = false;
   mutable std::atomic<bool> is_set_up_ = false;
   std::vector<Address> addresses_;
-  std::vector<const Slot*> pack_slots_;  // their bases follow the outputs'
+  // Each with the place of its slot's constant. Their bases follow the outputs'.
+  std::vector<std::pair<const PackCache*, std::ptrdiff_t>> pack_slots_;
   std::vector<std::variant<std::unique_ptr<BoundCall>, Collective>> calls_;
   size_t widest_step_ = 0;
   bool donates_ = false;

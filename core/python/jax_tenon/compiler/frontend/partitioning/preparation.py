@@ -12,7 +12,12 @@ from jax_tenon.compiler.frontend.attributes import optional
 from jax_tenon.compiler.frontend.partitioning import watchers
 from jax_tenon.compiler.frontend.partitioning.editing import create, discard, kind, operations, replace_op
 from jax_tenon.compiler.frontend.partitioning.placement import Placement
-from jax_tenon.compiler.frontend.partitioning.rules import has_builtin_rule, ragged_dot_rule, replicated_rule
+from jax_tenon.compiler.frontend.partitioning.rules import (
+    batched_call_rule,
+    has_builtin_rule,
+    ragged_dot_rule,
+    replicated_rule,
+)
 from jax_tenon.compiler.frontend.ragged import dimension_numbers
 
 # On a custom call with a maximal sharding: the one partition that makes it.
@@ -70,6 +75,8 @@ def runs_on_shards(op: Any) -> bool:
 def _prepare_call(op: Any, name: str) -> None:
     if name == "@CustomSPMDPartitioning":
         raise UnsupportedError("Tenon cannot call a custom partitioner that was lowered for another backend.")
+    if (rule := batched_call_rule(op)) is not None:
+        op.attributes["sdy.sharding_rule"] = rule
     if name == "@tenon.ragged_dot":
         try:
             rule = ragged_dot_rule(op, dimension_numbers(op.attributes["dimension_numbers"]))

@@ -50,14 +50,20 @@ class ShardingRule:
     reduced: frozenset[int] = frozenset()  # reduction factors: sharding one gives partial results
     replicated: frozenset[int] = frozenset()  # factors that must not be sharded
 
-    def attribute(self) -> Any:
+    def attribute(self, is_custom: bool = False) -> Any:
+        """Only a custom rule outlasts propagation."""
         mappings = [
             sdy.TensorMappingAttr.get([sdy.DimMappingAttr.get(list(factors)) for factors in tensor])
             for tensor in self.tensors
         ]
         inputs, outputs = mappings[: self.operands], mappings[self.operands :]
         return sdy.OpShardingRuleAttr.get(
-            list(self.sizes), inputs, outputs, sorted(self.reduced), sorted(self.replicated)
+            list(self.sizes),
+            inputs,
+            outputs,
+            sorted(self.reduced),
+            sorted(self.replicated),
+            is_custom=is_custom,
         )
 
     def reduction_axes(self, shardings: Sequence[Sharding | None]) -> list[Axis]:
@@ -169,12 +175,23 @@ def has_builtin_rule(op: Any) -> bool:
     return len(shapes) == 2 and shapes[0] == shapes[1]
 
 
-def replicated_rule(op: Any) -> Any:
-    """A rule attribute that needs every dimension of the op replicated."""
-    shapes, numbers = [shape(x) for x in (*op.operands, *op.results)], itertools.count()
-    tensors = tuple(tuple((next(numbers),) for _ in each) for each in shapes)
-    sizes = tuple(size for each in shapes for size in each)
-    return ShardingRule(sizes, tensors, len(op.operands), replicated=frozenset(range(len(sizes)))).attribute()
+def replicated_rule(op: Any, batch: int = 0) -> Any:
+    """A rule attribute that needs every dimension replicated, but for `batch` leading ones that all share."""
+    shapes, numbers = [shape(x) for x in (*op.operands, *op.results)], itertools.count(batch)
+    tensors = tuple(tuple((d if d < batch else next(numbers),) for d in range(len(each))) for each in shapes)
+    sizes = (*shapes[0][:batch], *(size for each in shapes for size in each[batch:]))
+    replicated = frozenset(range(batch, len(sizes)))
+    return ShardingRule(sizes, tensors, len(op.operands), replicated=replicated).attribute(batch > 0)
+
+
+def batched_call_rule(op: Any) -> Any:
+    """A rule attribute for a call that names its batch dimensions and has no rule, or else None."""
+    if not _is_batched_call(op) or optional(op, "sdy.sharding_rule") is not None:
+        return None
+    count = op.attributes["mhlo.frontend_attributes"]["num_batch_dims"].value
+    batch = int(count) if str(count).isdecimal() else 0
+    batches = {shape(x)[:batch] for x in (*op.operands, *op.results)}
+    return replicated_rule(op, batch) if list(map(len, batches)) == [batch] else None
 
 
 def _is_batched_call(op: Any) -> bool:
@@ -273,4 +290,4 @@ def ragged_dot_rule(op: Any, numbers: Sequence[Sequence[int]]) -> Any:
     reduced = frozenset(order.index(key) for key in keys[0] if key in keys[1])
     replicated = frozenset(range(len(order))) - reduced - set(map(order.index, n_keys))
     tensors = tuple(tuple((order.index(key),) for key in each) for each in keys)
-    return ShardingRule(tuple(lengths.values()), tensors, 3, reduced, replicated).attribute()
+    return ShardingRule(tuple(lengths.values()), tensors, 3, reduced, replicated).attribute(is_custom=True)

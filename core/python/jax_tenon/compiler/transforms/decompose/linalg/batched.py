@@ -19,7 +19,6 @@ from jax_tenon.compiler.graph.types import DType
 from jax_tenon.compiler.transforms.decompose.linalg.calls import (
     Routine,
     gesdd_results,
-    is_lapacks_order,
     letter,
     replace_call,
     routine_name,
@@ -79,9 +78,7 @@ def _routine(value: Value) -> str | None:
     """The name of a call that can be replaced: one on column-major matrices that are not empty."""
     name = routine_name(value.call) if value.op is Op.CUSTOM_CALL else ""
     name = _SYNONYMS.get(name, name)
-    if name not in ("geqrf", *_SYNONYMS.values()) or not all(x.size for x in value.operands):
-        return None
-    return name if is_lapacks_order(value.call.operand_orders[0], value.call.result_orders[0]) else None
+    return name if name in ("geqrf", *_SYNONYMS.values()) and all(x.size for x in value.operands) else None
 
 
 def _signature(value: Value) -> Hashable:

@@ -19,7 +19,13 @@ _LAPACK_TARGET = re.compile(r"lapack_([sdcz])(\w+)_ffi")
 def routine_name(call: Call) -> str:
     """LAPACK's name without its type letter, such as "getrf". Empty for a call that has to stay."""
     match = _LAPACK_TARGET.fullmatch(call.target)
-    return match[2] if match and not call.is_packed and is_well_formed(call, match[1], match[2]) else ""
+    if not match or call.is_packed or not is_well_formed(call, match[1], match[2]):
+        return ""
+    # LAPACK reads memory, so in any other layout it works on other matrices than the program names.
+    orders = (*call.operand_orders, *call.result_orders)
+    rank = max(map(len, orders))
+    lower_are_plain = all(list(order) == sorted(order) for order in orders if len(order) < rank)
+    return match[2] if lower_are_plain and _is_lapacks_order(*(x for x in orders if len(x) == rank)) else ""
 
 
 def letter(call: Call, name: str) -> str:
@@ -31,7 +37,7 @@ def solve_form(trsm: Call) -> Solve:
     return Solve(side == "L", triangle == "L", unit == "U", transpose != "N", transpose == "C")
 
 
-def is_lapacks_order(*orders: Shape) -> bool:
+def _is_lapacks_order(*orders: Shape) -> bool:
     """Whether each layout is a row-major batch of column-major matrices."""
     return all(order == (*range(len(order) - 2), len(order) - 1, len(order) - 2) for order in orders)
 

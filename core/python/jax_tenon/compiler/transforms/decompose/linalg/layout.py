@@ -14,7 +14,7 @@ from jax_tenon.compiler.graph.ops import Call, Op, TensorType
 from jax_tenon.compiler.graph.rewrite import RuleTable
 from jax_tenon.compiler.graph.routines import routine_of
 from jax_tenon.compiler.graph.types import BOOL
-from jax_tenon.compiler.transforms.decompose.linalg.calls import is_lapacks_order, letter, routine_name
+from jax_tenon.compiler.transforms.decompose.linalg.calls import letter, routine_name
 from jax_tenon.compiler.transforms.decompose.linalg.matrices import is_column_major, transposed, unmasked
 
 LAPACK_LAYOUT = RuleTable()
@@ -42,7 +42,7 @@ def info_is_not_negative(value: Value) -> Value | None:
 def cholesky_of_transpose(value: Value) -> Sequence[Value] | None:
     """potrf(transpose(a), lower)  ->  transpose(potrf(a, upper))"""
     call = value.call
-    if routine_name(call) != "potrf" or not _is_lapacks_order(call) or not is_column_major(value.operands[0]):
+    if routine_name(call) != "potrf" or not is_column_major(value.operands[0]):
         return None
     flipped = replace(call, attributes=_flipped(call, "uplo"))
     factor, info = emit_tuple(Op.CUSTOM_CALL, [transposed(value.operands[0])], value.types, flipped)
@@ -56,7 +56,7 @@ def solve_with_transposes(value: Value) -> Sequence[Value] | None:
     Either operand may be the only transpose. A mask that hides only the unread triangle is dropped.
     """
     call = value.call
-    if routine_name(call) != "trsm" or not _is_lapacks_order(call):
+    if routine_name(call) != "trsm":
         return None
     given, b, *alpha = value.operands
     a = unmasked(given, lower=letter(call, "uplo") == "U")
@@ -75,10 +75,6 @@ def solve_with_transposes(value: Value) -> Sequence[Value] | None:
         call, b = replace(call, operand_types=types, result_types=types[1:2]), transposed(b)
     (x,) = emit_tuple(Op.CUSTOM_CALL, [transposed(a) if flip_a else a, b, *alpha], [b.type], call)
     return [transposed(x) if flip_b else x]
-
-
-def _is_lapacks_order(call: Call) -> bool:
-    return is_lapacks_order(*call.operand_orders[:2], call.result_orders[0])
 
 
 def _flipped(call: Call, *names: str) -> dict[str, object]:
