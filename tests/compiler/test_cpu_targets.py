@@ -47,7 +47,7 @@ CASES = {
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("case", CASES)
 def test_compiles(case, target):
-    machine = 183 if target == "neon" else 62  # ELF's numbers for AArch64 and x86-64
+    machine = 183 if "neon" in target else 62  # ELF's numbers for AArch64 and x86-64
     objects = program_of(*CASES[case], target=target).objects
     assert {(code[:4], code[18]) for code in objects} == {(b"\x7fELF", machine)}
 

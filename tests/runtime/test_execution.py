@@ -90,7 +90,7 @@ def test_compiler_errors_keep_their_kind(monkeypatch, error, expected):
 
 
 def test_a_malformed_program_is_an_error(monkeypatch):
-    monkeypatch.setattr(compilation, "compile_program", lambda *_: b"TENONPRG\x03\0\0\0\xff\xff")
+    monkeypatch.setattr(compilation, "compile_program", lambda *_: b"TENONPRG\x04\0\0\0\xff\xff")
     with pytest.raises(JaxRuntimeError, match="cut short"):
         jax.jit(lambda x: x * 44.5)(np.float32(2))
 

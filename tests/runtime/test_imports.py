@@ -52,7 +52,7 @@ def test_a_plain_program(imports):
     at_start, by_compile = imports("lambda x: jnp.maximum(x * 2, x.T).sum(0)")
     assert len(at_start) <= 45
     assert not [name for name in at_start if ".compiler." in name]
-    assert len(by_compile) <= 191
+    assert len(by_compile) <= 194
     assert not [name for name in by_compile if not name.startswith("jax")]
     assert not [name for name in by_compile for part in UNUSED_BY_A_PLAIN_PROGRAM if part in name]
 

@@ -16,6 +16,7 @@ _SIGNATURES = {
     "trsm": ("jj mn", "mn", "side uplo diag trans_x"),
     "geqrf": ("mn", "mn k", ""),
     **dict.fromkeys(("orgqr", "ungqr"), ("mn *", "mn", "")),
+    "ormqr": ("j* * mn", "mn", ""),
     **dict.fromkeys(("syevd", "heevd"), ("nn", "nn n:r :i", "uplo mode")),
     **dict.fromkeys(("gesdd", "gesvd"), ("mn", "mn k:r ** ** :i", "mode")),
     "gtsv": ("n n n n*", "n n n n* :i", ""),
@@ -42,6 +43,10 @@ def is_well_formed(call: Call, type_letter: str, name: str) -> bool:
             return False
         if any(x != "*" and sizes.setdefault(x, n) != n for x, n in zip(axes, shape[len(batch) :])):
             return False
+    if name == "ormqr":
+        return {"left", "transpose"} <= call.attributes.keys() and (
+            sizes["j"] == sizes["m" if call.attributes["left"] else "n"]
+        )
     if "j" in sizes:
         return sizes["j"] == sizes["m" if call.attributes["side"] == ord("L") else "n"]
     return "k" not in sizes or sizes["k"] == min(sizes["m"], sizes["n"])
