@@ -13,7 +13,8 @@ WHOLE_BYTES = """bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 
     complex64 complex128 float8_e5m2 float8_e4m3fn float8_e4m3b11fnuz float8_e5m2fnuz float8_e4m3fnuz
     float8_e4m3 float8_e3m4 float8_e8m0fnu""".split()  # noqa: SIM905
 SUB_BYTE = {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4, "float4_e2m1fn": 4}
-SUB_BYTE |= {name: 6 for name in ("float6_e2m3fn", "float6_e3m2fn") if hasattr(jnp, name)}
+if jax.__version_info__ >= (0, 12):  # the oldest jaxlib cannot transfer these
+    SUB_BYTE |= {"float6_e2m3fn": 6, "float6_e3m2fn": 6}
 
 
 def floats_at(offset, count=32):
