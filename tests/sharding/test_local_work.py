@@ -122,6 +122,17 @@ def test_a_call_that_names_its_batch_dimensions_is_split_along_them():
     assert gathered == 0
 
 
+@pytest.mark.parametrize("routine", [jnp.linalg.eigh, jnp.linalg.svd])
+@pytest.mark.parametrize("batch", [8, 16, 64])
+def test_sharding_a_batch_keeps_the_signs_of_its_vectors(routine, batch):
+    x = np.random.default_rng(batch).standard_normal((batch, 6, 6), np.float32)
+    x = x + x.mT + np.diag(np.arange(6, dtype=np.float32) * 5)
+    results, gathered = run_and_measure(routine, placed(x, ("x", "y")))
+    assert not gathered
+    for sharded, whole in zip(results, jax.jit(routine)(x), strict=True):
+        np.testing.assert_allclose(sharded, whole, atol=1e-3)
+
+
 @pytest.mark.parametrize(("rows", "weights"), [((), (None, None, "x")), ((None, "x"), (None, "x", "y"))])
 def test_a_ragged_dot_is_split_along_columns_and_contractions(rows, weights):
     generator, sizes = np.random.default_rng(0), np.array([2, 0, 3])

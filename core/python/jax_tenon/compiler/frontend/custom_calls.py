@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ from jax_tenon.compiler.graph.ir import Value
 from jax_tenon.compiler.graph.ops import Call, Op, Shape, TensorType
 from jax_tenon.compiler.graph.types import BOOL
 
+# On a batched call: the elements of its first operand before partitioning.
+GLOBAL_SIZE = "tenon.global_size"
 # Hints about placement, layout and order, which change no value on one device with one memory.
 _ANNOTATIONS = frozenset(
     {"Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape", "LayoutConstraint"}
@@ -70,6 +73,8 @@ def custom_call(scope: Scope, op: Any, *nested: Nested) -> ReadResults:
     result_orders = _layouts(op, "result_layouts", types)
     orders, has_effect = (operand_orders, result_orders), flag(op, "has_side_effect")
     call = Call(target, _configuration(op), operand_types, tuple(types), *orders, _aliases(op), has_effect)
+    if (whole := optional(op, GLOBAL_SIZE)) is not None and operands[0].size:
+        call = replace(call, shards=whole.value // operands[0].size)
     stored = [
         TensorType(t, tuple(s[d] for d in order)) for (t, s), order in zip(types, result_orders, strict=True)
     ]

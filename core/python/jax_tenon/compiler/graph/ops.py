@@ -267,3 +267,4 @@ class Call:
     kernel: LibraryKernel | None = None  # launched in place of a handler
     flops: int = 0
     is_packed: bool = False  # its complex arrays have become real ones with a last axis of two
+    shards: int = 1  # into how many the partitioner has cut its batch

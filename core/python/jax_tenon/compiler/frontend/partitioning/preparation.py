@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from typing import Any
 
@@ -9,12 +10,21 @@ from jaxlib.mlir import ir
 
 from jax_tenon.api.errors import InvalidProgramError, UnsupportedError
 from jax_tenon.compiler.frontend.attributes import optional
+from jax_tenon.compiler.frontend.custom_calls import GLOBAL_SIZE
 from jax_tenon.compiler.frontend.partitioning import watchers
-from jax_tenon.compiler.frontend.partitioning.editing import create, discard, kind, operations, replace_op
+from jax_tenon.compiler.frontend.partitioning.editing import (
+    create,
+    discard,
+    kind,
+    operations,
+    replace_op,
+    shape,
+)
 from jax_tenon.compiler.frontend.partitioning.placement import Placement
 from jax_tenon.compiler.frontend.partitioning.rules import (
     batched_call_rule,
     has_builtin_rule,
+    is_batched_call,
     ragged_dot_rule,
     replicated_rule,
 )
@@ -77,6 +87,8 @@ def _prepare_call(op: Any, name: str) -> None:
         raise UnsupportedError("Tenon cannot call a custom partitioner that was lowered for another backend.")
     if (rule := batched_call_rule(op)) is not None:
         op.attributes["sdy.sharding_rule"] = rule
+    if is_batched_call(op) and len(op.operands):
+        op.attributes[GLOBAL_SIZE] = ir.Attribute.parse(str(math.prod(shape(op.operands[0]))))
     if name == "@tenon.ragged_dot":
         try:
             rule = ragged_dot_rule(op, dimension_numbers(op.attributes["dimension_numbers"]))

@@ -186,7 +186,7 @@ def replicated_rule(op: Any, batch: int = 0) -> Any:
 
 def batched_call_rule(op: Any) -> Any:
     """A rule attribute for a call that names its batch dimensions and has no rule, or else None."""
-    if not _is_batched_call(op) or optional(op, "sdy.sharding_rule") is not None:
+    if not is_batched_call(op) or optional(op, "sdy.sharding_rule") is not None:
         return None
     count = op.attributes["mhlo.frontend_attributes"]["num_batch_dims"].value
     batch = int(count) if str(count).isdecimal() else 0
@@ -194,7 +194,7 @@ def batched_call_rule(op: Any) -> Any:
     return replicated_rule(op, batch) if list(map(len, batches)) == [batch] else None
 
 
-def _is_batched_call(op: Any) -> bool:
+def is_batched_call(op: Any) -> bool:
     """JAX marks the calls, such as LAPACK's, that may be split along their leading dimensions."""
     attributes = optional(op, "mhlo.frontend_attributes")
     return op.name == "stablehlo.custom_call" and attributes is not None and "num_batch_dims" in attributes
@@ -203,7 +203,7 @@ def _is_batched_call(op: Any) -> bool:
 def rule_of(op: Any) -> ShardingRule | None:
     """Shardy's rule for the op, restricted to the factors that are safe to shard. None to replicate it."""
     name, given = kind(op), optional(op, "sdy.sharding_rule")
-    if given is None or not (name in _SPLITTABLE or _is_batched_call(op)):
+    if given is None or not (name in _SPLITTABLE or is_batched_call(op)):
         return None
     shapes = tuple(shape(x) for x in (*op.operands, *op.results))
     if any(0 in each for each in shapes):

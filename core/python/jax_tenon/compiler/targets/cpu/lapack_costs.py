@@ -25,6 +25,15 @@ def choose_parts(problem: Factorisation, target: CpuTarget) -> Parts | None:
     """The fastest way through the batch, or None if that is a call."""
     if min(problem.rows, problem.columns) > _MAX_ORDER:
         return None
+    whole = problem._replace(batch=problem.batch * problem.shards)
+    allowed = _MAX_TIME_LEFT * _call_cost(whole, target) - _MIN_SAVING * (not problem.in_loop)
+    if all(cost >= allowed for cost in _costs(whole, target).values()):
+        return None
+    costs = _costs(problem, target)
+    return min(costs, key=costs.__getitem__)
+
+
+def _costs(problem: Factorisation, target: CpuTarget) -> dict[Parts, float]:
     full = max(_MIN_LANES, target.lanes(problem.dtype.real))
     costs: dict[Parts, float] = {}
     for lanes in (min(n, problem.batch) for n in (1, _MIN_LANES, full, 2 * full)):
@@ -33,8 +42,7 @@ def choose_parts(problem: Factorisation, target: CpuTarget) -> Parts | None:
             each, count = _part_cost(problem, lanes, target), math.ceil(problem.batch / lanes)
             costs[Parts(lanes, False)] = each * count
             costs[Parts(lanes, True)] = each * math.ceil(count / target.threads) + _FORK
-    allowed = _MAX_TIME_LEFT * _call_cost(problem, target) - _MIN_SAVING * (not problem.in_loop)
-    return min((x for x in costs if costs[x] < allowed), key=costs.__getitem__, default=None)
+    return costs
 
 
 def _call_cost(problem: Factorisation, target: CpuTarget) -> float:

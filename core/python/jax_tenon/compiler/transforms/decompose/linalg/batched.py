@@ -40,6 +40,7 @@ class Factorisation(NamedTuple):
     columns: int
     vectors: int  # the columns of Q, the eigenvectors or the longer singular vectors that are wanted
     in_loop: bool
+    shards: int = 1  # of a batch whose vectors' signs depend on the routine, so the whole chooses it
 
 
 ChooseParts: TypeAlias = Callable[[Factorisation], Parts | None]  # None leaves it to LAPACK
@@ -101,7 +102,8 @@ class _Expander:
             vectors = 0 if mode == "N" or not is_read else (max if mode == "A" else min)(rows, columns)
         else:
             vectors = 0 if self._result(value, 0) is None else columns
-        return Factorisation(routine, dtype, math.prod(batch), rows, columns, vectors, in_loop)
+        shards = call.shards if vectors and routine in ("syevd", "gesdd") else 1
+        return Factorisation(routine, dtype, math.prod(batch), rows, columns, vectors, in_loop, shards)
 
     def expand(self, value: Value, problem: Factorisation, parts: Parts) -> None:
         mapped, wanted = partial(across_lanes, parts=parts), problem.vectors > 0
