@@ -11,7 +11,7 @@ from jax_tenon.compiler.graph.matmul import MAX_NEST_ROWS, is_dense, matmul_size
 from jax_tenon.compiler.graph.ops import Op
 from jax_tenon.compiler.graph.types import I8, I32, U8
 from jax_tenon.compiler.llvm.machine import Machine
-from jax_tenon.compiler.targets.cpu.matmul.dot_instructions import instructions_for
+from jax_tenon.compiler.targets.cpu.matmul.dot_instructions import DOT_INSTRUCTIONS, instructions_for
 from jax_tenon.compiler.targets.cpu.matmul.skinny import MAX_M
 
 _MIN_CORRECTED_WORK = 1 << 17  # below this, the correction's kernel costs what the instruction saves
@@ -37,7 +37,7 @@ def pad_few_rows(machine: Machine, value: Value) -> Value | None:
     is_bytes = value.dtype is I32 and all(x.dtype in (I8, U8) for x in operands)
     if not is_bytes or not 1 < min(m, n) <= MAX_NEST_ROWS or max(m, n) * k < _MIN_PADDED_BYTES:
         return None
-    if not any(x.group == 4 for x in instructions_for(I8, I8 if not machine.is_x86 else U8, I32, machine)):
+    if not any(x.group == 4 and x.is_available(machine) for x in DOT_INSTRUCTIONS):
         return None
     side = int(n < m)
     free = a.free_axes(operands[side], value.dot_axes, side)
