@@ -1,4 +1,4 @@
-"""Times Tenon beside its peers, checks the answers, and publishes the figures in docs/.
+"""Times Tenon beside its peers, checks the answers, and publishes the figures.
 
     python benchmarks/run.py                        every suite but the long ones
     python benchmarks/run.py applications --only keras   some applications, which are not published
@@ -21,6 +21,7 @@ import time
 from pathlib import Path
 
 import generator
+import headlines
 from sides import Failure, python_path
 from suites import (
     applications,
@@ -46,7 +47,7 @@ from suites import (
 from suites.common import Options, Result
 
 HERE = Path(__file__).resolve().parent
-RESULTS, DOCS = HERE / "results.json", HERE.parent / "docs"
+RESULTS, README, DOCS = HERE / "results.json", HERE.parent / "README.md", HERE.parent / "docs"
 SUITES = {
     "applications": applications,
     "programs": programs,
@@ -100,26 +101,31 @@ def report(result: Result) -> str:
     return str(SUITES[result["suite"]].report(result))
 
 
-def fill_in(page: str, results: dict[str, Result]) -> str:
-    """Rewrites what lies between each `<!-- NAME -->` and `<!-- /NAME -->`."""
+def sections_of(results: dict[str, Result]) -> dict[Path, dict[str, list[str]]]:
+    """The paragraphs of each marked part of each page."""
     sections = {suite: [report(r) for r in results.values() if r["suite"] == suite] for suite in SUITES}
     machines: dict[str, list[str]] = {}
     for key, result in results.items():
         machines.setdefault(result["machine"], []).append(key)
     sections["machine"] = [f"{machine}: {', '.join(keys)}." for machine, keys in machines.items()]
+    return {DOCS / "performance.md": sections, README: {"headlines": headlines.report(results)}}
+
+
+def fill_in(page: str, sections: dict[str, list[str]]) -> str:
+    """Rewrites what lies between each `<!-- NAME -->` and `<!-- /NAME -->`."""
     for name, parts in sections.items():
         before, start, rest = page.partition(f"<!-- {name} -->\n")
         _, end, after = rest.partition(f"<!-- /{name} -->")
         if not end:
-            sys.exit(f"docs/performance.md lacks the markers for {name}.")
+            sys.exit(f"The docs lack the markers for {name}.")
         page = before + start + "".join(f"\n{part}\n" for part in parts) + "\n" * bool(parts) + end + after
     return page
 
 
 def publish(results: dict[str, Result]) -> None:
-    page = DOCS / "performance.md"
-    page.write_text(fill_in(page.read_text(encoding="utf-8"), results), encoding="utf-8")
-    print("Rewrote the tables in docs/performance.md.")
+    for page, sections in sections_of(results).items():
+        page.write_text(fill_in(page.read_text(encoding="utf-8"), sections), encoding="utf-8")
+    print("Rewrote the tables in README.md and docs/performance.md.")
     if results.get("applications", {}).get("rows"):
         import chart  # only publishing needs matplotlib
 
@@ -151,7 +157,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--workloads", type=Path, help="a module with WORKLOADS and reseed(), in place of programs/")
     add("--applications", type=Path, metavar="FILE", help="a module of tasks, in place of applications/")
     add("--applications-python", default=sys.executable, help="a Python that has Tenon and their libraries")
-    add("--results", type=Path, help="merge the figures into this JSON file, and leave docs/ alone")
+    add("--results", type=Path, help="merge the figures into this JSON file, and leave the docs alone")
     add("--torch-python", default=sys.executable, help="a Python that has the peers, such as torch")
     add("--model", help="the folder or hub name of the model for decode and llama")
     add("--seeds", type=parse_seeds, default=(), help="the generated programs to race, as in 7,20-29")

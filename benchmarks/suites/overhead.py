@@ -100,12 +100,12 @@ def report(result: Result) -> str:
         else f"takes {call['tenon'] * 1e6:.1f} µs, which is {call['tenon'] / call['stock']:.2f} times "
         f"stock's {call['stock'] * 1e6:.1f} µs"
     )
-    details = common.table_of(rows, ["Op", "Stock, ms", "Tenon, ms", "Speed-up"], _cells)
+    losses = [row for row in rows if "failed" in row or row["stock"] < row["tenon"]]
     return (
         f"A trivial call {outcome}.\n\n{_overlap_report(result.get('overlap', []))}"
         f"{_times_report('Once in a process', result.get('once', []))}"
         f"{_times_report('Compiling a six-layer encoder', result.get('encoder', []))}"
         f"Cold compile speed-up over {len(common.passed(rows))} of {len(rows)} "
         f"single ops: mean {common.mean(rows, 'stock')}, worst {common.worst(rows, 'stock')}.\n\n"
-        f"<details><summary>Each op</summary>\n\n{details}\n\n</details>"
-    )
+        f"{_times_report('Ops that compile more slowly', losses)}"
+    ).rstrip()

@@ -1,4 +1,4 @@
-"""Compiling the core programs from Tenon's disk cache, in a fresh process, beside stock's cold compile."""
+"""Compiling the programs from Tenon's disk cache, in a fresh process, beside stock's cold compile."""
 
 import tempfile
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import answers
 import sides
 from suites import common
-from suites.common import Options, Result, Row, milliseconds
+from suites.common import Options, Result, Row
 
 PROCESSES = 2
 
@@ -31,9 +31,7 @@ def measure(options: Options) -> Result:
                 reply = tenon.prepare("jax_programs.program", options.workloads, name, options.size)
                 return {"cold": reply["compile"]}
 
-            names = options.select(
-                tenon.call("jax_programs.names", options.workloads)[: common.CORE_PROGRAMS]
-            )
+            names = options.select(tenon.call("jax_programs.names", options.workloads))
             cold = [common.attempt(name, fill) for name in names]
         stored = sum(path.stat().st_size for path in Path(cache).rglob("*") if path.is_file())
         if not stored:
@@ -42,17 +40,11 @@ def measure(options: Options) -> Result:
     return {"size": options.size, "bytes": stored, "rows": [a | b for a, b in zip(cold, warm)]}
 
 
-def _cells(row: Row) -> list[str]:
-    durations = [milliseconds(row[side]) for side in ("stock", "cold", "tenon")]
-    return [*durations, common.times(row["stock"] / row["tenon"])]
-
-
 def report(result: Result) -> str:
     rows = result["rows"]
-    header = ["Program", "Stock cold, ms", "Tenon cold, ms", "Tenon warm, ms", "Warm over stock"]
     return (
         f"Speed-up over stock's cold compile, for {len(common.passed(rows))} of {len(rows)} programs at size "
         f"{result['size']:g}: mean {common.mean(rows, 'stock')}, worst {common.worst(rows, 'stock')}. "
-        f"The cache holds {result['bytes'] / 2**20:.1f} MiB.\n\n<details><summary>Each program</summary>\n\n"
-        f"{common.table_of(rows, header, _cells)}\n\n</details>"
+        f"Over Tenon's own it is {common.mean(rows, 'cold')}. "
+        f"The cache holds {result['bytes'] / 2**20:.1f} MiB."
     )

@@ -75,15 +75,31 @@ def test_a_missing_pytorch_is_said_and_other_results_are_kept(outcome):
 
 
 def test_only_the_marked_parts_of_the_page_are_rewritten(outcome):
-    from run import fill_in
+    from run import fill_in, sections_of
 
-    page = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
-    filled = fill_in(page, outcome[2])
+    path = ROOT.resolve() / "docs/performance.md"
+    page, sections, blank = path.read_text("utf-8"), sections_of(outcome[2])[path], sections_of({})[path]
+    filled = fill_in(page, sections)
     assert "| tiny/wrong | **failed**" in filled
     assert "**Not measured**: PyTorch is missing" in filled
-    assert fill_in(filled, outcome[2]) == filled
-    assert fill_in(filled, {}) == fill_in(page, {})
+    assert fill_in(filled, sections) == filled
+    assert fill_in(filled, blank) == fill_in(page, blank)
     assert re.findall("^#.*", filled, re.MULTILINE) == re.findall("^#.*", page, re.MULTILINE)
+
+
+def test_the_published_figures_are_the_stored_ones():
+    from run import RESULTS, fill_in, sections_of
+
+    for path, sections in sections_of(json.loads(RESULTS.read_text())).items():
+        page = path.read_text("utf-8")
+        assert fill_in(page, sections) == page, "run benchmarks/run.py --redraw"
+
+
+def test_a_headline_counts_the_rows_that_failed(outcome):
+    from headlines import report
+
+    (table,) = report(outcome[2])
+    assert "| 3 small programs of our own, over stock (**2 failed**) |" in table
 
 
 def test_the_summary_favours_the_quicker_side_and_marks_losses():
