@@ -327,6 +327,32 @@ def test_a_callback_has_its_callers_settings():
     assert np.asarray(y) == x
 
 
+# From 0.12 on, JAX itself hides the mesh from its other callbacks.
+@pytest.mark.parametrize("kind", ["buffer", "io"] if jax.__version_info__ < (0, 12) else ["buffer"])
+def test_a_callback_sees_the_chip_that_its_caller_names(kind):
+    def note(*_):
+        seen.append(jax.sharding.get_abstract_mesh().abstract_device)
+
+    seen, gate = [], Gate(X)
+    chip = jax.sharding.Mesh(jax.devices()[:1], "x").abstract_mesh.abstract_device
+    calls = {"buffer": buffer_callback(note, jax.typeof(X)), "io": lambda x: (io_callback(note, None, x), x)}
+    x = gate.program(X)
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip)):
+        y = jax.jit(calls[kind])(x)
+    gate.open()
+    jax.block_until_ready(y)
+    assert chip is not None
+    assert seen == [chip]
+
+
+def test_a_slow_first_callback_does_not_delay_the_second_calls_error():
+    actions = iter([lambda: time.sleep(0.05), lambda: 1 / 0])
+    program = jax.jit(lambda x: jax.debug.callback(lambda _: next(actions)(), x))
+    program(X)
+    with pytest.raises(Exception, match="by zero"):
+        program(X)
+
+
 def test_the_callbacks_of_a_thread_have_run_once_it_is_joined():
     gate, seen = Gate(X), []
     gate.action = lambda: seen.append(time.sleep(0.05))

@@ -124,13 +124,13 @@ def test_a_call_that_names_its_batch_dimensions_is_split_along_them():
 
 @pytest.mark.parametrize("routine", [jnp.linalg.eigh, jnp.linalg.svd])
 @pytest.mark.parametrize("batch", [8, 16, 64])
-def test_sharding_a_batch_keeps_the_signs_of_its_vectors(routine, batch):
-    x = np.random.default_rng(batch).standard_normal((batch, 6, 6), np.float32)
-    x = x + x.mT + np.diag(np.arange(6, dtype=np.float32) * 5)
+@pytest.mark.parametrize("order", [6, 9])
+def test_sharding_a_batch_does_not_change_its_vectors(routine, batch, order):
+    x = np.random.default_rng(batch).standard_normal((batch, order, order), np.float32)
     results, gathered = run_and_measure(routine, placed(x, ("x", "y")))
     assert not gathered
     for sharded, whole in zip(results, jax.jit(routine)(x), strict=True):
-        np.testing.assert_allclose(sharded, whole, atol=1e-3)
+        np.testing.assert_allclose(sharded, whole, atol=1e-6)
 
 
 @pytest.mark.parametrize(("rows", "weights"), [((), (None, None, "x")), ((None, "x"), (None, "x", "y"))])

@@ -51,7 +51,7 @@ void RunNow(const ProgramCall& call) {
 void RunTimed(const ProgramCall& call, Pace& pace) {
   const Pace::Clock::time_point start = Pace::Clock::now();
   RunNow(call);
-  pace.RecordRun(Pace::Clock::now() - start);
+  pace.RecordRun(Pace::Clock::now() - start, call.parts[0].program->calls_host());
 }
 
 // A call on all its devices is one task, so collectives cannot meet in different orders.

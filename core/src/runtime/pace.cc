@@ -12,7 +12,8 @@ namespace {
 // Of a few cores. They only have to tell microseconds from milliseconds, and only once.
 constexpr double kFlopsPerSecond = 1e11;
 constexpr double kBytesPerSecond = 2e10;
-// A first run also faults its memory in, computes constants, and imports what its callbacks need.
+// A first run also faults its memory in and computes constants. One with callbacks says nothing,
+// since they may import and compile for any time.
 constexpr int kFirstRunSlowdown = 8;
 constexpr std::chrono::microseconds kMaxGapInBurst{250};
 // The last call of every loop is waited for at once, so one says nothing.
@@ -50,9 +51,11 @@ bool Pace::gains_from_queueing() const {
 }
 
 // The lesser of the last two, so that a run which lost its core does not make a short program long.
-void Pace::RecordRun(Clock::duration took) {
+void Pace::RecordRun(Clock::duration took, bool calls_host) {
   Clock::duration before = last_run_.load(std::memory_order_relaxed);
-  if (before == Clock::duration::min()) before = std::max(expected(), took / kFirstRunSlowdown);
+  if (before == Clock::duration::min()) {
+    before = calls_host ? expected() : std::max(expected(), took / kFirstRunSlowdown);
+  }
   last_run_.store(took, std::memory_order_relaxed);
   expected_.store(std::min(before, took), std::memory_order_relaxed);
 }

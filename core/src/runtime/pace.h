@@ -29,7 +29,7 @@ class Pace {
   // Whether it is long, and its caller is likely to have something to do meanwhile.
   bool gains_from_queueing() const;
 
-  void RecordRun(Clock::duration took);
+  void RecordRun(Clock::duration took, bool calls_host = false);
 
   // A burst is a thread's long calls with next to nothing between them. If it ends in a wait, and
   // used one device, the thread had no use for the time that queueing would give it.

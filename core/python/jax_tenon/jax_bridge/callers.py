@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jax._src import config
+from jax.sharding import AbstractMesh, get_abstract_mesh, use_abstract_mesh
 
 from jax_tenon.jax_bridge import exiting, queued_calls
 from jax_tenon.support.structs import dataclass
@@ -18,6 +19,7 @@ from jax_tenon.support.structs import dataclass
 class _Caller:
     variables: contextvars.Context
     settings: list[tuple[Any, object]]  # those of JAX's that the thread has overridden
+    mesh: AbstractMesh
 
 
 _numbers = itertools.count(1)
@@ -34,7 +36,7 @@ def capture_caller() -> int:
     overrides = ((state, state.get_local()) for state in holders if isinstance(state, config.State))
     settings = [(state, value) for state, value in overrides if value is not config.config_ext.unset]
     number = next(_numbers)
-    _callers[number] = _Caller(contextvars.copy_context(), settings)
+    _callers[number] = _Caller(contextvars.copy_context(), settings, get_abstract_mesh())
     exiting.QUEUED_CALLS.add(number)
     return number
 
@@ -51,7 +53,8 @@ def run_as_caller(number: int, run: Callable[[], None]) -> None:
     caller = _callers.pop(number)
     replaced = [(state, _swap(state, value)) for state, value in caller.settings]
     try:
-        caller.variables.run(run)
+        with use_abstract_mesh(caller.mesh):
+            caller.variables.run(run)
     finally:
         for state, value in replaced:
             _swap(state, value)

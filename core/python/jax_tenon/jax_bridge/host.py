@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import ml_dtypes  # noqa: F401 (teaches NumPy the names of its types)
 import numpy as np
-from jax._src.mesh import empty_abstract_mesh, empty_concrete_mesh, use_abstract_mesh
+from jax._src.mesh import empty_abstract_mesh, empty_concrete_mesh, get_abstract_mesh, use_abstract_mesh
 from jax._src.sharding_impls import _internal_use_concrete_mesh
 
 from jax_tenon.api.backend import Backend, BaseBackend
@@ -101,8 +101,9 @@ def run_callback(
             None if element == "token" else np.ndarray(shape, element, bytes(memory))
             for element, shape, memory in operands
         ]
-        # This may be the caller's thread, whose mesh does not suit the arrays of one device.
-        with use_abstract_mesh(empty_abstract_mesh), _internal_use_concrete_mesh(empty_concrete_mesh):
+        # A mesh with axes does not suit the arrays of one device, and JAX hides it only from 0.12 on.
+        mesh = get_abstract_mesh() if get_abstract_mesh().empty else empty_abstract_mesh
+        with use_abstract_mesh(mesh), _internal_use_concrete_mesh(empty_concrete_mesh):
             values = callback(*arguments)
         for (element, shape, memory), value in zip(results, values, strict=True):
             if element != "token":

@@ -26,23 +26,17 @@ def choose_parts(problem: Factorisation, target: CpuTarget) -> Parts | None:
     if min(problem.rows, problem.columns) > _MAX_ORDER:
         return None
     whole = problem._replace(batch=problem.batch * problem.shards)
-    allowed = _MAX_TIME_LEFT * _call_cost(whole, target) - _MIN_SAVING * (not problem.in_loop)
-    if all(cost >= allowed for cost in _costs(whole, target).values()):
-        return None
-    costs = _costs(problem, target)
-    return min(costs, key=costs.__getitem__)
-
-
-def _costs(problem: Factorisation, target: CpuTarget) -> dict[Parts, float]:
     full = max(_MIN_LANES, target.lanes(problem.dtype.real))
     costs: dict[Parts, float] = {}
-    for lanes in (min(n, problem.batch) for n in (1, _MIN_LANES, full, 2 * full)):
+    for lanes in (min(n, whole.batch) for n in (1, _MIN_LANES, full, 2 * full)):
         is_displaced = 1 < lanes < _MIN_LANES <= max(problem.rows, problem.columns)
         if not is_displaced and _part_bytes(problem, lanes) <= target.l2_bytes // 2:
-            each, count = _part_cost(problem, lanes, target), math.ceil(problem.batch / lanes)
+            each, count = _part_cost(problem, lanes, target), math.ceil(whole.batch / lanes)
             costs[Parts(lanes, False)] = each * count
             costs[Parts(lanes, True)] = each * math.ceil(count / target.threads) + _FORK
-    return costs
+    allowed = _MAX_TIME_LEFT * _call_cost(whole, target) - _MIN_SAVING * (not problem.in_loop)
+    best = min((x for x in costs if costs[x] < allowed), key=costs.__getitem__, default=None)
+    return best and best._replace(lanes=min(best.lanes, max(problem.batch, _MIN_LANES)))
 
 
 def _call_cost(problem: Factorisation, target: CpuTarget) -> float:

@@ -24,7 +24,7 @@ from jax_tenon.compiler.transforms.decompose.linalg.calls import (
     routine_name,
 )
 from jax_tenon.compiler.transforms.decompose.linalg.jacobi import eigh_in_lanes, svd_in_lanes
-from jax_tenon.compiler.transforms.decompose.linalg.lanes import Parts, across_lanes
+from jax_tenon.compiler.transforms.decompose.linalg.lanes import LaneRoutine, Parts, across_lanes
 from jax_tenon.compiler.transforms.decompose.linalg.matrices import transposed
 from jax_tenon.compiler.transforms.decompose.linalg.qr import q_in_lanes, qr_in_lanes
 from jax_tenon.support.structs import NamedTuple
@@ -40,7 +40,7 @@ class Factorisation(NamedTuple):
     columns: int
     vectors: int  # the columns of Q, the eigenvectors or the longer singular vectors that are wanted
     in_loop: bool
-    shards: int = 1  # of a batch whose vectors' signs depend on the routine, so the whole chooses it
+    shards: int = 1  # of the whole batch, which chooses the routine since the vectors' signs depend on it
 
 
 ChooseParts: TypeAlias = Callable[[Factorisation], Parts | None]  # None leaves it to LAPACK
@@ -106,7 +106,9 @@ class _Expander:
         return Factorisation(routine, dtype, math.prod(batch), rows, columns, vectors, in_loop, shards)
 
     def expand(self, value: Value, problem: Factorisation, parts: Parts) -> None:
-        mapped, wanted = partial(across_lanes, parts=parts), problem.vectors > 0
+        is_short = problem.shards > 1 and problem.batch < parts.lanes
+        mapped = partial(_across_padded_lanes if is_short else across_lanes, parts=parts)
+        wanted = problem.vectors > 0
 
         def geqrf(_: Call, a: Value) -> Sequence[Value]:
             """Forms Q too, while the reflectors are in cache. Then often only R's rows need be stored."""
@@ -165,6 +167,14 @@ class _Expander:
             if x is not orgqr and (x in self._returned or set(self._users[x]) != {orgqr})
         ]
         return None if packed in self._returned or any(x.op is not Op.VIEW for x in readers) else readers
+
+
+def _across_padded_lanes(routine: LaneRoutine, *operands: Value, parts: Parts) -> list[Value]:
+    """For a shard too small to fill the lanes. In fewer, it would round otherwise than its whole batch."""
+    (a,) = operands
+    batch, flat = a.shape[:-2], xp.flatten(a, 0, a.rank - 2)
+    results = across_lanes(routine, xp.pad_along(flat, 0, 0, 0, parts.lanes - flat.shape[0]))
+    return [xp.reshape(xp.along(x, 0, slice(flat.shape[0])), (*batch, *x.shape[1:])) for x in results]
 
 
 def _rows_read(view: Value) -> int:
