@@ -31,6 +31,9 @@ LAYERS = {
     "batch": (lambda n, x, w: (x + 1) @ w, [(5, 150, 131), (5, 131, 190)]),
     "narrow gradient": (lambda n, g, x: g.T @ x, [(1030, 64), (1030, 403)]),
     "narrow result": (lambda n, x, w: x @ w, [(2003, 300), (300, 41)]),
+    "low-rank update": (lambda n, x, w, a, b: x @ w + a @ b, [(701, 130), (130, 331), (701, 8), (8, 331)]),
+    "sum in the epilogue": (lambda n, x, w, y: x @ w + y.sum(0), [(701, 130), (130, 331), (4, 701, 331)]),
+    "sum in the prologue": (lambda n, x, w: x.sum(0) @ w, [(3, 2003, 300), (300, 41)]),
 }
 
 

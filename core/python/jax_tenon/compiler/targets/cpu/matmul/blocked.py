@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from jax_tenon.compiler.graph.ops import Op
@@ -145,21 +145,21 @@ class _Blocked:
         outputs = [*batch, *chunk, columns]
         within_chunk = [x for x in loops_of(rows + k) if x not in loops_of(chunk)]
         lhs, rhs = following([*batch, *rows, *k]), following([*batch, columns, *k])
-        epilogue = self._cold(post_order(self._stage.stores, {self._matmul}))
-        found = list(regions(self._cold(post_order([dims.lhs])), lhs)) if loops_of(lhs) else []
+        epilogue = self._cold(self._stage.stores)
+        found = list(regions(self._cold([dims.lhs]), lhs)) if loops_of(lhs) else []
         if loops_of(rhs):
-            found += regions(self._cold(post_order([dims.rhs])), rhs, loops_of(rows))
+            found += regions(self._cold([dims.rhs]), rhs, loops_of(rows))
         if not self._direct:
             found += regions(epilogue, outputs, within_chunk)
         elif not self._in_steps:
             found += regions(epilogue, following(outputs))
         return found
 
-    def _cold(self, nodes: list[Expr]) -> list[Expr]:
-        """One access for each large array and each way through it."""
+    def _cold(self, roots: Sequence[Expr]) -> list[Expr]:
+        """One access for each large array and each way through it, outside the reductions that are fused in."""
         accesses = {
             (x.access.array, x.access.offset): x
-            for x in nodes
+            for x in post_order(roots, {self._matmul}, enter_reductions=False)
             if x.op in (Form.LOAD, Form.STORE) and not any(y.reduces for y in x.index_inputs)
         }
         return [
