@@ -156,7 +156,7 @@ class _Blocked:
         return found
 
     def _cold(self, roots: Sequence[Expr]) -> list[Expr]:
-        """One access for each large array and each way through it, outside the reductions that are fused in."""
+        """One access for each large array and each way through it, outside fused reductions."""
         accesses = {
             (x.access.array, x.access.offset): x
             for x in post_order(roots, {self._matmul}, enter_reductions=False)
