@@ -11,9 +11,11 @@ THREADS = (8, 64, 192)
 BARRIER = "a barrier"
 CHAIN_LENGTH, CHAIN_TRIPS = 1 << 15, 1000
 TURNS = 3
+SCALE = 10  # at their own size the programs have too little work for many cores
 
 
 def measure(options: Options) -> Result:
+    size = SCALE * options.size
     with sides.tenon(TENON_CPU_THREADS="1") as one, sides.tenon(TENON_CPU_THREADS="2") as two:
 
         def race(*task: object, tolerance: float) -> list[float]:
@@ -28,14 +30,14 @@ def measure(options: Options) -> Result:
             return {"seconds": (shared - alone / 2) / CHAIN_TRIPS}
 
         def compare(name: str) -> Row:
-            program = options.workloads, name, options.size
+            program = options.workloads, name, size
             alone, shared = race("jax_programs.program", *program, tolerance=answers.tolerance_of(name))
             on_two, *on_many = one.call("scaling.model", *program, (2, *THREADS))
             return {"measured": alone / shared, "modelled": 2.0 * on_two["efficiency"], "many": on_many}
 
         names = options.select(one.call("jax_programs.names", options.workloads)[: common.CORE_PROGRAMS])
         rows = [common.attempt(name, compare) for name in names]
-        return {"size": options.size, "count": len(rows), "rows": [common.attempt(BARRIER, barrier), *rows]}
+        return {"size": size, "count": len(rows), "rows": [common.attempt(BARRIER, barrier), *rows]}
 
 
 def _cells(row: Row) -> list[str]:
