@@ -66,14 +66,31 @@ def emulate(program, steps, memory, run):
                 emulate(program, step.body, memory, run)
 
 
+def check_on_aarch64(program, arguments, results):
+    memory = [np.frombuffer(slot.constant or bytes(slot.size), np.uint8) for slot in program.slots]
+    for parameter, argument in zip(program.parameters, arguments):
+        memory[parameter.slot] = np.frombuffer(argument.tobytes(), np.uint8)
+    emulate(program, program.steps, memory, cpu_aarch64.run)
+    for output, expected in zip(program.outputs, results, strict=True):
+        np.testing.assert_array_equal(memory[output.slot].view(expected.dtype), np.ravel(expected))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_aarch64_agrees_with_the_host(case):
     function, *arguments = CASES[case]
     program = program_of(function, *arguments, target="neon")
-    memory = [np.frombuffer(slot.constant or bytes(slot.size), np.uint8) for slot in program.slots]
-    for parameter, argument in zip(program.parameters, arguments):
-        memory[parameter.slot] = np.frombuffer(argument.tobytes(), np.uint8)
-    emulate(program, program.steps, memory, cpu_aarch64.run)
-    for output, expected in zip(program.outputs, jax.tree.leaves(jax.jit(function)(*arguments)), strict=True):
-        np.testing.assert_array_equal(memory[output.slot].view(expected.dtype), np.ravel(expected))
+    check_on_aarch64(program, arguments, jax.tree.leaves(jax.jit(function)(*arguments)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [3, 50])
+@pytest.mark.parametrize(
+    "types", ["uint8 int8 int32", "int8 uint8 int32", "uint8 uint8 int32", "bfloat16 bfloat16 float32"]
+)
+def test_arms_dot_instructions_are_exact(types, rows):
+    left, right, wide = map(jnp.dtype, types.split())
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(-128, 128, (rows, 91)).astype(left), rng.integers(-128, 128, (91, 70)).astype(right)
+    program = program_of(lambda a, b: lax.dot(a, b, preferred_element_type=wide), a, b, target="neon with i8mm")
+    check_on_aarch64(program, (a, b), [a.astype(wide) @ b.astype(wide)])

@@ -16,6 +16,8 @@ FLOATS = [
     jnp.float8_e4m3fnuz,
     jnp.float4_e2m1fn,
 ]
+if jax.__version_info__ >= (0, 12):  # the oldest jaxlib cannot transfer these
+    FLOATS += [ml_dtypes.float6_e2m3fn, ml_dtypes.float6_e3m2fn]
 INTEGERS = [jnp.int2, jnp.uint2, jnp.int4, jnp.uint4]
 
 

@@ -50,6 +50,14 @@ def test_auto_gives_a_transpose_the_layout_that_moves_nothing():
     np.testing.assert_array_equal(y, X.transpose(2, 0, 1))
 
 
+def test_auto_chooses_a_layout_for_an_argument_that_the_program_then_takes():
+    function = jax.jit(lambda x: x.transpose(2, 0, 1) + 1, in_shardings=format_of(Layout.AUTO))
+    compiled = function.lower(jax.ShapeDtypeStruct(X.shape, X.dtype)).compile()
+    (chosen,), _ = compiled.input_formats
+    assert chosen.layout.major_to_minor in ORDERS
+    np.testing.assert_array_equal(compiled(jax.device_put(X, chosen)), X.transpose(2, 0, 1) + 1)
+
+
 def test_tiles_are_refused_by_name():
     with pytest.raises(jax.errors.JaxRuntimeError, match="no tiles"):
         jax.device_put(jnp.ones((8, 128)), format_of(Layout((0, 1), ((8, 128),))))
