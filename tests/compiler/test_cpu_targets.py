@@ -92,5 +92,7 @@ def test_arms_dot_instructions_are_exact(types, rows):
     left, right, wide = map(jnp.dtype, types.split())
     rng = np.random.default_rng(0)
     a, b = rng.integers(-128, 128, (rows, 91)).astype(left), rng.integers(-128, 128, (91, 70)).astype(right)
-    program = program_of(lambda a, b: lax.dot(a, b, preferred_element_type=wide), a, b, target="neon with i8mm")
+    program = program_of(
+        lambda a, b: lax.dot(a, b, preferred_element_type=wide), a, b, target="neon with i8mm"
+    )
     check_on_aarch64(program, (a, b), [a.astype(wide) @ b.astype(wide)])

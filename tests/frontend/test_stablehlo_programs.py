@@ -26,7 +26,11 @@ func.func private @expected() -> T {{
 
 
 def test_only_a_right_answer_passes(tmp_path):
-    programs = {"right": PROGRAM, "wrong": PROGRAM.replace("-2.0", "-2.01"), "idle": PROGRAM.replace(CHECK, "")}
+    programs = {
+        "right": PROGRAM,
+        "wrong": PROGRAM.replace("-2.0", "-2.01"),
+        "idle": PROGRAM.replace(CHECK, ""),
+    }
     for name, text in programs.items():
         (tmp_path / f"{name}.mlir").write_text(text.replace("T", "tensor<2xf32>"))
     run = subprocess.run([sys.executable, TOOL, tmp_path], capture_output=True, text=True)
