@@ -1,6 +1,7 @@
 """Arrays on their way to and from the device."""
 
 import gc
+import itertools
 import weakref
 
 import jax
@@ -103,9 +104,23 @@ def test_dlpack_copies_on_request():
     np.testing.assert_array_equal(x, np.arange(32))
 
 
-def test_dlpack_of_a_transposed_array():
-    host = floats_at(0).reshape(4, 8).T
-    np.testing.assert_array_equal(jnp.from_dlpack(host) + 0, host)
+@pytest.mark.parametrize("copy", [None, False, True])
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_dlpack_of_a_transposed_array(order, copy):
+    host = floats_at(0, 24).reshape(2, 3, 4).transpose(order)
+    x = jnp.from_dlpack(host, copy=copy)
+    np.testing.assert_array_equal(x, host)
+    np.testing.assert_array_equal(x + x[0], host + host[0])
+    assert (x.unsafe_buffer_pointer() != host.ctypes.data) == bool(copy)
+    assert x.format.layout.major_to_minor == ((0, 1, 2) if copy else tuple(np.argsort(order)))
+
+
+def test_dlpack_copies_a_misaligned_array_unless_told_not_to():
+    host = floats_at(2, 24).reshape(4, 6)
+    with pytest.raises(ValueError, match=r"requires a copy .* not aligned to 4 bytes"):
+        jnp.from_dlpack(host, copy=False)
+    for array in host, host.T:
+        np.testing.assert_array_equal(jnp.from_dlpack(array) + 1, array + 1)
 
 
 @pytest.mark.parametrize("kind", ["device", "pinned_host", "unpinned_host"])

@@ -30,6 +30,7 @@ def finish_work_before_fork() -> None:
 def take_unreported_errors() -> list[bytes]:
     """The errors that no one has been given, of this thread's and ended threads' queued callbacks."""
 
+def set_views_must_share(must: bool) -> None: ...
 def set_lending(lends: bool) -> bool: ...
 def is_in_queued_call() -> bool:
     """Whether this thread is running a callback of a queued call."""

@@ -27,6 +27,7 @@
 #include "runtime/lending.h"
 #include "runtime/peers.h"
 #include "runtime/recorder.h"
+#include "runtime/transfer.h"
 
 namespace nb = nanobind;
 
@@ -519,6 +520,7 @@ NB_MODULE(_core, module) {
   });
   module.def("is_in_queued_call", [] { return tenon::RunScope::CurrentTask() != nullptr; });
   module.def("set_lending", [](bool lends) { return std::exchange(tenon::is_lending, lends); });
+  module.def("set_views_must_share", [](bool must) { tenon::views_must_share = must; });
   module.def("outdate_compilers", &tenon::Compiler::OutdateAll);
   module.def("skip_first_key", &tenon::Compiler::SkipFirstKey);
   module.def("memory_plan", &tenon::MemoryPlan);

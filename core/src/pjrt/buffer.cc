@@ -47,12 +47,18 @@ void CreateView(PJRT_Client_CreateViewOfDeviceBuffer_Args& args) {
       ChooseMemory(args.client, args.device, TENON_HAS(args, memory) ? args.memory : nullptr);
   if (args.stream != 0) Fail(Code::kUnimplemented, "Tenon cannot wait for a foreign stream.");
   auto type = MakeType(args.element_type, {args.dims, args.num_dims}, nullptr);
-  Contents contents = ViewDeviceMemory(
-      *memory->holder, *type, args.device_buffer_ptr, StridesOf(*type, args.layout),
-      [callback = args.on_delete_callback, data = args.device_buffer_ptr,
-       user_arg = args.on_delete_callback_arg] {
-        if (callback != nullptr) callback(data, user_arg);
-      });
+  std::vector<int64_t> strides = StridesOf(*type, args.layout);
+  // Axes in another order become the buffer's layout, so that the memory can be shared.
+  if (!type->IsRowMajor(strides) && args.layout->type == PJRT_Buffer_MemoryLayout_Type_Tiled) {
+    type = MakeType(args.element_type, {args.dims, args.num_dims}, args.layout);
+    strides.clear();
+  }
+  Contents contents =
+      ViewDeviceMemory(*memory->holder, *type, args.device_buffer_ptr, strides,
+                       [callback = args.on_delete_callback, data = args.device_buffer_ptr,
+                        user_arg = args.on_delete_callback_arg] {
+                         if (callback != nullptr) callback(data, user_arg);
+                       });
   args.buffer = new PJRT_Buffer(memory, std::move(type), std::move(contents));
 }
 

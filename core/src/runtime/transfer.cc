@@ -109,6 +109,10 @@ Contents ViewDeviceMemory(Device& device, const ArrayType& type, const void* dat
   if (!device.has_host_memory()) {
     Fail(Code::kUnimplemented, "Tenon can view device memory only if it is aligned and row-major.");
   }
+  if (views_must_share && !IsAligned(data, type.element().bytes())) {
+    // JAX looks for "is not aligned to".
+    Fail(Code::kInvalidArgument, "The data is not aligned to ", type.element().bytes(), " bytes.");
+  }
   Upload copy = CopyFromHost(device, type, data, strides, HostLifetime::kCall);
   if (on_release) on_release();
   return std::move(copy.contents);

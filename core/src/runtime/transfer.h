@@ -20,6 +20,9 @@ struct Upload {
 Upload CopyFromHost(Device& device, const ArrayType& type, const void* data,
                     std::span<const int64_t> strides, HostLifetime lifetime);
 
+// Set while this thread imports with `copy=False`, which PJRT does not pass on.
+inline constinit thread_local bool views_must_share = false;
+
 // Wraps device memory that belongs to someone else, or copies it if kernels cannot read it as it
 // is. Unless this throws, `on_release` runs once, when the memory is no longer needed.
 Contents ViewDeviceMemory(Device& device, const ArrayType& type, const void* data,

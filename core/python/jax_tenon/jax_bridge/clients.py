@@ -141,7 +141,7 @@ def driver_client(backend: Backend, plugin: str, api: Any) -> Any:
     client = xla_client.make_c_api_client(plugin, options)
     compiling.install()
     ffi.watch_registrations()
-    dlpack.allow_copying_imports()
+    dlpack.honour_copy_in_imports()
     lowerings.install(backend.reported_platform)
     if backend.replaces_stock_cpu:
         openblas.shorten_spinning()

@@ -12,6 +12,7 @@ from jax._src import array
 from jax._src.typing import DLDeviceType
 from jaxlib import _jax
 
+from jax_tenon import _core
 from jax_tenon.jax_bridge.platforms import OWN_NAMES
 
 _FIRST_WORKING_JAXLIB = (0, 12)
@@ -19,18 +20,22 @@ _HOST = (DLDeviceType.kDLCPU, 0)
 
 
 @functools.cache
-def allow_copying_imports() -> None:
-    """jaxlib 0.10 refuses `from_dlpack(..., copy=True)` for every PJRT plugin."""
-    if jaxlib.version.__version_info__ >= _FIRST_WORKING_JAXLIB:
-        return
+def honour_copy_in_imports() -> None:
+    """jaxlib 0.10 never copies for a PJRT plugin, so by default the core copies what it cannot share."""
     import_tensor: Any = _jax.dlpack_managed_tensor_to_buffer
 
-    def import_then_copy(tensor: Any, device: Any, stream: Any, copy: Any = None, *rest: Any) -> Any:
-        if copy and "tenon" in device.client.platform_version:
-            return jax.device_put(import_tensor(tensor, device, stream, None, *rest), may_alias=False)
-        return import_tensor(tensor, device, stream, copy, *rest)
+    def import_as_asked(tensor: Any, device: Any, stream: Any, copy: Any = None, *rest: Any) -> Any:
+        if copy is None or "tenon" not in device.client.platform_version:
+            return import_tensor(tensor, device, stream, copy, *rest)
+        if copy and jaxlib.version.__version_info__ < _FIRST_WORKING_JAXLIB:
+            return import_tensor(tensor, device, stream, None, *rest).copy()
+        _core.set_views_must_share(not copy)
+        try:
+            return import_tensor(tensor, device, stream, copy, *rest)
+        finally:
+            _core.set_views_must_share(False)
 
-    vars(_jax)["dlpack_managed_tensor_to_buffer"] = import_then_copy
+    vars(_jax)["dlpack_managed_tensor_to_buffer"] = import_as_asked
 
 
 @functools.cache
