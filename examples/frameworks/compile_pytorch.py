@@ -46,7 +46,8 @@ def infer(function: Any, _: Any, inputs: dict[str, Any]) -> list[torch.Tensor]:
 def train(function: Any, model: Any, inputs: dict[str, Any]) -> list[torch.Tensor]:
     model.zero_grad()
     function(**inputs)[0].square().mean().backward()
-    return [x.grad for x in model.parameters() if x.grad is not None]
+    # Under torch.compile, a weight that feeds only an unused result gets zeros, where eager mode gives None.
+    return [x.new_zeros(()) if x.grad is None else x.grad for x in model.parameters()]
 
 
 def timed(action: Callable[[], Any]) -> tuple[Any, float]:
