@@ -24,6 +24,8 @@ MODELS = {
     "ResNet-50": ("microsoft/resnet-50", transformers.AutoModelForImageClassification),
 }
 TOLERANCE = 1e-3  # of the largest element
+# Rounding flips a few ReLUs, so eager mode's own gradients of ResNet-50 are up to 2e-3 from float64's.
+GRADIENT_TOLERANCE = 1e-2
 TURNS = 5
 
 
@@ -71,7 +73,7 @@ def race(name: str, options: argparse.Namespace) -> dict[str, float]:
     for side, action in steps.items():
         found, row[f"{side}_first"] = timed(action)
         error = max(float((x - y).abs().max()) for x, y in zip(found, expected, strict=True))
-        if not error <= TOLERANCE * scale:
+        if not error <= (GRADIENT_TOLERANCE if options.train else TOLERANCE) * scale:
             sys.exit(f"{name} on {side} differs from eager mode by {error:.3g}, of {scale:.3g}.")
     turns = [{side: timed(action)[1] for side, action in steps.items()} for _ in range(TURNS)]
     return row | {side: min(turn[side] for turn in turns) for side in steps}
